@@ -1,0 +1,60 @@
+"""Fixtures that every package's tests share."""
+
+import io
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def external_data():
+    """Finds third-party data, which is not in this repository, or skips the test.
+
+    The data is read-only. Copy a package before coremltools opens it: it rewrites the manifest.
+    """
+    default = Path(__file__).parent.parent / "shared" / "data"
+    root = Path(os.environ.get("COREML_TEST_DATA", default))
+
+    def find(relative):
+        if not (root / relative).exists():
+            pytest.skip(f"third-party data {relative} is absent; set COREML_TEST_DATA")
+        return root / relative
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    """Downloads a public model's configs, tokenizer and safetensors, or skips the test."""
+
+    def download(repository):
+        from huggingface_hub import snapshot_download
+
+        wanted = ["*.json", "*.txt", "model.safetensors"]
+        try:
+            return Path(snapshot_download(repository, allow_patterns=wanted, ignore_patterns="*/*"))
+        except Exception as error:
+            pytest.skip(f"{repository} cannot be downloaded: {error}")
+
+    return download
+
+
+@pytest.fixture
+def run_cli(capsys, monkeypatch):
+    """Runs a command in this process: `run_cli(app, "validate", path, stdin=b"")`."""
+
+    def run(app, *arguments, stdin=b""):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            app([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=stop.value.code, out=out, err=err)
+
+    return run
