@@ -1,0 +1,27 @@
+"""Read, run and lint Core ML programs on any machine."""
+
+from mlprogram.engines import Engine, load
+from mlprogram.engines.base import ComputeUnits, Model, State
+from mlprogram.errors import Error, InputError, PackageError, UnsupportedError
+from mlprogram.findings import Finding
+from mlprogram.reader.package import describe
+from mlprogram.reader.signature import Description, Feature, Signature
+from mlprogram.trace import Trace
+
+__all__ = [
+    "ComputeUnits",
+    "Description",
+    "Engine",
+    "Error",
+    "Feature",
+    "Finding",
+    "InputError",
+    "Model",
+    "PackageError",
+    "Signature",
+    "State",
+    "Trace",
+    "UnsupportedError",
+    "describe",
+    "load",
+]

@@ -1,0 +1,44 @@
+"""Array types, and the one place that knows how each MIL dtype is held in NumPy."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+SUB_BYTE_BITS = {"uint1": 1, "uint2": 2, "uint3": 3, "uint4": 4, "int4": 4, "uint6": 6}
+
+
+def storage_dtype(dtype: str) -> np.dtype[Any]:
+    """The NumPy dtype that holds a MIL dtype's values exactly."""
+    if dtype in SUB_BYTE_BITS:
+        return np.dtype(np.int8 if dtype.startswith("int") else np.uint8)
+    return np.dtype("str" if dtype == "string" else dtype)
+
+
+def compute_dtype(dtype: str) -> np.dtype[Any]:
+    """The NumPy dtype that portable engines compute in: fp16 is widened."""
+    return storage_dtype("float32" if dtype == "float16" else dtype)
+
+
+def round_to_fp16(values: Array) -> Array:
+    """The nearest fp16 values, as fp32. What is too large becomes infinite, as on a device."""
+    with np.errstate(over="ignore"):
+        return values.astype(np.float16).astype(np.float32)
+
+
+def unpack_bits(packed: Array, bits: int, count: int, *, signed: bool = False) -> Array:
+    """Read `count` integers of `bits` each from a byte stream, least significant bit first."""
+    if bits == 8:
+        return packed[:count]
+    if 8 % bits == 0:
+        shifts = np.arange(0, 8, bits, dtype=np.uint8)
+        values = ((packed[:, None] >> shifts) & (2**bits - 1)).reshape(-1)[:count]
+    else:
+        stream = np.unpackbits(packed, count=count * bits, bitorder="little")
+        values = np.packbits(stream.reshape(count, bits), axis=1, bitorder="little")[:, 0]
+    if signed:
+        return (values << (8 - bits)).view(np.int8) >> (8 - bits)
+    return values

@@ -1,0 +1,67 @@
+"""The engines, and the choice between them."""
+
+import sys
+from pathlib import Path
+from typing import Literal, get_args
+
+from mlprogram.engines.base import ComputeUnits, Model
+from mlprogram.engines.coreml import CoreMLModel
+from mlprogram.engines.fp16 import Fp16Model
+from mlprogram.engines.interpreter import NumpyModel
+from mlprogram.errors import InputError, UnsupportedError
+from mlprogram.reader.compiled import is_compiled
+from mlprogram.reader.package import Package, StrPath, describe
+from mlprogram.reader.signature import Description
+from mlprogram.trace import Trace
+
+Engine = Literal["auto", "coreml", "numpy", "numpy-fp16"]
+
+
+def load(
+    path: StrPath,
+    function: str | None = None,
+    engine: Engine = "auto",
+    compute_units: ComputeUnits | None = None,
+    trace: Trace | None = None,
+) -> Model:
+    """Load one function of a `.mlpackage`, or on a Mac of a `.mlmodelc`.
+
+    `auto` is Core ML on a Mac, and elsewhere the fastest portable engine that has the program's
+    ops. With a `trace` it is `numpy-fp16`, the one engine that fills it. `compute_units` matters
+    to Core ML alone, where None means all of them.
+    """
+    path = Path(path)
+    _check_choice("engine", engine, get_args(Engine))
+    _check_choice("compute_units", compute_units or "all", get_args(ComputeUnits))
+    if trace is not None:
+        _check_choice("engine, with a trace", engine, ("auto", "numpy-fp16"))
+        engine = "numpy-fp16"
+
+    if uses_core_ml(engine):
+        description = describe(path)
+        name = _function_name(path, description, function)
+        return CoreMLModel(path, description, name, compute_units or "all")
+    if is_compiled(path):
+        raise UnsupportedError(
+            f"{path}: only Core ML, on a Mac, runs a compiled model. Use its .mlpackage."
+        )
+    package = Package(path)
+    name = _function_name(path, package.description, function)
+    if engine == "numpy-fp16":
+        return Fp16Model(package, name, trace)
+    return NumpyModel(package, name)
+
+
+def uses_core_ml(engine: Engine) -> bool:
+    return engine == "coreml" or (engine == "auto" and sys.platform == "darwin")
+
+
+def _function_name(path: Path, description: Description, function: str | None) -> str:
+    name = description.default_function if function is None else function
+    _check_choice(f"{path}: function", name, tuple(description.functions))
+    return name
+
+
+def _check_choice(option: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise InputError(f"{option}: expected one of {', '.join(choices)}; found {value!r}.")

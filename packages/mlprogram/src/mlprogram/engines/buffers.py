@@ -1,0 +1,43 @@
+"""State for the portable engines: fp32 arrays that hold fp16 values."""
+
+import numpy as np
+
+from mlprogram.arrays import Array, round_to_fp16
+from mlprogram.engines.base import Model, State
+from mlprogram.reader.program import Block, Op
+
+
+class BufferState(State):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.buffers = {
+            name: np.zeros(feature.shape or (), np.float32)
+            for name, feature in model.signature.states.items()
+        }
+
+    def _read(self, name: str) -> Array:
+        return self.buffers[name].copy()
+
+    def _write(self, name: str, value: Array) -> None:
+        self.buffers[name][...] = round_to_fp16(value)
+
+
+def in_place_updates(block: Block) -> dict[Op, str]:
+    """Each `slice_update` whose result is the next thing to reach a state, with that state.
+
+    If its operand is the state's current value, such an op may write straight into the buffer.
+    Copying a stacked KV cache at every write would cost several times the rest of a step.
+    """
+    states = {variable.name for variable in block.inputs if variable.type.kind == "state"}
+    pending: dict[str, dict[str, Op]] = {state: {} for state in states}
+    updates = {}
+    for op in block.ops:
+        if op.type == "slice_update":
+            for since_last_use in pending.values():
+                since_last_use[op.outputs[0].name] = op
+        for state in states.intersection(op.reads()):
+            written = op.inputs["data"][0] if op.type == "write_state" else None
+            if isinstance(written, str) and written in pending[state]:
+                updates[pending[state][written]] = state
+            pending[state].clear()
+    return updates

@@ -1,0 +1,65 @@
+"""Apple's compiler, and a cache in front of it. macOS only."""
+
+import hashlib
+import os
+import platform
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from types import ModuleType
+
+from mlprogram.errors import PackageError, UnsupportedError
+from mlprogram.toolchain import import_coremltools
+
+
+def macos_version() -> tuple[int, ...]:
+    return tuple(int(part) for part in platform.mac_ver()[0].split(".") if part.isdecimal())
+
+
+def require_core_ml(purpose: str) -> ModuleType:
+    """coremltools, on a machine where it can reach Core ML."""
+    if sys.platform != "darwin":
+        raise UnsupportedError(f"{purpose} needs macOS, and this machine runs {sys.platform}.")
+    return import_coremltools()
+
+
+def compile_package(package: Path, destination: Path) -> None:
+    """Compile to `destination`, a new `.mlmodelc` folder that appears whole or not at all."""
+    ct = require_core_ml("Compiling a package")
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".compile-") as scratch:
+        # Core ML cannot follow the Hub cache's symlinks, and wants these two suffixes.
+        source = Path(scratch, "model.mlpackage")
+        compiled = Path(scratch, "model.mlmodelc")
+        shutil.copytree(package, source)
+        try:
+            ct.models.utils.compile_model(str(source), str(compiled))
+        except Exception as error:  # coremltools raises bare Exceptions
+            raise PackageError(f"{package}: Core ML could not compile it: {error}") from error
+        try:
+            compiled.rename(destination)
+        except OSError:
+            if not destination.is_dir():  # else another process has just compiled it
+                raise
+
+
+def compiled_copy(package: Path) -> Path:
+    """The package's `.mlmodelc` in the user's cache, compiled at first use.
+
+    The path is stable, so Core ML's own cache of device programs is hit too.
+    """
+    cache = os.environ.get("MLPROGRAM_CACHE") or Path.home() / "Library/Caches/mlprogram"
+    destination = Path(cache, f"{_fingerprint(package)}.mlmodelc")
+    if not destination.is_dir():
+        compile_package(package, destination)
+    return destination
+
+
+def _fingerprint(package: Path) -> str:
+    """Changes with the OS and with any file. Weights count by size and time: hashing is slow."""
+    digest = hashlib.sha256(repr((package.resolve(), macos_version())).encode())
+    for file in sorted(path for path in package.rglob("*") if path.is_file()):
+        status = file.stat()
+        digest.update(repr((file.name, status.st_size, status.st_ctime_ns)).encode())
+    return digest.hexdigest()[:32]

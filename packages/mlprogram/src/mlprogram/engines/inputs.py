@@ -1,0 +1,70 @@
+"""Core ML's rules for the names, dtypes and shapes of inputs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mlprogram.arrays import Array, Shape
+from mlprogram.errors import InputError
+from mlprogram.reader.signature import Feature
+
+_ACCEPTED_DTYPES = ("float16", "float32", "float64", "int8", "int32")
+
+
+def check_inputs(
+    features: Mapping[str, Feature], inputs: Mapping[str, Any], where: str
+) -> dict[str, Any]:
+    """The inputs as arrays, or an error if Core ML would refuse them."""
+    if unknown := [name for name in inputs if name not in features]:
+        raise InputError(f"{where}: no input {unknown[0]!r}. It takes: {', '.join(features)}.")
+    if missing := [n for n, f in features.items() if n not in inputs and not f.optional]:
+        raise InputError(f"{where}: input {missing[0]!r} is missing.")
+    arrays = {name: np.asarray(value) for name, value in inputs.items()}
+    for name, array in arrays.items():
+        _check_array(features[name], array, f"{where}: input {name!r}")
+    _check_pairing(features, arrays, where)
+    return arrays
+
+
+def _check_array(feature: Feature, array: Array, where: str) -> None:
+    if array.dtype.name not in _ACCEPTED_DTYPES:
+        raise InputError(
+            f"{where}: expected {feature.dtype}, found {array.dtype}, which Core ML refuses. "
+            f"Pass it as .astype(np.{feature.dtype})."
+        )
+    if not _fits(feature, array.shape):
+        raise InputError(f"{where}: expected shape {_shapes(feature)}, found {list(array.shape)}.")
+
+
+def _fits(feature: Feature, shape: Shape) -> bool:
+    if feature.enumerated:
+        return shape in feature.enumerated
+    if feature.ranges:
+        return len(shape) == len(feature.ranges) and all(
+            low <= size and (high is None or size <= high)
+            for size, (low, high) in zip(shape, feature.ranges, strict=True)
+        )
+    return feature.shape is None or shape == feature.shape
+
+
+def _shapes(feature: Feature) -> str:
+    if feature.ranges:
+        axes = (str(low) if low == high else f"{low}..{high or ''}" for low, high in feature.ranges)
+        return f"[{', '.join(axes)}]"
+    return " or ".join(str(list(shape or ())) for shape in feature.enumerated or [feature.shape])
+
+
+def _check_pairing(features: Mapping[str, Feature], arrays: dict[str, Array], where: str) -> None:
+    """Enumerated shapes of several inputs pair up by index, not in every combination."""
+    indices = {
+        name: {i for i, shape in enumerate(features[name].enumerated) if shape == array.shape}
+        for name, array in arrays.items()
+        if len(features[name].enumerated) > 1
+    }
+    if indices and not set.intersection(*indices.values()):
+        found = ", ".join(f"{name} has entry {min(fits)}" for name, fits in indices.items())
+        raise InputError(
+            f"{where}: enumerated shapes pair up by their place in each input's list, "
+            f"but {found}. Use the same entry for all of them."
+        )

@@ -1,0 +1,17 @@
+"""The errors that a user can act on. Anything else that escapes is a bug."""
+
+
+class Error(Exception):
+    """The root. A message names the file, what was expected and found, and what to do."""
+
+
+class PackageError(Error):
+    """A package is missing or damaged."""
+
+
+class UnsupportedError(Error):
+    """A sound package, or a request, that this engine or this machine cannot serve."""
+
+
+class InputError(Error):
+    """A call that Core ML would refuse."""

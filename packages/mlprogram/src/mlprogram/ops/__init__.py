@@ -1,0 +1,15 @@
+"""What each MIL op means, in NumPy. One module for each family; importing it registers its ops."""
+
+from mlprogram.ops import (  # noqa: F401
+    activation,
+    compression,
+    elementwise,
+    indexing,
+    linear,
+    normalization,
+    reduction,
+    shaping,
+)
+from mlprogram.ops.registry import HANDLERS, Context
+
+__all__ = ["HANDLERS", "Context"]

@@ -1,0 +1,85 @@
+"""Ops that work on each element alone, with broadcasting."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from mlprogram.arrays import Array
+from mlprogram.ops.registry import op, register
+
+_UNARY = {
+    "abs": np.abs,
+    "cos": np.cos,
+    "exp": np.exp,
+    "floor": np.floor,
+    "logical_not": np.logical_not,
+    "sign": np.sign,
+    "sin": np.sin,
+    "sqrt": np.sqrt,
+    "square": np.square,
+    "tanh": np.tanh,
+}
+_BINARY = {
+    "add": np.add,
+    "equal": np.equal,
+    "floor_div": np.floor_divide,
+    "greater": np.greater,
+    "greater_equal": np.greater_equal,
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "logical_and": np.logical_and,
+    "logical_or": np.logical_or,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "mod": np.mod,
+    "mul": np.multiply,
+    "not_equal": np.not_equal,
+    "pow": np.power,
+    "real_div": np.true_divide,
+    "sub": np.subtract,
+}
+
+
+def _unary(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    def handler(x: Array) -> Array:
+        return function(x)
+
+    return handler
+
+
+def _binary(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+    def handler(x: Array, y: Array) -> Array:
+        return function(x, y)
+
+    return handler
+
+
+for _name, _one in _UNARY.items():
+    register(_name, _unary(_one))
+for _name, _two in _BINARY.items():
+    register(_name, _binary(_two))
+
+
+@op
+def cast(x: Array, dtype: str) -> Array:
+    return x  # every result is converted to its declared dtype
+
+
+@op
+def clip(x: Array, alpha: Array, beta: Array) -> Array:
+    return np.clip(x, alpha, beta)
+
+
+@op
+def log(x: Array, epsilon: float = 1e-45) -> Array:
+    return np.log(x + epsilon)
+
+
+@op
+def rsqrt(x: Array, epsilon: float = 1e-12) -> Array:
+    return 1 / np.sqrt(x + epsilon)
+
+
+@op
+def select(cond: Array, a: Array, b: Array) -> Array:
+    return np.where(cond, a, b)

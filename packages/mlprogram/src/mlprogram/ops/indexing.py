@@ -1,0 +1,75 @@
+"""Slices and lookups."""
+
+import numpy as np
+
+from mlprogram.arrays import Array
+from mlprogram.ops.registry import Bools, Ints, op
+
+
+def slice_index(
+    begin: Ints,
+    end: Ints,
+    stride: Ints | None = None,
+    begin_mask: Bools | None = None,
+    end_mask: Bools | None = None,
+    squeeze_mask: Bools | None = None,
+) -> tuple[int | slice, ...]:
+    """The NumPy index for a MIL slice. A masked bound is left open."""
+    index: list[int | slice] = []
+    for axis in range(len(begin)):
+        start = None if begin_mask and begin_mask[axis] else begin[axis]
+        stop = None if end_mask and end_mask[axis] else end[axis]
+        if squeeze_mask and squeeze_mask[axis]:
+            index.append(start or 0)
+        else:
+            index.append(slice(start, stop, stride[axis] if stride else None))
+    return tuple(index)
+
+
+@op
+def slice_by_index(
+    x: Array,
+    begin: Ints,
+    end: Ints,
+    stride: Ints | None = None,
+    begin_mask: Bools | None = None,
+    end_mask: Bools | None = None,
+    squeeze_mask: Bools | None = None,
+) -> Array:
+    return x[slice_index(begin, end, stride, begin_mask, end_mask, squeeze_mask)]
+
+
+@op
+def slice_by_size(x: Array, begin: Ints, size: Ints) -> Array:
+    starts = [start + n if start < 0 else start for start, n in zip(begin, x.shape, strict=True)]
+    bounds = zip(starts, size, strict=True)
+    return x[tuple(slice(start, None if count < 0 else start + count) for start, count in bounds)]
+
+
+@op
+def slice_update(
+    x: Array,
+    update: Array,
+    begin: Ints,
+    end: Ints,
+    stride: Ints | None = None,
+    begin_mask: Bools | None = None,
+    end_mask: Bools | None = None,
+    squeeze_mask: Bools | None = None,
+) -> Array:
+    index = slice_index(begin, end, stride, begin_mask, end_mask, squeeze_mask)
+    if x[index].shape != update.shape:
+        raise ValueError(f"{list(update.shape)} does not fit the slice {list(x[index].shape)}")
+    y = x.copy()
+    y[index] = update
+    return y
+
+
+@op
+def gather(
+    x: Array, indices: Array, axis: int = 0, batch_dims: int = 0, validate_indices: bool = False
+) -> Array:
+    if batch_dims == 0:
+        return np.take(x, indices, axis)
+    batches = zip(x, indices, strict=True)
+    return np.stack([gather(a, b, axis % x.ndim - 1, batch_dims - 1) for a, b in batches])

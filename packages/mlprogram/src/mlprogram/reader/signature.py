@@ -1,0 +1,82 @@
+"""What a function takes and returns, as the model's description tells an app."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mlprogram.arrays import Shape
+
+_ARRAY_DTYPES = {
+    65552: "float16",
+    65568: "float32",
+    65600: "float64",
+    131080: "int8",
+    131104: "int32",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Feature:
+    """An input, an output or a state.
+
+    `dtype` is NumPy's name for an array's; other features give their kind, such as "image".
+    `shape` is the default shape, and None where the description leaves it open. A flexible input
+    has either `ranges` (each axis's least and greatest length; None is unbounded) or `enumerated`.
+    """
+
+    dtype: str
+    shape: Shape | None = None
+    ranges: tuple[tuple[int, int | None], ...] = ()
+    enumerated: tuple[Shape, ...] = ()
+    optional: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Signature:
+    """A function's features, by name."""
+
+    inputs: Mapping[str, Feature]
+    outputs: Mapping[str, Feature]
+    states: Mapping[str, Feature]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """What an app can know of a model without running it.
+
+    `specification_version` 6, 7, 8, 9 and 10 mean iOS 15, 16, 17, 18 and 26.
+    """
+
+    specification_version: int
+    default_function: str
+    functions: Mapping[str, Signature]
+
+
+def read_signature(description: Any) -> Signature:
+    """Read a `ModelDescription` or a `FunctionDescription`."""
+    return Signature(
+        inputs=_features(description.input),
+        outputs=_features(description.output),
+        states=_features(description.state),
+    )
+
+
+def _features(messages: Iterable[Any]) -> dict[str, Feature]:
+    return {message.name: _feature(message.type) for message in messages}
+
+
+def _feature(message: Any) -> Feature:
+    kind = message.WhichOneof("Type") or "unknown"
+    if kind not in ("multiArrayType", "stateType"):
+        return Feature(dtype=kind.removesuffix("Type"), optional=message.isOptional)
+    array = message.stateType.arrayType if kind == "stateType" else message.multiArrayType
+    return Feature(
+        dtype=_ARRAY_DTYPES.get(array.dataType, "unknown"),
+        shape=tuple(array.shape) or None,
+        ranges=tuple(
+            (axis.lowerBound, None if axis.upperBound < 0 else axis.upperBound)
+            for axis in array.shapeRange.sizeRanges
+        ),
+        enumerated=tuple(tuple(entry.shape) for entry in array.enumeratedShapes.shapes),
+        optional=message.isOptional,
+    )
