@@ -1,0 +1,137 @@
+"""The conventions of every command.
+
+Exit 0: fine. Exit 1: a check failed. Exit 2: bad input or use. Results go to stdout, and notices
+to stderr through `logging`. An error is one message, with no traceback.
+"""
+
+import dataclasses
+import json
+import logging
+import os
+import sys
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, cast, get_args
+
+import typer
+
+import mlprogram
+from bundle_spec.session import ComputeUnitsChoice
+from mlprogram import Finding
+
+BundleArgument = Annotated[
+    str, typer.Argument(metavar="BUNDLE", help="A folder, or owner/name[@revision] on the Hub.")
+]
+EngineOption = Annotated[
+    mlprogram.Engine, typer.Option(help="What runs the graphs. auto is Core ML on a Mac.")
+]
+ComputeUnitsOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="[ROLE=]UNITS,...",
+        help=f"One of {', '.join(get_args(mlprogram.ComputeUnits))}, for all graphs or by role. "
+        "Default: as bundle.json says.",
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+class App(typer.Typer):
+    """A command group that keeps the conventions. `modules` are those whose notices are shown."""
+
+    def __init__(self, help: str, *modules: str) -> None:
+        super().__init__(
+            help=help,
+            add_completion=False,
+            no_args_is_help=True,
+            pretty_exceptions_enable=False,
+            rich_markup_mode=None,
+        )
+        self.callback()(lambda: None)  # keeps a lone command a subcommand
+        self._loggers = [logging.getLogger(name) for name in ("mlprogram", "bundle_spec", *modules)]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        handler = _Notices()
+        for logger in self._loggers:
+            logger.addHandler(handler)
+            logger.setLevel(logging.INFO)
+        try:
+            try:
+                return super().__call__(*args, **kwargs)
+            finally:
+                sys.stdout.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(141)
+        except (mlprogram.Error, OSError, MemoryError) as error:
+            print(f"error: {printable(str(error) or 'out of memory')}", file=sys.stderr)
+            sys.exit(2)
+        finally:
+            for logger in self._loggers:
+                logger.removeHandler(handler)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(printable(record.getMessage()), file=sys.stderr)
+
+
+def parse_compute_units(text: str | None) -> ComputeUnitsChoice:
+    """`cpuOnly`, or `prefill=cpuAndGPU,decode=cpuAndNeuralEngine`."""
+    choice = {}
+    for part in text.split(",") if text else ():
+        role, _, units = part.strip().rpartition("=")
+        if units not in (known := get_args(mlprogram.ComputeUnits)):
+            raise mlprogram.InputError(
+                f"--compute-units: expected one of {', '.join(known)}; found {units!r}."
+            )
+        choice[role or "*"] = cast(mlprogram.ComputeUnits, units)
+    return choice or None
+
+
+def printable(text: str) -> str:
+    """Text from a file stays text: control characters are shown, not sent to the terminal."""
+    return "".join(
+        ascii(character)[1:-1]
+        if unicodedata.category(character) in ("Cc", "Cf", "Cs")
+        else character
+        for character in text
+    )
+
+
+def print_json(result: Any, *, indent: int | None = 2) -> None:
+    """Print dataclasses, and anything that JSON can hold."""
+    print(json.dumps(result, indent=indent, ensure_ascii=False, default=dataclasses.asdict))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns that are never wrapped or cut, so that they survive a pipe."""
+    from rich.cells import cell_len
+
+    table = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        cells = (
+            cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)
+        )
+        print("  ".join(cells).rstrip())
+
+
+def print_findings(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        repeats = f" ({finding.count} times)" if finding.count > 1 else ""
+        label = "waived" if finding.waived else finding.severity
+        print(printable(f"{label} [{finding.rule}] {finding.where}: {finding.message}{repeats}"))
+        for field in ("expected", "found", "cure", "source", "waived"):
+            if (text := getattr(finding, field)) is not None:
+                print(f"    {field}: {printable(text)}")
+
+
+def has_errors(findings: Iterable[Finding]) -> bool:
+    return any(finding.severity == "error" and not finding.waived for finding in findings)
+
+
+def finish(passed: bool) -> None:
+    """Exit 1 if a check failed."""
+    if not passed:
+        raise typer.Exit(1)

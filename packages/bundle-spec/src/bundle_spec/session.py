@@ -1,0 +1,145 @@
+"""An open bundle. Runtimes and probes reach graphs and sidecars only through it."""
+
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import mlprogram
+from bundle_spec.draft import Draft
+from bundle_spec.errors import BundleError
+from bundle_spec.locate import locate
+from bundle_spec.manifest import MANIFEST, Graph, Manifest, new_manifest, path_in, read_manifest
+from bundle_spec.measure import content_digest
+from bundle_spec.textfile import read_json
+from mlprogram import ComputeUnits, Engine
+from mlprogram.engines import uses_core_ml
+from mlprogram.reader.package import StrPath
+
+_log = logging.getLogger(__name__)
+
+ComputeUnitsChoice = ComputeUnits | Mapping[str, ComputeUnits] | None
+"""Compute units for every graph, or by role ("*" for the rest). None takes the manifest's."""
+
+
+class Session:
+    """Loads a bundle's graphs when first asked, on one engine.
+
+    `max_loaded` bounds how many functions stay loaded. `layout` lets a runtime open a folder that
+    has no `bundle.json`: it is given a draft of the folder, and declares the graphs there.
+    """
+
+    def __init__(
+        self,
+        bundle: StrPath,
+        *,
+        engine: Engine = "auto",
+        compute_units: ComputeUnitsChoice = None,
+        trace: mlprogram.Trace | None = None,
+        max_loaded: int | None = None,
+        layout: Callable[[Draft], None] | None = None,
+    ) -> None:
+        self.path = locate(bundle)
+        self.manifest = _open_manifest(self.path, layout)
+        self.trace = trace
+        self._engine = engine
+        self._units = (
+            {"*": compute_units} if isinstance(compute_units, str) else compute_units or {}
+        )
+        self._max_loaded = max_loaded
+        self._models: dict[tuple[str, str], mlprogram.Model] = {}
+
+        roles = {graph["role"] for graph in self.manifest["graphs"].values()}
+        if unknown := sorted(set(self._units) - roles - {"*"}):
+            known = ", ".join(sorted(roles))
+            raise BundleError(f"{self.path}: no graph has the role {unknown[0]!r}. Roles: {known}.")
+        if self.manifest.get("stand_in"):
+            _log.warning("%s is a stand-in: a toy that shows the pipeline, not the model.", bundle)
+
+    @property
+    def digest(self) -> str:
+        """Identifies the packages, sidecars and tokenizers that the manifest lists."""
+        return content_digest(self.manifest)
+
+    def has_graph(self, graph: str) -> bool:
+        """Whether a graph is on disk. A copy of one variant lacks the others' graphs."""
+        entry = self.manifest["graphs"].get(graph)
+        return entry is not None and any(self.file(p).is_dir() for p in entry["formats"].values())
+
+    def compute_units(self, graph: str) -> ComputeUnits:
+        entry = self._graph(graph)
+        return self._units.get(entry["role"]) or self._units.get("*") or entry["compute_units"]
+
+    def model(self, graph: str, function: str | None = None) -> mlprogram.Model:
+        key = (graph, function or self._graph(graph)["default_function"])
+        model = self._models.pop(key, None)
+        if model is None:
+            while self._max_loaded and len(self._models) >= self._max_loaded:
+                del self._models[next(iter(self._models))]
+            units = self.compute_units(graph)
+            model = mlprogram.load(self._model_path(graph), key[1], self._engine, units, self.trace)
+        self._models[key] = model  # the most recently used comes last
+        return model
+
+    def release(self, graph: str | None = None) -> None:
+        """Unload one graph, or all. Its memory is freed once the caller drops its states too."""
+        self._models = {k: m for k, m in self._models.items() if graph not in (None, k[0])}
+
+    def hand_over(
+        self, source: str, state: mlprogram.State, target: str, into: mlprogram.State
+    ) -> None:
+        """Copy the states that the manifest links from graph `source` to graph `target`."""
+        functions = self._graph(source)["functions"].values()
+        states = {name for function in functions for name in function["states"]}
+        pairs = {
+            (link["source"]["tensor"], link["target"]["tensor"])
+            for link in self.manifest.get("links", [])
+            if (link["source"]["graph"], link["target"]["graph"]) == (source, target)
+            and link["source"]["tensor"] in states
+        }
+        if not pairs:
+            raise BundleError(f"{self.path}: no link hands a state from {source} to {target}.")
+        for name, target_name in pairs:
+            into.write_state(target_name, state.read_state(name))
+
+    def file(self, relative: str) -> Path:
+        return path_in(self.path, relative)
+
+    def read_json(self, relative: str) -> Any:
+        return read_json(self.file(relative))
+
+    def sidecar(self, relative: str) -> np.ndarray[Any, Any]:
+        """A sidecar's stored values, memory-mapped."""
+        try:
+            entry = self.manifest.get("sidecars", {})[relative]
+            if relative.endswith(".npy"):
+                return np.load(self.file(relative), mmap_mode="r")
+            return np.memmap(self.file(relative), entry["dtype"], "r", shape=tuple(entry["shape"]))
+        except (KeyError, OSError, ValueError, EOFError) as error:
+            raise BundleError(
+                f"{self.file(relative)}: cannot be read as a sidecar ({error}). "
+                "Run `coreml-bundle validate`."
+            ) from error
+
+    def _graph(self, graph: str) -> Graph:
+        if graph not in self.manifest["graphs"]:
+            known = ", ".join(self.manifest["graphs"])
+            raise BundleError(f"{self.path}: no graph {graph!r}. It has: {known}.")
+        return self.manifest["graphs"][graph]
+
+    def _model_path(self, graph: str) -> Path:
+        """Core ML takes the compiled form if there is one, as an app would."""
+        compiled_first = uses_core_ml(self._engine) and self.trace is None
+        formats = sorted(self._graph(graph)["formats"].items(), reverse=not compiled_first)
+        paths = [self.file(relative) for _, relative in formats]
+        return next((path for path in paths if path.is_dir()), paths[0])
+
+
+def _open_manifest(root: Path, layout: Callable[[Draft], None] | None) -> Manifest:
+    if layout is None or (root / MANIFEST).exists():
+        return read_manifest(root)
+    draft = Draft(root, new_manifest(root.name, "0.0.0"))
+    layout(draft)
+    return draft.manifest
