@@ -42,3 +42,10 @@ def unpack_bits(packed: Array, bits: int, count: int, *, signed: bool = False) -
     if signed:
         return (values << (8 - bits)).view(np.int8) >> (8 - bits)
     return values
+
+
+def along(axis: int, values: Array, x: Array) -> Array:
+    """One value, or one for each place on an axis of `x`, shaped to broadcast against `x`."""
+    if values.size == 1:
+        return values.reshape(())
+    return values.reshape([-1 if each == axis % x.ndim else 1 for each in range(x.ndim)])

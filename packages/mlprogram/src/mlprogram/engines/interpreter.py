@@ -12,7 +12,7 @@ from mlprogram.engines.base import Model
 from mlprogram.engines.buffers import BufferState
 from mlprogram.engines.plan import Operand, Plan, Step, make_plan
 from mlprogram.errors import InputError
-from mlprogram.ops.indexing import slice_index
+from mlprogram.ops.slicing import slice_index
 from mlprogram.reader.package import Package
 from mlprogram.reader.program import Op
 

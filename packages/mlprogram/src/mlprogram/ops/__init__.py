@@ -3,12 +3,15 @@
 from mlprogram.ops import (  # noqa: F401
     activation,
     compression,
+    convolution,
     elementwise,
-    indexing,
+    gathering,
     linear,
     normalization,
+    pooling,
     reduction,
     shaping,
+    slicing,
 )
 from mlprogram.ops.registry import HANDLERS, Context
 

@@ -9,14 +9,24 @@ from mlprogram.ops.registry import op, register
 
 _UNARY = {
     "abs": np.abs,
+    "acos": np.arccos,
+    "asin": np.arcsin,
+    "atan": np.arctan,
+    "atanh": np.arctanh,
+    "ceil": np.ceil,
     "cos": np.cos,
+    "cosh": np.cosh,
     "exp": np.exp,
+    "exp2": np.exp2,
     "floor": np.floor,
     "logical_not": np.logical_not,
+    "round": np.rint,
     "sign": np.sign,
     "sin": np.sin,
+    "sinh": np.sinh,
     "sqrt": np.sqrt,
     "square": np.square,
+    "tan": np.tan,
     "tanh": np.tanh,
 }
 _BINARY = {
@@ -29,6 +39,7 @@ _BINARY = {
     "less_equal": np.less_equal,
     "logical_and": np.logical_and,
     "logical_or": np.logical_or,
+    "logical_xor": np.logical_xor,
     "maximum": np.maximum,
     "minimum": np.minimum,
     "mod": np.mod,
@@ -71,6 +82,11 @@ def clip(x: Array, alpha: Array, beta: Array) -> Array:
 
 
 @op
+def inverse(x: Array, epsilon: float = 1e-4) -> Array:
+    return 1 / (x + epsilon)
+
+
+@op
 def log(x: Array, epsilon: float = 1e-45) -> Array:
     return np.log(x + epsilon)
 
@@ -83,3 +99,8 @@ def rsqrt(x: Array, epsilon: float = 1e-12) -> Array:
 @op
 def select(cond: Array, a: Array, b: Array) -> Array:
     return np.where(cond, a, b)
+
+
+@op
+def threshold(x: Array, alpha: Array) -> Array:
+    return np.maximum(x, alpha)

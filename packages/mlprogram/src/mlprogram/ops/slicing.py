@@ -1,6 +1,4 @@
-"""Slices and lookups."""
-
-import numpy as np
+"""Slices."""
 
 from mlprogram.arrays import Array
 from mlprogram.ops.registry import Bools, Ints, op
@@ -66,10 +64,6 @@ def slice_update(
 
 
 @op
-def gather(
-    x: Array, indices: Array, axis: int = 0, batch_dims: int = 0, validate_indices: bool = False
-) -> Array:
-    if batch_dims == 0:
-        return np.take(x, indices, axis)
-    batches = zip(x, indices, strict=True)
-    return np.stack([gather(a, b, axis % x.ndim - 1, batch_dims - 1) for a, b in batches])
+def crop(x: Array, crop_height: Ints, crop_width: Ints) -> Array:
+    (top, bottom), (left, right) = crop_height, crop_width
+    return x[..., top : x.shape[-2] - bottom, left : x.shape[-1] - right]
