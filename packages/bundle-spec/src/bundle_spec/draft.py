@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 import mlprogram
 from bundle_spec import measure
 from bundle_spec.manifest import (
     Comparison,
     Dimension,
-    Format,
     Graph,
     Manifest,
     Place,
@@ -21,6 +21,8 @@ from bundle_spec.manifest import (
     Sidecar,
     Verification,
     Waiver,
+    format_of,
+    is_under,
     path_in,
 )
 from bundle_spec.textfile import format_json
@@ -33,11 +35,13 @@ class Draft:
     the fields that need measuring. Set the others on `manifest`, which is plain JSON.
     """
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, *, base: Path | None = None) -> None:
         self.folder = folder
         self.manifest = manifest
         self.removed: set[str] = set()
+        self._base = base  # the bundle being edited
         self._schemas: dict[str, str] = {}
+        self._compiled: set[str] = set()
 
     def path(self, relative: str) -> Path:
         """Where to write the bundle's file or package `relative`."""
@@ -50,14 +54,18 @@ class Draft:
         self.removed.add(relative)
 
     def write_text(self, relative: str, text: str) -> None:
-        self.path(relative).write_text(text, encoding="utf-8")
+        self.path(relative).write_text(text, encoding="utf-8", newline="")
 
     def write_json(self, relative: str, value: Any, *, schema: Traversable | None = None) -> None:
         """Write a JSON file. Its `schema` is copied into `schemas/`, and `validate` applies it."""
         self.write_text(relative, format_json(value))
         if schema is not None:
-            self._schemas[relative] = f"schemas/{schema.name}"
-            self.path(self._schemas[relative]).write_bytes(schema.read_bytes())
+            self.path(f"schemas/{schema.name}").write_bytes(schema.read_bytes())
+            self.use_schema(relative, f"schemas/{schema.name}")
+
+    def use_schema(self, relative: str, schema: str) -> None:
+        """Hold a JSON file that this draft writes to a schema that is in the bundle."""
+        self._schemas[relative] = schema
 
     def add_graph(
         self,
@@ -71,11 +79,10 @@ class Draft:
         waivers: Sequence[Waiver] = (),
     ) -> None:
         """Declare the package or compiled model at `relative`, and read its functions from it."""
-        description = mlprogram.describe(path_in(self.folder, relative))
-        format: Format = "mlmodelc" if relative.endswith(".mlmodelc") else "mlpackage"
+        description = mlprogram.describe(self._model(relative))
         graph = Graph(
             role=role,
-            formats={format: relative},
+            formats={format_of(relative): relative},
             compute_units=compute_units,
             default_function=description.default_function,
             functions=measure.measure_functions(description),
@@ -87,9 +94,13 @@ class Draft:
         if waivers:
             graph["waivers"] = list(waivers)
         self.manifest["graphs"][name] = graph
-        declared = self.manifest["minimum_os"]
-        for system, needed in measure.minimum_os(description).items():
-            declared[system] = max(needed, declared.get(system, "0"), key=measure.os_order)
+        measure.raise_minimum_os(self.manifest, description)
+
+    def add_compiled(self, graph: str, relative: str) -> None:
+        """Declare the `.mlmodelc` at `relative` as compiled from the graph's present package."""
+        self._model(relative)
+        self.manifest["graphs"][graph]["formats"]["mlmodelc"] = relative
+        self._compiled.add(graph)
 
     def add_dimension(self, name: str, value: int, *places: Place) -> None:
         """Declare a size, and the places that must equal it."""
@@ -100,11 +111,23 @@ class Draft:
         self, relative: str, array: np.ndarray[Any, Any], *, scales: Scales | None = None
     ) -> None:
         """Write an array, as `.npy` if the name says so and else as raw little-endian values."""
+        array = np.asarray(array, array.dtype.newbyteorder("<"), order="C")
         if relative.endswith(".npy"):
-            np.save(self.path(relative), np.ascontiguousarray(array))
+            np.save(self.path(relative), array)
         else:
             array.tofile(self.path(relative))
-        sidecar = Sidecar(dtype=array.dtype.name, shape=list(array.shape))
+        self.declare_sidecar(relative, array.dtype, array.shape, scales=scales)
+
+    def declare_sidecar(
+        self,
+        relative: str,
+        dtype: DTypeLike,
+        shape: Sequence[int],
+        *,
+        scales: Scales | None = None,
+    ) -> None:
+        """Declare an array that the caller writes to `path(relative)`, such as a large one."""
+        sidecar = Sidecar(dtype=np.dtype(dtype).name, shape=[int(size) for size in shape])
         if scales is not None:
             sidecar["scales"] = scales
         self.manifest.setdefault("sidecars", {})[relative] = sidecar
@@ -123,7 +146,7 @@ class Draft:
         )
 
     def measure_files(self) -> list[str]:
-        """Enter the staged files in the manifest, and return their paths."""
+        """Enter the staged files in the manifest and drop the removed. Returns the staged."""
         files = self.manifest["files"]
         staged = measure.list_files(self.folder)
         for relative in staged:
@@ -131,5 +154,19 @@ class Draft:
             files.setdefault(relative, measured).update(measured)
             if relative in self._schemas:
                 files[relative]["schema"] = self._schemas[relative]
+        for relative in set(files).difference(staged):
+            if is_under(relative, self.removed):
+                del files[relative]
         self.manifest["files"] = dict(sorted(files.items()))
+        for graph in (self.manifest["graphs"][name] for name in self._compiled):
+            if package := graph["formats"].get("mlpackage"):
+                graph["compiled_from"] = measure.package_digest(self.manifest, package)
+        return staged
+
+    def _model(self, relative: str) -> Path:
+        """Where a model lies. One that this draft wrote takes the place of the whole older one."""
+        staged = path_in(self.folder, relative)
+        if self._base is not None and not staged.exists():
+            return self._base / relative
+        self.remove(relative)
         return staged

@@ -1,6 +1,7 @@
 """`bundle.json`, typed. It stays plain JSON, so that fields from a later version survive edits."""
 
-from pathlib import Path, PurePosixPath
+from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Literal, NotRequired, TypedDict
 
 from bundle_spec import schema
@@ -9,7 +10,9 @@ from bundle_spec.textfile import read_json
 from mlprogram import ComputeUnits
 
 MANIFEST = "bundle.json"
+CARD = "README.md"
 SPEC_VERSION = "1.0"
+MAX_MANIFEST_BYTES = 16 * 2**20
 
 Format = Literal["mlpackage", "mlmodelc"]
 Precision = Literal["float16", "float32", "mixed"]
@@ -31,6 +34,7 @@ class File(TypedDict):
     size: int
     sha256: str
     schema: NotRequired[str]
+    added: NotRequired[bool]  # by a person, so a rebuild keeps it
 
 
 class Variant(TypedDict):
@@ -61,6 +65,7 @@ class Waiver(TypedDict):
 class Graph(TypedDict):
     role: str
     formats: dict[Format, str]
+    compiled_from: NotRequired[str]  # the digest of the package that the compiler was given
     precision: NotRequired[Precision]
     compression: NotRequired[str]
     compute_units: ComputeUnits
@@ -122,7 +127,7 @@ class Sidecar(TypedDict):
 
 class Tokenizer(TypedDict):
     format: Literal["huggingface", "sentencepiece"]
-    vocabulary: str  # the dimension that every id must stay below
+    vocabulary: NotRequired[str]  # the dimension that every id must stay below
 
 
 class Figure(TypedDict):
@@ -142,6 +147,16 @@ class Comparison(TypedDict):
 class Verification(TypedDict):
     digest: str
     comparisons: list[Comparison]
+
+
+class Replay(TypedDict):
+    digest: str
+    engine: str
+    compute_units: dict[str, ComputeUnits]  # for each graph that ran
+    os: str
+    chip: str
+    repeats: int
+    passed: bool
 
 
 class Manifest(TypedDict):
@@ -164,6 +179,7 @@ class Manifest(TypedDict):
     tokenizers: NotRequired[dict[str, Tokenizer]]
     probes: NotRequired[list[str]]
     verification: NotRequired[Verification]
+    replays: NotRequired[list[Replay]]
     files: dict[str, File]
 
 
@@ -177,8 +193,11 @@ def read_unchecked(root: Path) -> Manifest:
     """The manifest as it is written, unless it is of a later major version."""
     path = root / MANIFEST
     if not path.is_file():
-        raise BundleError(f"{root}: expected a bundle, but there is no {MANIFEST}.")
-    manifest = read_json(path)
+        raise BundleError(
+            f"{root}: expected a bundle, but there is no {MANIFEST}. "
+            "`coreml-bundle init` writes one."
+        )
+    manifest = read_json(path, limit=MAX_MANIFEST_BYTES)
     version = manifest.get("spec_version") if isinstance(manifest, dict) else None
     major = str(version).partition(".")[0]
     if major.isdecimal() and major not in ("0", SPEC_VERSION.partition(".")[0]):
@@ -191,10 +210,7 @@ def read_unchecked(root: Path) -> Manifest:
 def read_manifest(root: Path) -> Manifest:
     """The manifest, known to fit its schema."""
     manifest = read_unchecked(root)
-    for pointer, message in schema.violations(manifest, schema.builtin("bundle")):
-        raise BundleError(
-            f"{root / MANIFEST}#{pointer}: {message}. `coreml-bundle validate` lists every fault."
-        )
+    schema.require(manifest, "bundle", root / MANIFEST)
     return manifest
 
 
@@ -210,6 +226,38 @@ def path_in(root: Path, relative: str) -> Path:
     return root / relative
 
 
-def is_under(relative: str, folders: set[str]) -> bool:
+def lineage(relative: str) -> Iterator[str]:
+    """A path, then each folder that it lies in."""
+    while relative:
+        yield relative
+        relative = relative.rpartition("/")[0]
+
+
+def is_under(relative: str, folders: Collection[str]) -> bool:
     """Whether a path is one of `folders`, or lies in one."""
-    return relative in folders or any(str(p) in folders for p in PurePosixPath(relative).parents)
+    return any(path in folders for path in lineage(relative))
+
+
+def model_folder(relative: str) -> str | None:
+    """The package or compiled model that a file belongs to."""
+    folders = reversed(list(lineage(relative))[1:])
+    return next((path for path in folders if path.endswith((".mlpackage", ".mlmodelc"))), None)
+
+
+def format_of(relative: str) -> Format:
+    return "mlmodelc" if relative.endswith(".mlmodelc") else "mlpackage"
+
+
+def source_of(graph: Graph) -> str:
+    """The path that speaks for a graph: its package, or else its compiled model."""
+    return graph["formats"].get("mlpackage") or graph["formats"].get("mlmodelc", "")
+
+
+def probe_data(probe: str) -> str:
+    """The file that holds a probe's arrays."""
+    return probe.removesuffix(".json") + ".bin"
+
+
+def probe_files(manifest: Manifest) -> set[str]:
+    probes = manifest.get("probes", [])
+    return {*probes, *map(probe_data, probes)}

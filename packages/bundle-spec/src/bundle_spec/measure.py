@@ -2,14 +2,26 @@
 
 import hashlib
 import os
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 import mlprogram
-from bundle_spec.manifest import MANIFEST, Feature, File, Function, Manifest, is_under
+from bundle_spec.errors import BundleError
+from bundle_spec.manifest import (
+    CARD,
+    MANIFEST,
+    Feature,
+    File,
+    Function,
+    Manifest,
+    is_under,
+    probe_files,
+    source_of,
+)
 
 # Version control, download caches and Finder leave these. The model card is for people.
-_IGNORED_NAMES = {".git", ".gitattributes", ".cache", ".DS_Store"}
-_UNLISTED_PATHS = {MANIFEST, "README.md"}
+IGNORED_NAMES = {".git", ".gitattributes", ".cache", ".DS_Store"}
+_UNLISTED_PATHS = {MANIFEST, CARD}
 
 _OS_FOR_SPECIFICATION = {
     6: {"ios": "15.0", "macos": "12.0"},
@@ -23,12 +35,21 @@ _OS_FOR_SPECIFICATION = {
 def list_files(root: Path) -> list[str]:
     """Every file under `root` that a manifest should list, sorted."""
     found = []
-    for folder, folders, files in os.walk(root):
-        links = [name for name in folders if Path(folder, name).is_symlink()]
-        folders[:] = [name for name in folders if name not in _IGNORED_NAMES]
-        names = (name for name in files + links if name not in _IGNORED_NAMES)
-        found += [Path(folder, name).relative_to(root).as_posix() for name in names]
+    folders = [""] if root.is_dir() else []
+    for folder in folders:
+        with os.scandir(root / folder) as entries:
+            for entry in entries:
+                if entry.name in IGNORED_NAMES:
+                    continue
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(f"{folder}{entry.name}/")
+                else:
+                    found.append(folder + entry.name)
     return sorted(set(found) - _UNLISTED_PATHS)
+
+
+def is_listable(relative: str) -> bool:
+    return relative not in _UNLISTED_PATHS and IGNORED_NAMES.isdisjoint(relative.split("/"))
 
 
 def sha256(path: Path) -> str:
@@ -37,6 +58,8 @@ def sha256(path: Path) -> str:
 
 
 def measure_file(path: Path) -> File:
+    if not path.is_file():
+        raise BundleError(f"{path}: expected a file, found a link or a device. Remove it.")
     return File(size=path.stat().st_size, sha256=sha256(path))
 
 
@@ -64,9 +87,16 @@ def _feature(feature: mlprogram.Feature) -> Feature:
     return entry
 
 
-def minimum_os(description: mlprogram.Description) -> dict[str, str]:
+def minimum_os(specification_version: int = 0) -> dict[str, str]:
+    """The first systems that load a model. By default, the first that load any ML Program."""
     known = _OS_FOR_SPECIFICATION
-    return known[min(max(description.specification_version, min(known)), max(known))]
+    return dict(known[min(max(specification_version, min(known)), max(known))])
+
+
+def raise_minimum_os(manifest: Manifest, description: mlprogram.Description) -> None:
+    declared = manifest["minimum_os"]
+    for system, needed in minimum_os(description.specification_version).items():
+        declared[system] = max(declared.get(system, "0"), needed, key=os_order)
 
 
 def os_order(version: str) -> tuple[int, ...]:
@@ -79,12 +109,42 @@ def content_digest(manifest: Manifest) -> str:
 
     A compiled model counts only if it has no package, so compiling keeps a bundle verified.
     """
-    formats = (graph["formats"] for graph in manifest["graphs"].values())
-    paths = {each.get("mlpackage") or each.get("mlmodelc", "") for each in formats}
+    paths = {source_of(graph) for graph in manifest["graphs"].values()}
     paths |= {*manifest.get("sidecars", {}), *manifest.get("tokenizers", {})}
-    lines = (
-        f"{entry['sha256']}  {path}\n"
-        for path, entry in sorted(manifest["files"].items())
-        if is_under(path, paths)
-    )
-    return hashlib.sha256("".join(lines).encode()).hexdigest()
+    return _digest(_under(manifest["files"], paths).items())
+
+
+def replay_digest(manifest: Manifest) -> str:
+    """A digest of what a replay runs: the probes, and the graphs in every format."""
+    paths = {path for graph in manifest["graphs"].values() for path in graph["formats"].values()}
+    return _digest(_under(manifest["files"], paths | probe_files(manifest)).items())
+
+
+def package_digest(manifest: Manifest, package: str) -> str:
+    """A digest of what the compiler reads. It leaves out the index, which coremltools rewrites."""
+    files = _under(manifest["files"], {f"{package}/Data"})
+    return _digest((path.removeprefix(f"{package}/"), entry) for path, entry in files.items())
+
+
+def is_stale(manifest: Manifest, graph: str) -> bool:
+    """Whether a graph's compiled model was made from another package than the one beside it."""
+    entry = manifest["graphs"][graph]
+    package, compiled = entry["formats"].get("mlpackage"), entry["formats"].get("mlmodelc")
+    if package is None or compiled is None:
+        return False
+    if "compiled_from" in entry:
+        return entry["compiled_from"] != package_digest(manifest, package)
+    # Somebody else compiled it. Apple's compiler copies weight files as they are.
+    weights = _under(manifest["files"], {f"{compiled}/weights"}).values()
+    sources = {file["sha256"] for file in _under(manifest["files"], {package}).values()}
+    return any(file["sha256"] not in sources for file in weights)
+
+
+def _under(files: Mapping[str, File], paths: Collection[str]) -> dict[str, File]:
+    return {path: entry for path, entry in files.items() if is_under(path, paths)}
+
+
+def _digest(files: Iterable[tuple[str, File]]) -> str:
+    """The SHA-256 of what `sha256sum` prints for the files, in the order of their paths."""
+    lines = (f"{entry['sha256']}  {path}\n" for path, entry in sorted(files))
+    return hashlib.sha256("".join(lines).encode(errors="backslashreplace")).hexdigest()

@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from bundle_spec.draft import Draft
-from bundle_spec.manifest import SPEC_VERSION
+from bundle_spec.manifest import SPEC_VERSION, probe_data
 from bundle_spec.metrics import Array
 
 
@@ -75,7 +75,8 @@ class Probe:
         return len(self._steps) - 1
 
     def write(self, draft: Draft) -> None:
-        document, data = f"probes/{self._name}.json", f"probes/{self._name}.bin"
+        document = f"probes/{self._name}.json"
+        data = probe_data(document)
         draft.path(data).write_bytes(self._data)
         draft.write_json(
             document,
@@ -93,5 +94,5 @@ class Probe:
         array = np.asarray(array)
         dtype = "float32" if array.dtype.kind == "f" else "int32"
         entry = {"dtype": dtype, "shape": list(array.shape), "offset": len(self._data)}
-        self._data += array.astype(dtype).tobytes()
+        self._data += array.astype(np.dtype(dtype).newbyteorder("<")).tobytes()
         return entry

@@ -1,10 +1,20 @@
 """JSON Schema checks. Nothing is ever fetched."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib import resources
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bundle_spec.errors import BundleError, FileError
+
+
+class Violation(NamedTuple):
+    pointer: str
+    message: str
+    expected: str
+    found: str
 
 
 @cache
@@ -13,14 +23,69 @@ def builtin(name: str) -> dict[str, Any]:
     return json.loads((resources.files("bundle_spec") / f"schemas/{name}.schema.json").read_bytes())
 
 
-def violations(document: Any, schema: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """The JSON pointer and a message for each place where `document` breaks `schema`."""
+def violations(
+    document: Any, schema: Any, *, siblings: Mapping[str, Any] | None = None
+) -> Iterator[Violation]:
+    """Each place where `document` breaks `schema`, which may refer to `siblings` by file name."""
     # Imported here, since it would double the time that `--help` takes.
-    from jsonschema import Draft202012Validator
     from referencing import Registry
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import DRAFT202012
 
-    for error in Draft202012Validator(schema, registry=Registry()).iter_errors(document):
-        yield to_pointer(*error.absolute_path), error.message
+    registry: Registry[Any] = Registry().with_resources(
+        (name, DRAFT202012.create_resource(each)) for name, each in (siblings or {}).items()
+    )
+    try:
+        for error in _validator()(schema, registry=registry).iter_errors(document):
+            found = brief(error.instance)
+            yield Violation(
+                pointer=to_pointer(*error.absolute_path),
+                message=_cut(error.message.replace(repr(error.instance), found, 1), 200),
+                expected=f"{error.validator} {brief(error.validator_value)}",
+                found=found,
+            )
+    except Unresolvable as error:
+        raise FileError(f"it refers to {error.ref!r}, which is not in the bundle") from error
+    except RecursionError as error:
+        raise FileError("it refers to itself without end") from error
+
+
+def faults_of(schema: Any) -> Iterator[Violation]:
+    """Each place where `schema` is not JSON Schema 2020-12."""
+    from jsonschema import Draft202012Validator as Stock
+
+    checker = Stock(Stock.META_SCHEMA, format_checker=Stock.FORMAT_CHECKER)
+    for error in checker.iter_errors(schema):
+        pointer = to_pointer(*error.absolute_path)
+        yield Violation(pointer, _cut(error.message, 200), "JSON Schema", brief(error.instance))
+
+
+def require(document: Any, name: str, path: Path) -> None:
+    """Raise unless the document at `path` fits one of the spec's own schemas."""
+    for violation in violations(document, builtin(name)):
+        raise BundleError(
+            f"{path}#{violation.pointer}: {violation.message}. "
+            "`coreml-bundle validate` lists every fault."
+        )
+
+
+@cache
+def _validator() -> Any:
+    """JSON Schema 2020-12, except that 1.0 is no integer: it is not one to many decoders."""
+    from jsonschema import Draft202012Validator, validators
+
+    types = Draft202012Validator.TYPE_CHECKER.redefine("integer", lambda _, x: type(x) is int)
+    extend: Any = validators.extend
+    return extend(Draft202012Validator, type_checker=types)
+
+
+def brief(value: Any) -> str:
+    """A JSON value, short enough for a message."""
+    return _cut(json.dumps(value, ensure_ascii=False), 100)
+
+
+def _cut(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 3] + "..."
 
 
 def to_pointer(*keys: str | int) -> str:

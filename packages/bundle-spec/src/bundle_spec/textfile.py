@@ -6,11 +6,13 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from bundle_spec.errors import FileError
 
 MAX_BYTES = 64 * 2**20
+MAX_DEPTH = 64
+LFS_POINTER = "version https://git-lfs.github.com/spec/"
 
 # UTF-32 comes first, since its little-endian mark begins with UTF-16's.
 _MARKS = (
@@ -51,28 +53,53 @@ def decode(data: bytes, where: str, *, legacy: Sequence[str] = ()) -> str:
         except UnicodeDecodeError as error:
             failures.append(error)
     first = failures[0]
-    line = data.count(b"\n", 0, first.start) + 1
+    line = first.object[: first.start].decode(first.encoding, "replace").count("\n") + 1
     raise FileError(f"{where}, line {line}: not valid {first.encoding}. Save the file as UTF-8.")
 
 
 def read_json(path: Path, *, legacy: Sequence[str] = (), limit: int = MAX_BYTES) -> Any:
+    return parse_json(read_text(path, legacy=legacy, limit=limit), str(path))
+
+
+def parse_json(text: str, where: str) -> Any:
+    """JSON as an app's decoder takes it: with no NaN, and no key twice."""
+
     def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         members: dict[str, Any] = {}
         for key, value in pairs:
             if key in members:
-                raise FileError(f"{path}: the key {key!r} appears twice. Keep one.")
+                raise FileError(f"{where}: the key {key!r} appears twice. Keep one.")
             members[key] = value
         return members
 
-    text = read_text(path, legacy=legacy, limit=limit)
+    def refuse(constant: str) -> NoReturn:
+        raise FileError(f"{where}: not valid JSON ({constant} is not a number).")
+
+    if text.startswith(LFS_POINTER):
+        raise FileError(f"{where}: a Git LFS pointer, not the file. Run `git lfs pull`.")
     try:
-        return json.loads(text, object_pairs_hook=without_duplicates)
+        value = json.loads(text, object_pairs_hook=without_duplicates, parse_constant=refuse)
+        too_deep = _is_too_deep(value)
     except json.JSONDecodeError as error:
-        where = f"{path}, line {error.lineno}, column {error.colno}"
-        raise FileError(f"{where}: not valid JSON ({error.msg}).") from error
-    except (RecursionError, ValueError) as error:
-        raise FileError(f"{path}: nested too deeply, or a number is too long.") from error
+        place = f"{where}, line {error.lineno}, column {error.colno}"
+        raise FileError(f"{place}: not valid JSON ({error.msg}).") from error
+    except ValueError as error:
+        raise FileError(f"{where}: a number is too long.") from error
+    except RecursionError:
+        too_deep = True
+    if too_deep:
+        raise FileError(f"{where}: expected at most {MAX_DEPTH} levels of nesting, found more.")
+    return value
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [[value]]
+    for _ in range(MAX_DEPTH + 1):
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for each in members for item in each if isinstance(item, dict | list)]
+    return bool(level)
 
 
 def format_json(value: Any) -> str:
-    return json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+    text = json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+    return text.encode(errors="backslashreplace").decode()  # half a surrogate pair stays escaped

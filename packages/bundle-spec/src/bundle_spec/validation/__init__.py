@@ -14,7 +14,7 @@ def validate(bundle: StrPath) -> list[Finding]:
     manifest = read_unchecked(root)
     findings = [
         Finding(rule="manifest-schema", where=f"{MANIFEST}#{pointer}", message=message)
-        for pointer, message in schema.violations(manifest, schema.builtin("bundle"))
+        for pointer, message, *_ in schema.violations(manifest, schema.builtin("bundle"))
     ]
     if findings:
         return findings

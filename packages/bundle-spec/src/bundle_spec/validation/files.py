@@ -26,5 +26,5 @@ def check(root: Path, manifest: Manifest) -> Iterator[Finding]:
             )
         elif "schema" in entry:
             rules = read_json(path_in(root, entry["schema"]))
-            for pointer, message in schema.violations(read_json(path), rules):
+            for pointer, message, *_ in schema.violations(read_json(path), rules):
                 yield Finding(rule="file-schema", where=f"{relative}#{pointer}", message=message)
