@@ -1,7 +1,7 @@
 """What a check has to say about a package or a bundle."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 Severity = Literal["error", "warning", "note"]
 
@@ -10,8 +10,9 @@ Severity = Literal["error", "warning", "note"]
 class Finding:
     """One broken rule.
 
-    `rule` is a stable id. `where` is a file, a JSON pointer or a tensor. `count` says how many
-    like places this finding stands for, and `waived` gives the reason if it was set aside.
+    `rule` is a stable id. `where` is a file, a JSON pointer or a tensor, and `layer` the part of
+    the network that it lies in. `count` says how many like places or calls this finding stands
+    for, and `tensors` names each as a waiver would. `waived` gives the reason if it was set aside.
     """
 
     rule: str
@@ -24,3 +25,27 @@ class Finding:
     source: str | None = None
     count: int = 1
     waived: str | None = None
+    layer: str | None = None
+    tensors: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """What all findings with one id have in common. `source` is where the rule was published."""
+
+    id: str
+    severity: Severity
+    message: str
+    cure: str
+    source: str
+
+    def finding(self, where: str, **details: Any) -> Finding:
+        return Finding(
+            rule=self.id,
+            severity=self.severity,
+            where=where,
+            message=self.message,
+            cure=self.cure,
+            source=self.source,
+            **details,
+        )

@@ -1,11 +1,128 @@
 """What the `numpy-fp16` engine saw while it ran."""
 
-from mlprogram.findings import Finding
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlprogram.findings import Finding, Rule
+from mlprogram.reader.package import StrPath
+
+
+@dataclass(frozen=True, kw_only=True)
+class Peak:
+    """The largest magnitude that one op gave, before rounding, and the `limit` that it must keep.
+
+    `package` is as much of its path as tells it from the trace's other packages.
+    """
+
+    package: str
+    function: str
+    op: str
+    type: str
+    layer: str | None
+    value: float
+    limit: float
+
+    @property
+    def headroom(self) -> float:
+        """How many times the value could double before it overflows; negative if it has."""
+        return math.log2(self.limit) - math.log2(self.value) if self.value else math.inf
+
+
+@dataclass(slots=True)
+class Gauge:
+    """The running record of one op, or of one input."""
+
+    name: str
+    type: str
+    layer: str | None
+    limit: float
+    peak: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Sighting:
+    """A fault in one call. Of several at one op, the one with the greatest `size` is kept."""
+
+    rule: Rule
+    found: str
+    expected: str | None = None
+    size: float = 0.0
+
+
+@dataclass(slots=True)
+class _Fault:
+    worst: Sighting
+    layer: str | None
+    calls: int = 0
+
+
+Site = tuple[Path, str]
+"""A package, and one of its functions."""
 
 
 class Trace:
-    """Pass one to `load`. `peaks` has each op's largest magnitude, and `faults` what went wrong."""
+    """Pass one to `load`, or the same one to several. It gathers over all their calls."""
 
     def __init__(self) -> None:
-        self.peaks: dict[str, float] = {}
-        self.faults: list[Finding] = []
+        self._gauges: dict[Site, dict[str, Gauge]] = {}
+        self._faults: dict[tuple[Site, str, str], _Fault] = {}
+
+    @property
+    def faults(self) -> list[Finding]:
+        """One finding for each op and kind of fault, earliest first: later ones often follow."""
+        labels = self._labels()
+        return [
+            fault.worst.rule.finding(
+                f"{labels[package]}:{function}:{op}",
+                layer=fault.layer,
+                expected=fault.worst.expected,
+                found=fault.worst.found,
+                count=fault.calls,
+            )
+            for ((package, function), op, _), fault in self._faults.items()
+        ]
+
+    @property
+    def peaks(self) -> list[Peak]:
+        """Each fp16 op that computes, in program order. Ops that only move values are left out."""
+        labels = self._labels()
+        return [
+            Peak(
+                package=labels[package],
+                function=function,
+                op=gauge.name,
+                type=gauge.type,
+                layer=gauge.layer,
+                value=gauge.peak,
+                limit=gauge.limit,
+            )
+            for (package, function), gauges in self._gauges.items()
+            for gauge in gauges.values()
+            if gauge.peak is not None
+        ]
+
+    def write_html(self, path: StrPath, *, title: str = "fp16 trace") -> None:
+        """Write one self-contained page with the faults, and each op's headroom."""
+        from mlprogram import page
+
+        page.write_page(path, title, page.trace_sections(self))
+
+    def _gauges_for(self, site: Site, fresh: Mapping[str, Gauge]) -> dict[str, Gauge]:
+        """A function's gauges by tensor. One that is loaded again goes on with those it had."""
+        gauges = self._gauges.setdefault(site, {})
+        return {name: gauges.setdefault(name, gauge) for name, gauge in fresh.items()}
+
+    def _record(self, site: Site, gauge: Gauge, sighting: Sighting) -> None:
+        key = (site, gauge.name, sighting.rule.id)
+        fault = self._faults.setdefault(key, _Fault(sighting, gauge.layer))
+        fault.calls += 1
+        if sighting.size > fault.worst.size:
+            fault.worst = sighting
+
+    def _labels(self) -> dict[Path, str]:
+        packages = {package for package, _ in self._gauges}
+        shared = os.path.commonpath([package.parent for package in packages]) if packages else ""
+        return {package: package.relative_to(shared).as_posix() for package in packages}

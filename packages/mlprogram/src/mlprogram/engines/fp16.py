@@ -1,12 +1,16 @@
-"""The `numpy-fp16` engine: the reference engine, rounding once after each fp16 op."""
+"""The `numpy-fp16` engine: fp16 operands, a wide accumulator, one rounding for each result.
+
+Subnormals are kept. Results are IEEE's with or without a trace: where the Neural Engine would give
+something else, the trace says so, and the value is left alone.
+"""
 
 from typing import Any
 
-import numpy as np
-
-from mlprogram.arrays import round_to_fp16
+from mlprogram.dataflow import MOVES, Dataflow
+from mlprogram.engines.buffers import BufferState
 from mlprogram.engines.interpreter import NumpyModel
-from mlprogram.findings import Finding
+from mlprogram.engines.rounding import round_with_peak
+from mlprogram.engines.watcher import Watcher
 from mlprogram.reader.package import Package
 from mlprogram.reader.program import Op
 from mlprogram.trace import Trace
@@ -17,16 +21,23 @@ class Fp16Model(NumpyModel):
 
     def __init__(self, package: Package, function: str, trace: Trace | None) -> None:
         super().__init__(package, function)
-        self._trace = trace
+        site = (package.path.resolve(), function)
+        self._watcher = None if trace is None else Watcher(Dataflow(self.program), trace, site)
 
     def finish_op(self, op: Op, arguments: dict[str, Any], results: list[Any]) -> list[Any]:
         for index, output in enumerate(op.outputs):
-            if output.type.kind == "tensor" and output.type.dtype == "float16":
-                peak = float(np.abs(results[index]).max(initial=0))
-                results[index] = round_to_fp16(results[index])
-                if self._trace is not None:
-                    self._trace.peaks[op.name] = max(peak, self._trace.peaks.get(op.name, 0))
-                    if not np.isfinite(results[index]).all():
-                        fault = Finding(rule="fp16-overflow", where=op.name, message="not finite")
-                        self._trace.faults.append(fault)
+            if output.type.kind != "tensor" or output.type.dtype != "float16":
+                continue
+            exact = results[index]
+            if op.type not in MOVES:
+                results[index], peak = round_with_peak(exact)
+                if self._watcher:
+                    self._watcher.computed(op, index, arguments, exact, peak)
+            elif self._watcher:
+                self._watcher.moved(op, index, arguments, exact)
         return results
+
+    def _predict(self, inputs: dict[str, Any], state: BufferState | None) -> dict[str, Any]:
+        if self._watcher:
+            self._watcher.given(inputs)
+        return super()._predict(inputs, state)

@@ -1,0 +1,19 @@
+"""Where the lint's rules and the engine's faults were published."""
+
+COREMLTOOLS = "https://github.com/apple/coremltools"
+FLEXIBLE_INPUTS = "https://apple.github.io/coremltools/docs-guides/source/flexible-inputs.html"
+TYPED_EXECUTION = "https://apple.github.io/coremltools/docs-guides/source/typed-execution.html"
+MODEL_UTILITIES = "https://apple.github.io/coremltools/docs-guides/source/mlmodel-utilities.html"
+OPTIMIZATION = "https://apple.github.io/coremltools/docs-guides/source/opt-overview.html"
+COREAI_MODELS = "https://github.com/apple/coreai-models"
+ANE_TRANSFORMERS = "https://github.com/apple/ml-ane-transformers"
+ANE_GUIDE = "https://github.com/sbryngelson/ane-guide"
+COREML_LLM = "https://github.com/john-rocky/CoreML-LLM"
+COREMLIT = "https://github.com/findit-studio/coremlit"
+STABLEHLO = "https://github.com/kasper0406/stablehlo-coreml/pull/89"
+OMNIVOICE = "https://huggingface.co/itsmechico/omnivoice-coreml-ane"
+INKEAR = "https://github.com/gabfssilva/inkear"
+
+
+def coremltools_issue(number: int) -> str:
+    return f"{COREMLTOOLS}/issues/{number}"
