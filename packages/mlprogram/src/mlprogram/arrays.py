@@ -1,5 +1,6 @@
 """Array types, and the one place that knows how each MIL dtype is held in NumPy."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ def storage_dtype(dtype: str) -> np.dtype[Any]:
     return np.dtype("str" if dtype == "string" else dtype)
 
 
+@cache
 def compute_dtype(dtype: str) -> np.dtype[Any]:
     """The NumPy dtype that portable engines compute in: fp16 is widened."""
     return storage_dtype("float32" if dtype == "float16" else dtype)

@@ -15,3 +15,7 @@ class UnsupportedError(Error):
 
 class InputError(Error):
     """A call that Core ML would refuse."""
+
+
+def damaged(where: object, what: str) -> PackageError:
+    return PackageError(f"{where}: {what}. Download or build the package again.")

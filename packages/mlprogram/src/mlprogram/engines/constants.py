@@ -5,7 +5,7 @@ from functools import partial
 from weakref import WeakValueDictionary
 
 from mlprogram import ops
-from mlprogram.arrays import Array, compute_dtype
+from mlprogram.arrays import Array, compute_dtype, round_to_fp16
 from mlprogram.reader.program import Constant, Function, Op
 
 _loaded: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
@@ -21,14 +21,10 @@ def materialize(constant: Constant) -> Array:
     return array
 
 
-def is_constant(op: Op) -> bool:
-    return op.type == "const" or op.type.startswith("constexpr_")
-
-
 def find_constants(function: Function) -> dict[str, Constant]:
     """The value of every `const` and `constexpr_*` output, by name. Nothing is read yet."""
     constants: dict[str, Constant] = {}
-    for op in filter(is_constant, function.body.walk()):
+    for op in (op for op in function.body.walk() if op.is_constant):
         sources = {
             name: constants[argument] if isinstance(argument, str) else argument
             for name, (argument,) in sorted(op.inputs.items())
@@ -37,7 +33,8 @@ def find_constants(function: Function) -> dict[str, Constant]:
             if op.type == "const":
                 constants[output.name] = sources["val"]
             else:
-                key = (op.type, index, *((name, source.key) for name, source in sources.items()))
+                origin = tuple((name, source.key) for name, source in sources.items())
+                key = (op.type, index, output.type, origin)
                 read = partial(_decompress, op, function.opset, sources, index)
                 constants[output.name] = Constant(output.type, key, read)
     return constants
@@ -46,4 +43,8 @@ def find_constants(function: Function) -> dict[str, Constant]:
 def _decompress(op: Op, opset: int, sources: dict[str, Constant], index: int) -> Array:
     handler = ops.HANDLERS[op.type]
     arguments = {name: handler.convert(name, [materialize(s)]) for name, s in sources.items()}
-    return handler.run(arguments, ops.Context(op, opset))[index]
+    dense, declared = handler.run(arguments, ops.Context(op, opset))[index], op.outputs[index].type
+    if dense.shape != declared.shape:
+        raise ValueError(f"{op.name!r} decompresses to the wrong shape, {list(dense.shape)}")
+    # A scaled integer may fall between two fp16 values. A palette's entries never do.
+    return round_to_fp16(dense) if declared.dtype == "float16" and "scale" in sources else dense

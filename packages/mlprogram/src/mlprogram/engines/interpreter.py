@@ -1,18 +1,20 @@
 """The `numpy` engine: the reference. It computes in fp32, and rounds fp16 states and features."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mlprogram import ops
-from mlprogram.arrays import Array, compute_dtype, round_to_fp16
+from mlprogram.arrays import Array, round_to_fp16
 from mlprogram.engines.base import Model
 from mlprogram.engines.buffers import BufferState
+from mlprogram.engines.features import caller_outputs, program_inputs
 from mlprogram.engines.plan import Operand, Plan, Step, make_plan
-from mlprogram.errors import InputError
-from mlprogram.ops.slicing import slice_index
+from mlprogram.errors import InputError, damaged
+from mlprogram.ops.slicing import check_fit, slice_index
 from mlprogram.reader.package import Package
 from mlprogram.reader.program import Op
 
@@ -24,7 +26,6 @@ class NumpyModel(Model):
         super().__init__(package.path, function, package.description.functions[function])
         self.program = package.function(function)
         self._plan = make_plan(self.program, str(package.path))
-        self._input_types = {variable.name: variable.type for variable in self.program.body.inputs}
 
     def make_state(self) -> BufferState:
         return BufferState(self)
@@ -35,26 +36,12 @@ class NumpyModel(Model):
 
     def _predict(self, inputs: dict[str, Any], state: BufferState | None) -> dict[str, Any]:
         call = _Call(self, state.buffers if state else {})
-        for name, array in inputs.items():
-            declared = self._input_types[name]
-            value = _as_feature(array, declared.dtype)
-            call.values[name] = value.reshape(()) if declared.shape == () else value
         try:
             with np.errstate(all="ignore"):
-                results = dict(zip(self.program.body.outputs, call.run(self._plan), strict=True))
+                return call.predict(self._plan, inputs)
         except BaseException:
             call.roll_back()
             raise
-        return {
-            name: np.atleast_1d(_as_feature(results[name], feature.dtype))
-            for name, feature in self.signature.outputs.items()
-        }
-
-
-def _as_feature(array: Array, dtype: str) -> Array:
-    """A dense copy of `array` that holds only what a feature of this dtype can."""
-    rounded = round_to_fp16(array) if dtype == "float16" else array
-    return rounded.astype(compute_dtype(dtype), order="C", copy=rounded is array)
 
 
 class _Call:
@@ -64,70 +51,82 @@ class _Call:
         self.values: dict[str, Any] = {}
         self._model = model
         self._buffers = buffers
-        self._journal: list[tuple[Array, Any, Array]] = []
+        self._journal: list[tuple[Array, Array]] = []
+
+    def predict(self, plan: Plan, inputs: dict[str, Any]) -> dict[str, Any]:
+        program, signature = self._model.program, self._model.signature
+        try:
+            self.values = program_inputs(program, signature, inputs)
+            results = dict(zip(program.body.outputs, self.run(plan), strict=True))
+            return caller_outputs(signature, results)
+        except ops.FAILURES as error:
+            what = f"its description does not fit its program: {ops.explain(error)}"
+            raise damaged(self._model.path, what) from error
 
     def run(self, plan: Plan, *arguments: Any) -> list[Any]:
-        self.values.update(zip(plan.inputs, arguments, strict=False))
+        values = self.values
+        values.update(zip(plan.inputs, arguments, strict=False))
         for step in plan.steps:
             try:
-                results = self._step(step)
-            except (ValueError, IndexError) as error:
+                for output, result in zip(step.op.outputs, self._step(step), strict=True):
+                    values[output.name] = result
+            except ops.FAILURES as error:
                 raise InputError(
                     f"{self._model.path}: {step.op.type} {step.op.name!r} "
-                    f"cannot run on these inputs: {error}."
+                    f"cannot run on these inputs: {ops.explain(error)}."
                 ) from error
-            for output, result in zip(step.op.outputs, results, strict=True):
-                self.values[output.name] = result
             for name in step.expired:
-                self.values.pop(name, None)
+                del values[name]
         return self._fetch(plan.outputs)
 
     def roll_back(self) -> None:
-        for buffer, index, old in reversed(self._journal):
-            buffer[index] = old
+        for region, old in reversed(self._journal):
+            region[...] = old
 
     def _fetch(self, operands: Sequence[Operand]) -> list[Any]:
         return [self.values[each] if isinstance(each, str) else each for each in operands]
 
     def _step(self, step: Step) -> list[Any]:
-        op = step.op
-        if op.type == "read_state":
-            return [self._buffers[str(op.inputs["input"][0])]]
-        if op.type == "write_state":
-            buffer = self._buffers[str(op.inputs["input"][0])]
-            (data,) = self._fetch(step.variable["data"])
-            if data is not buffer:
-                self._write(buffer, ..., data, step)
-            return []
-
-        handler = ops.HANDLERS[op.type]
-        arguments = dict(step.fixed)
+        handler = step.handler
+        if handler is None:
+            return self._state_step(step)
+        arguments = {**step.fixed}
+        for name, variable in step.direct:
+            arguments[name] = self.values[variable]
         for name, operands in step.variable.items():
             arguments[name] = handler.convert(name, self._fetch(operands))
+
         if step.in_place and arguments["x"] is self._buffers[step.in_place]:
             buffer, update = arguments.pop("x"), arguments.pop("update")
-            self._write(buffer, slice_index(**arguments), update, step)
+            self._write(buffer[*slice_index(**arguments), ...], update, step)
             return [buffer]
-        blocks = [partial(self.run, block) for block in step.blocks]
-        results = handler.run(arguments, ops.Context(op, self._model.program.opset, blocks))
-        return self._model.finish_op(op, arguments, results)
+        context = step.context
+        if step.blocks:
+            context = replace(context, blocks=[partial(self.run, block) for block in step.blocks])
+        return self._model.finish_op(step.op, arguments, handler.run(arguments, context))
 
-    def _write(self, buffer: Array, index: Any, update: Array, step: Step) -> None:
-        if buffer[index].shape != update.shape:
-            raise ValueError(
-                f"{list(update.shape)} does not fit the slice {list(buffer[index].shape)}"
-            )
-        # A value that is still to be read keeps what it saw of the state.
+    def _state_step(self, step: Step) -> list[Any]:
+        buffer = self._buffers[str(step.op.inputs["input"][0])]
+        if step.op.type == "read_state":
+            return [buffer]
+        (data,) = self._fetch(step.variable["data"])
+        if data is not buffer:
+            self._write(buffer, data, step)
+        return []
+
+    def _write(self, region: Array, update: Array, step: Step) -> None:
+        """Overwrite a view of a state. A value that is still to be read keeps what it saw."""
+        check_fit(update, region)
         for name, value in self.values.items():
             if name not in step.expired:
-                self.values[name] = _detached(value, buffer)
-        self._journal.append((buffer, index, buffer[index].copy()))
-        buffer[index] = round_to_fp16(update)
+                self.values[name] = _detached(value, region)
+        self._journal.append((region, region.copy()))
+        region[...] = round_to_fp16(update)
 
 
-def _detached(value: Any, buffer: Array) -> Any:
+def _detached(value: Any, region: Array) -> Any:
     if isinstance(value, list):
-        return [_detached(item, buffer) for item in value]
-    if isinstance(value, np.ndarray) and np.may_share_memory(value, buffer):
+        return [_detached(item, region) for item in value]
+    if isinstance(value, np.ndarray) and np.may_share_memory(value, region):
         return value.copy()
     return value

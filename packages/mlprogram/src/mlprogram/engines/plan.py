@@ -7,11 +7,10 @@ from typing import Any
 from mlprogram import ops
 from mlprogram.arrays import Array
 from mlprogram.engines.buffers import in_place_updates
-from mlprogram.engines.constants import find_constants, is_constant, materialize
-from mlprogram.errors import UnsupportedError
+from mlprogram.engines.constants import find_constants, materialize
+from mlprogram.engines.support import check_support
+from mlprogram.errors import damaged
 from mlprogram.reader.program import Argument, Block, Constant, Function, Op
-
-STATE_OPS = ("read_state", "write_state")
 
 Operand = str | Array
 """A variable's name, or a constant's value."""
@@ -20,8 +19,11 @@ Operand = str | Array
 @dataclass(frozen=True, slots=True)
 class Step:
     op: Op
+    handler: ops.Handler | None  # None for the two state ops, which the engine runs itself
+    context: ops.Context
     fixed: Mapping[str, Any]  # arguments known at load, as the handler takes them
-    variable: Mapping[str, tuple[Operand, ...]]
+    direct: tuple[tuple[str, str], ...]  # parameters that take one variable as it is
+    variable: Mapping[str, tuple[Operand, ...]]  # the rest
     blocks: tuple["Plan", ...]
     expired: tuple[str, ...]  # variables that no later step reads
     in_place: str | None  # the state whose buffer this step may write into
@@ -35,34 +37,45 @@ class Plan:
 
 
 def make_plan(function: Function, where: str) -> Plan:
-    used = {op.type for op in function.body.walk()}
-    if unknown := sorted(used - {*ops.HANDLERS, *STATE_OPS, "const"}):
-        raise UnsupportedError(
-            f"{where}: the portable engines have no op {', '.join(unknown)}. "
-            'Run it on a Mac with engine="coreml".'
-        )
-    return _plan(function.body, find_constants(function))
+    check_support(function, where)
+    try:
+        return _plan(function.body, find_constants(function), function.opset)
+    except ops.FAILURES as error:
+        raise damaged(where, f"a constant cannot be read: {ops.explain(error)}") from error
 
 
-def _plan(block: Block, constants: Mapping[str, Constant]) -> Plan:
+def _plan(block: Block, constants: Mapping[str, Constant], opset: int) -> Plan:
     def operand(argument: Argument) -> Operand:
         source = constants.get(argument, argument) if isinstance(argument, str) else argument
         return source if isinstance(source, str) else materialize(source)
 
-    computed = [op for op in block.ops if not is_constant(op)]
+    computed = [op for op in block.ops if not op.is_constant]
     expired = _last_uses(block, computed)
     in_place = in_place_updates(block)
     steps = []
     for op in computed:
-        fixed, variable = {}, {}
+        handler = ops.HANDLERS.get(op.type)
+        fixed, direct, variable = {}, [], {}
         for name, arguments in op.inputs.items():
             operands = tuple(map(operand, arguments))
-            if op.type in STATE_OPS or any(isinstance(each, str) for each in operands):
-                variable[name] = operands
+            if handler and not any(isinstance(each, str) for each in operands):
+                fixed[name] = handler.convert(name, operands)
+            elif handler and handler.takes_as_is(name):
+                direct.append((name, str(operands[0])))
             else:
-                fixed[name] = ops.HANDLERS[op.type].convert(name, operands)
-        blocks = tuple(_plan(inner, constants) for inner in op.blocks)
-        steps.append(Step(op, fixed, variable, blocks, tuple(expired[op]), in_place.get(op)))
+                variable[name] = operands
+        step = Step(
+            op=op,
+            handler=handler,
+            context=ops.Context(op, opset),
+            fixed=fixed,
+            direct=tuple(direct),
+            variable=variable,
+            blocks=tuple(_plan(inner, constants, opset) for inner in op.blocks),
+            expired=tuple(expired[op]),
+            in_place=in_place.get(op),
+        )
+        steps.append(step)
     inputs = tuple(variable.name for variable in block.inputs)
     return Plan(inputs, tuple(steps), tuple(map(operand, block.outputs)))
 

@@ -3,16 +3,22 @@
 from mlprogram.ops import (  # noqa: F401
     activation,
     compression,
+    control_flow,
     convolution,
     elementwise,
     gathering,
     linear,
     normalization,
     pooling,
+    prediction,
+    recurrent,
     reduction,
+    resizing,
+    sampling,
     shaping,
+    shuffling,
     slicing,
 )
-from mlprogram.ops.registry import HANDLERS, Context
+from mlprogram.ops.registry import FAILURES, HANDLERS, Context, Handler, explain
 
-__all__ = ["HANDLERS", "Context"]
+__all__ = ["FAILURES", "HANDLERS", "Context", "Handler", "explain"]

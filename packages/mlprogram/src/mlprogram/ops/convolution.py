@@ -82,8 +82,8 @@ def conv_transpose(
     for tap in np.ndindex(kernel):
         axes = zip(tap, dilations, spans, strides, strict=True)
         places = (slice(k * step, k * step + span, stride) for k, step, span, stride in axes)
-        y[..., *places] += taps[:, :, *tap]
-    return _with_bias(y[..., *kept], bias)
+        y[:, :, *places] += taps[:, :, *tap]
+    return _with_bias(y[:, :, *kept], bias)
 
 
 def _with_bias(y: Array, bias: Array | None) -> Array:

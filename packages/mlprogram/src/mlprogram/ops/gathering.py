@@ -1,11 +1,13 @@
 """Lookups by index tensors, and their inverses. An index out of range is always an error."""
 
+from typing import Any
+
 import numpy as np
 
 from mlprogram.arrays import Array
 from mlprogram.ops.registry import op
 
-_Index = tuple[Array | slice, ...]
+_Index = Any  # a tuple of arrays and slices
 _SCATTER_MODES: dict[str, np.ufunc] = {
     "add": np.add,
     "div": np.divide,
@@ -101,7 +103,7 @@ def _validate(indices: Array, wanted: bool) -> None:
 
 
 def _along_axis(indices: Array, axis: int) -> _Index:
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[Array] = list(np.indices(indices.shape, sparse=True))
     index[axis] = indices
     return tuple(index)
 

@@ -24,6 +24,12 @@ def slice_index(
     return tuple(index)
 
 
+def check_fit(update: Array, region: Array) -> None:
+    """NumPy would broadcast an update, or clip a slice that runs past the end. Core ML does not."""
+    if update.shape != region.shape:
+        raise ValueError(f"{list(update.shape)} does not fit the slice {list(region.shape)}")
+
+
 @op
 def slice_by_index(
     x: Array,
@@ -56,8 +62,7 @@ def slice_update(
     squeeze_mask: Bools | None = None,
 ) -> Array:
     index = slice_index(begin, end, stride, begin_mask, end_mask, squeeze_mask)
-    if x[index].shape != update.shape:
-        raise ValueError(f"{list(update.shape)} does not fit the slice {list(x[index].shape)}")
+    check_fit(update, x[index])
     y = x.copy()
     y[index] = update
     return y

@@ -41,6 +41,6 @@ def padded(x: Array, amounts: Padding, value: float = 0) -> Array:
 def windows(x: Array, kernel: Ints, strides: Ints, dilations: Ints) -> Array:
     """A view of x: [batch, channels, *spatial] as [batch, channels, *kernel, *output]."""
     spatial = tuple(range(2, x.ndim))
-    view = sliding_window_view(x, dilated(kernel, dilations), spatial)  # type: ignore[call-overload]
-    view = view[..., *(slice(None, None, step) for step in (*strides, *dilations))]
+    view = sliding_window_view(x, dilated(kernel, dilations), spatial)
+    view = view[tuple(slice(None, None, step) for step in (1, 1, *strides, *dilations))]
     return view.transpose(0, 1, *range(x.ndim, view.ndim), *spatial)

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from mlprogram.arrays import SUB_BYTE_BITS, Array, Shape, storage_dtype, unpack_bits
-from mlprogram.errors import PackageError, UnsupportedError
+from mlprogram.errors import UnsupportedError, damaged
 from mlprogram.reader import proto
 from mlprogram.reader.program import Argument, Block, Constant, Function, Op, Type, Variable
 from mlprogram.reader.weights import WeightFile
 
 _UNSUPPORTED_DTYPES = {"unused_type", "bfloat16", "float8e4m3fn", "float8e5m2"}
+_MAX_RANK = 32  # NumPy's
 
 
 @cache
@@ -31,7 +32,9 @@ class Decoder:
     def function(self, name: str, message: Any) -> Function:
         version = message.opset.removeprefix("CoreML")
         if not version.isdecimal() or message.opset not in message.block_specializations:
-            raise self._damaged(f"function {name!r} has no body for its opset {message.opset!r}")
+            raise damaged(
+                self._where, f"function {name!r} has no body for its opset {message.opset!r}"
+            )
         body = self._block(message.block_specializations[message.opset])
         inputs = tuple(map(self._variable, message.inputs))
         return Function(name, int(version), Block(inputs, body.ops, body.outputs))
@@ -53,7 +56,7 @@ class Decoder:
         for key, value in message.attributes.items():
             if key == "name":
                 name = next(iter(value.immediateValue.tensor.strings.values), name)
-            elif message.type.startswith("const"):
+            elif message.type == "const" or message.type.startswith("constexpr_"):
                 inputs[key] = (self._constant(value),)
         return Op(message.type, name, inputs, outputs, tuple(map(self._block, message.blocks)))
 
@@ -73,7 +76,7 @@ class Decoder:
             case "dictionaryType":
                 return Type(self._type(message.dictionaryType.valueType).dtype, (), "dictionary")
             case other:
-                raise self._damaged(f"a value has the unknown type {other}")
+                raise damaged(self._where, f"a value has the unknown type {other}")
 
     def _tensor_type(self, message: Any) -> Type:
         dtype = _dtype_names().get(message.dataType, "unused_type")
@@ -88,14 +91,16 @@ class Decoder:
         type = self._type(message.type)
         if type.kind == "list":
             items = [self._constant(item) for item in message.immediateValue.list.values]
-            key = tuple(item.key for item in items)
+            key = (type, *(item.key for item in items))
             return Constant(type, key, lambda: np.array([item.read() for item in items]))
-        if type.shape is None or None in type.shape:
-            raise self._damaged("a constant has no fixed shape")
+        if type.shape is None or None in type.shape or len(type.shape) > _MAX_RANK:
+            raise damaged(self._where, "a constant has no usable shape")
         shape = tuple(size for size in type.shape if size is not None)
 
         if message.HasField("blobFileValue"):
             file = self._weights(message.blobFileValue.fileName)
+            if type.dtype == "string":
+                raise damaged(self._where, "a string is said to lie in a weight file")
             offset = message.blobFileValue.offset
             blob = file.blob(offset, _byte_size(type.dtype, shape))
             read = partial(_from_bytes, blob, type.dtype, shape)
@@ -106,7 +111,12 @@ class Decoder:
         values: Any = getattr(tensor, field).values if field else ()
         expected = _byte_size(type.dtype, shape) if field == "bytes" else math.prod(shape)
         if len(values) != expected:
-            raise self._damaged(f"a constant of shape {list(shape)} holds {len(values)} values")
+            raise damaged(
+                self._where, f"a constant of shape {list(shape)} holds {len(values)} values"
+            )
+        is_text = type.dtype == "string"
+        if field is not None and is_text != (field == "strings"):
+            raise damaged(self._where, f"a constant of type {type.dtype} holds {field}")
         if field == "bytes":
             read = partial(_from_bytes, np.frombuffer(values, np.uint8), type.dtype, shape)
             return Constant(type, (type, values), read)
@@ -114,9 +124,6 @@ class Decoder:
         read = partial(_from_values, values, type.dtype, shape)
         # The serialised form tells 0.0 from -0.0, which compare equal.
         return Constant(type, (type, tensor.SerializeToString()), read)
-
-    def _damaged(self, what: str) -> PackageError:
-        return PackageError(f"{self._where}: {what}. Download or build the package again.")
 
 
 def _byte_size(dtype: str, shape: Shape) -> int:

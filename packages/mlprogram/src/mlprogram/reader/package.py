@@ -2,22 +2,22 @@
 
 import json
 import os
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from mlprogram.errors import PackageError, UnsupportedError
+from mlprogram.errors import PackageError, UnsupportedError, damaged
 from mlprogram.reader import proto
 from mlprogram.reader.compiled import describe_compiled, is_compiled
 from mlprogram.reader.decode import Decoder
+from mlprogram.reader.files import inside, open_file
+from mlprogram.reader.integrity import check_function
 from mlprogram.reader.program import Function
 from mlprogram.reader.signature import Description, read_signature
 from mlprogram.reader.weights import WeightFile
 
 StrPath = str | os.PathLike[str]
-
-_CURE = "Download or build the package again."
 
 
 class Package:
@@ -29,18 +29,22 @@ class Package:
         self.spec = _parse(self.model_file)
         self.description = _describe(self.spec)
         self._weight_files: dict[str, WeightFile] = {}
+        if self.description.default_function not in self.description.functions:
+            raise damaged(self.model_file, "its default function is not one of its functions")
 
     def function(self, name: str) -> Function:
-        """Decode a function, checking that each of its weights lies within its file."""
-        if name not in self.spec.mlProgram.functions:
-            raise PackageError(f"{self.model_file}: function {name!r} has no program. {_CURE}")
+        """Decode a function, checking its names, and that each weight lies within its file."""
+        if name not in self.spec.mlProgram.functions or name not in self.description.functions:
+            raise damaged(self.model_file, f"function {name!r} has no program")
         decoder = Decoder(str(self.model_file), self._weight_file)
-        return decoder.function(name, self.spec.mlProgram.functions[name])
+        function = decoder.function(name, self.spec.mlProgram.functions[name])
+        check_function(function, self.description.functions[name], str(self.model_file))
+        return function
 
     def _weight_file(self, name: str) -> WeightFile:
         if name not in self._weight_files:
             relative = name.removeprefix("@model_path/")
-            path = _inside(self.model_file.parent, relative, named_by=self.model_file)
+            path = inside(self.model_file.parent, relative, named_by=self.model_file)
             self._weight_files[name] = WeightFile(path)
         return self._weight_files[name]
 
@@ -65,31 +69,24 @@ def _find_model_file(package: Path) -> Path:
         found = "it has no Manifest.json" if package.is_dir() else "there is no such folder"
         raise PackageError(f"{package}: expected a .mlpackage, but {found}.")
     try:
-        content = json.loads(manifest.read_bytes())
+        with open_file(manifest) as file:
+            content = json.load(file)
         relative = content["itemInfoEntries"][content["rootModelIdentifier"]]["path"]
-        return _inside(package / "Data", relative, named_by=manifest)
-    except (ValueError, LookupError, TypeError, RecursionError, OSError) as error:
-        raise PackageError(f"{manifest}: it names no root model ({error}). {_CURE}") from error
-
-
-def _inside(folder: Path, relative: str, *, named_by: Path) -> Path:
-    path = PurePosixPath(relative)
-    if path.is_absolute() or ".." in path.parts or "\0" in relative:
-        raise PackageError(f"{named_by}: the path {relative!r} leaves the package. {_CURE}")
-    return folder / path
+        return inside(package / "Data", relative, named_by=manifest)
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise damaged(manifest, f"it names no root model ({error})") from error
 
 
 def _parse(model_file: Path) -> Any:
     spec = proto.module("Model").Model()
     try:
-        spec.ParseFromString(model_file.read_bytes())
-    except OSError as error:
-        raise PackageError(f"{model_file}: {error.strerror}. {_CURE}") from error
-    except DecodeError as error:
-        raise PackageError(f"{model_file}: not a Core ML model, or cut off. {_CURE}") from error
+        with open_file(model_file) as file:
+            spec.ParseFromString(file.read())
+    except (DecodeError, UnicodeError) as error:
+        raise damaged(model_file, "not a Core ML model, or cut off") from error
     kind = spec.WhichOneof("Type")
     if kind is None:
-        raise PackageError(f"{model_file}: it holds no model, or is cut off. {_CURE}")
+        raise damaged(model_file, "it holds no model, or is cut off")
     if kind != "mlProgram":
         raise UnsupportedError(
             f"{model_file}: expected an ML Program, found a model of type {kind}. "

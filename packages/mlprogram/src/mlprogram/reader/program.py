@@ -48,6 +48,10 @@ class Op:
     outputs: tuple[Variable, ...]
     blocks: tuple["Block", ...] = ()
 
+    @property
+    def is_constant(self) -> bool:
+        return self.type == "const" or self.type.startswith("constexpr_")
+
     def reads(self) -> Iterator[str]:
         """The name of every variable that this op or a block inside it reads."""
         for arguments in self.inputs.values():

@@ -13,6 +13,7 @@ _ARRAY_DTYPES = {
     131080: "int8",
     131104: "int32",
 }
+_COLORS = {10: "grayscale", 20: "rgb", 30: "bgr", 40: "grayscale_float16"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,8 @@ class Feature:
     `dtype` is NumPy's name for an array's; other features give their kind, such as "image".
     `shape` is the default shape, and None where the description leaves it open. A flexible input
     has either `ranges` (each axis's least and greatest length; None is unbounded) or `enumerated`.
+    An image has a `color` ("rgb", "bgr", "grayscale" or "grayscale_float16"), and its shapes are
+    [height, width]. An `optional` array that is left out is filled with `default`.
     """
 
     dtype: str
@@ -29,6 +32,8 @@ class Feature:
     ranges: tuple[tuple[int, int | None], ...] = ()
     enumerated: tuple[Shape, ...] = ()
     optional: bool = False
+    default: float = 0
+    color: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,16 +72,32 @@ def _features(messages: Iterable[Any]) -> dict[str, Feature]:
 
 def _feature(message: Any) -> Feature:
     kind = message.WhichOneof("Type") or "unknown"
+    if kind == "imageType":
+        return _image(message.imageType)
     if kind not in ("multiArrayType", "stateType"):
         return Feature(dtype=kind.removesuffix("Type"), optional=message.isOptional)
     array = message.stateType.arrayType if kind == "stateType" else message.multiArrayType
+    default = array.WhichOneof("defaultOptionalValue")
     return Feature(
         dtype=_ARRAY_DTYPES.get(array.dataType, "unknown"),
         shape=tuple(array.shape) or None,
-        ranges=tuple(
-            (axis.lowerBound, None if axis.upperBound < 0 else axis.upperBound)
-            for axis in array.shapeRange.sizeRanges
-        ),
+        ranges=tuple(map(_range, array.shapeRange.sizeRanges)),
         enumerated=tuple(tuple(entry.shape) for entry in array.enumeratedShapes.shapes),
         optional=message.isOptional,
+        default=getattr(array, default) if default else 0,
     )
+
+
+def _image(image: Any) -> Feature:
+    axes = (image.imageSizeRange.heightRange, image.imageSizeRange.widthRange)
+    return Feature(
+        dtype="image",
+        shape=(image.height, image.width),
+        ranges=tuple(map(_range, axes)) if image.HasField("imageSizeRange") else (),
+        enumerated=tuple((size.height, size.width) for size in image.enumeratedSizes.sizes),
+        color=_COLORS.get(image.colorSpace),
+    )
+
+
+def _range(axis: Any) -> tuple[int, int | None]:
+    return axis.lowerBound, None if axis.upperBound < 0 else axis.upperBound
