@@ -5,11 +5,14 @@ from mlprogram.engines import Engine, load
 from mlprogram.engines.base import ComputeUnits, Model, State
 from mlprogram.errors import Error, InputError, PackageError, UnsupportedError
 from mlprogram.findings import Finding
+from mlprogram.linting import Assessment, Waiver, assess, lint
+from mlprogram.placement import Placement, read_placement
 from mlprogram.reader.package import describe
 from mlprogram.reader.signature import Description, Feature, Signature
 from mlprogram.trace import Peak, Trace
 
 __all__ = [
+    "Assessment",
     "ComputeUnits",
     "Cost",
     "Description",
@@ -21,11 +24,16 @@ __all__ = [
     "Model",
     "PackageError",
     "Peak",
+    "Placement",
     "Signature",
     "State",
     "Trace",
     "UnsupportedError",
+    "Waiver",
+    "assess",
     "count_cost",
     "describe",
+    "lint",
     "load",
+    "read_placement",
 ]

@@ -50,7 +50,9 @@ class Dataflow:
     def producer(self, argument: Argument) -> Op | None:
         return self.producers.get(argument) if isinstance(argument, str) else None
 
-    def origin(self, argument: Argument, through: Collection[str] = RESHAPES | {"cast"}) -> Op | None:
+    def origin(
+        self, argument: Argument, through: Collection[str] = RESHAPES | {"cast"}
+    ) -> Op | None:
         """The op that computed a value, looking back through ops that leave it as it is."""
         op = self.producer(argument)
         while op is not None and op.type in through:
@@ -85,9 +87,9 @@ class Dataflow:
 
         for name in reversed(self._types):
             readers = self.readers.get(name)
-            if readers and name not in self.function.body.outputs:
-                if all(absorbs(op, name) for op in readers):
-                    names.add(name)
+            is_output = name in self.function.body.outputs
+            if readers and not is_output and all(absorbs(op, name) for op in readers):
+                names.add(name)
         return names
 
     @cached_property
@@ -114,8 +116,7 @@ class Dataflow:
 
     def _own_layer(self, op: Op) -> str | None:
         if named := re.fullmatch(rf"(.+)_{re.escape(op.type)}(?:_\d+)?", op.name):
-            if op.type != "cast":  # coremltools ends names with `_cast` itself
-                return named[1]
+            return named[1]
         weights = (name for name in variables(op) if self.is_constant(name))
         return next((found[1] for name in weights if (found := _PARAMETER.fullmatch(name))), None)
 

@@ -4,6 +4,7 @@ import hashlib
 import os
 import platform
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -17,31 +18,68 @@ def macos_version() -> tuple[int, ...]:
     return tuple(int(part) for part in platform.mac_ver()[0].split(".") if part.isdecimal())
 
 
-def require_core_ml(purpose: str) -> ModuleType:
-    """coremltools, on a machine where it can reach Core ML."""
+def require_macos(purpose: str) -> None:
     if sys.platform != "darwin":
         raise UnsupportedError(f"{purpose} needs macOS, and this machine runs {sys.platform}.")
+
+
+def require_core_ml(purpose: str) -> ModuleType:
+    """coremltools, on a machine where it can reach Core ML."""
+    require_macos(purpose)
     return import_coremltools()
 
 
-def compile_package(package: Path, destination: Path) -> None:
-    """Compile to `destination`, a new `.mlmodelc` folder that appears whole or not at all."""
-    ct = require_core_ml("Compiling a package")
+def compile_package(
+    package: Path, destination: Path, *, target: tuple[str, str] | None = None
+) -> None:
+    """Compile to `destination`, a new `.mlmodelc` folder that appears whole or not at all.
+
+    `target` is a platform and its version, such as ("ios", "18.0"), and needs Xcode. Without one,
+    Core ML compiles for this Mac.
+    """
+    require_macos("Compiling a package")
     destination.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".compile-") as scratch:
         # Core ML cannot follow the Hub cache's symlinks, and wants these two suffixes.
-        source = Path(scratch, "model.mlpackage")
-        compiled = Path(scratch, "model.mlmodelc")
+        source = Path(scratch, "model.mlpackage").absolute()
+        compiled = source.with_suffix(".mlmodelc")
         shutil.copytree(package, source)
-        try:
-            ct.models.utils.compile_model(str(source), str(compiled))
-        except Exception as error:  # coremltools raises bare Exceptions
-            raise PackageError(f"{package}: Core ML could not compile it: {error}") from error
+        if target is None:
+            _compile_with_core_ml(package, source, compiled)
+        else:
+            _compile_with_xcode(package, source, compiled, *target)
         try:
             compiled.rename(destination)
         except OSError:
             if not destination.is_dir():  # else another process has just compiled it
                 raise
+
+
+def _compile_with_core_ml(package: Path, source: Path, compiled: Path) -> None:
+    ct = import_coremltools()
+    try:
+        ct.models.utils.compile_model(str(source), str(compiled))
+    except Exception as error:  # coremltools raises bare Exceptions
+        raise PackageError(f"{package}: Core ML could not compile it: {error}") from error
+
+
+def _compile_with_xcode(
+    package: Path, source: Path, compiled: Path, system: str, version: str
+) -> None:
+    if shutil.which("xcrun") is None or _xcrun("--find", "coremlcompiler").returncode:
+        raise UnsupportedError(
+            f"Compiling for {system} {version} needs Xcode's coremlcompiler, which the Command "
+            "Line Tools lack. Install Xcode, and choose it with `sudo xcode-select --switch`."
+        )
+    target = ("--platform", system, "--deployment-target", version)
+    run = _xcrun("coremlcompiler", "compile", str(source), str(compiled.parent), *target)
+    if run.returncode or not compiled.is_dir():
+        said = " ".join((run.stderr or run.stdout).split()) or f"exit status {run.returncode}"
+        raise PackageError(f"{package}: Xcode could not compile it for {system} {version}: {said}")
+
+
+def _xcrun(*arguments: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(["xcrun", *arguments], capture_output=True, text=True, errors="replace")
 
 
 def compiled_copy(package: Path) -> Path:

@@ -130,11 +130,10 @@ def _not_finite(op: Op, arguments: Mapping[str, Any], exact: Array) -> Iterator[
         for each in (value if isinstance(value, tuple) else (value,))
         if isinstance(each, np.ndarray) and each.dtype.kind == "f"
     ]
-    if nans := np.count_nonzero(np.isnan(exact)):
-        # A cast is where a NaN enters fp16, so it is the first op that could report it.
-        if op.type == "cast" or not any(np.isnan(each).any() for each in operands):
-            yield Sighting(faults.HIDDEN_NAN, f"NaN in {nans} of {exact.size} values", size=nans)
-    infinite = np.count_nonzero(np.isinf(exact))
+    nans, infinite = (int(np.count_nonzero(test(exact))) for test in (np.isnan, np.isinf))
+    # A cast is where a NaN enters fp16, so it is the first op that could report it.
+    if nans and (op.type == "cast" or not any(np.isnan(each).any() for each in operands)):
+        yield Sighting(faults.HIDDEN_NAN, f"NaN in {nans} of {exact.size} values", size=nans)
     if not infinite or op.type in ("log", "rsqrt", "inverse"):
         return
     if op.type in _DIVISORS and not arguments[_DIVISORS[op.type]].all():
