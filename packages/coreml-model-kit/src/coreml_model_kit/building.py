@@ -1,0 +1,44 @@
+"""What every `build` does around its own files."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import bundle_spec
+from bundle_spec import Draft
+from bundle_spec.compiling import compile_graphs
+from coreml_model_kit.install import tool_versions
+from coreml_model_kit.sources import STAND_IN, Checkpoint, Location
+from mlprogram import UnsupportedError
+
+FIRST_VERSION = "1.0.0"
+
+_log = logging.getLogger(__name__)
+
+
+@contextmanager
+def new_bundle(
+    out: Location,
+    distribution: str,
+    version: str,
+    sources: Mapping[str, Checkpoint],
+    *,
+    keep: Sequence[str] = (),
+) -> Iterator[Draft]:
+    """A draft that already says what it is made from, and with which tools."""
+    with bundle_spec.create(out, name=distribution, version=version, keep=keep) as draft:
+        recorded = {role: checkpoint.source for role, checkpoint in sources.items()}
+        draft.manifest["stand_in"] = {"location": STAND_IN} in recorded.values()
+        draft.manifest["sources"] = recorded
+        draft.manifest["tools"] = tool_versions(distribution)
+        draft.manifest["required_formats"] = ["mlpackage"]
+        yield draft
+
+
+def require_compiled(draft: Draft) -> None:
+    """For an app that loads only `.mlmodelc`: compile the graphs, or say what is left to do."""
+    draft.manifest["required_formats"] = ["mlpackage", "mlmodelc"]
+    try:
+        compile_graphs(draft)
+    except UnsupportedError:
+        _log.warning("The app loads .mlmodelc. On a Mac with Xcode, run `coreml-bundle compile`.")

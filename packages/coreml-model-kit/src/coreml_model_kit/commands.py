@@ -1,0 +1,81 @@
+"""The options and printing that every model's commands share."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from bundle_spec import console
+from bundle_spec.manifest import Figure, read_manifest
+from coreml_model_kit.verify.job import Verification
+from coreml_model_kit.verify.parity import Bound
+
+OutOption = Annotated[Path, typer.Option(metavar="DIR", help="Where to write the bundle.")]
+CheckpointOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="DIR_OR_HUB_ID", help="Default: upstream, at the revision that is pinned here."
+    ),
+]
+StandInOption = Annotated[
+    bool, typer.Option("--stand-in", help="Build from a toy checkpoint, with no download.")
+]
+VersionOption = Annotated[str, typer.Option("--bundle-version", help="The bundle's own version.")]
+SourceOption = Annotated[
+    str | None,
+    typer.Option(metavar="DIR_OR_HUB_ID", help="Default: what the bundle was built from."),
+]
+RecordOption = Annotated[bool, typer.Option(help="Store the result in the bundle.")]
+ReportOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE.html", help="Write a page with parity, faults and fp16 headroom."),
+]
+
+
+def print_built(bundle: Path, *, as_json: bool) -> None:
+    manifest = read_manifest(bundle)
+    size = sum(entry["size"] for entry in manifest["files"].values())
+    graphs = list(manifest["graphs"])
+    stand_in = manifest.get("stand_in", False)
+    if as_json:
+        console.print_json(
+            {"bundle": str(bundle), "graphs": graphs, "bytes": size, "stand_in": stand_in}
+        )
+    else:
+        kind = "a stand-in bundle" if stand_in else "a bundle"
+        print(f"{bundle}: {kind} of {size / 1e6:,.1f} MB, with {', '.join(graphs)}")
+
+
+def print_verification(result: Verification, *, as_json: bool) -> None:
+    """Print the result, and exit 1 if it failed."""
+    if as_json:
+        console.print_json(result)
+    else:
+        rows = [
+            (row["subject"], row["engine"], name, *_figure_cells(figure))
+            for row in result.comparisons
+            for name, figure in row["figures"].items()
+        ]
+        if rows:
+            console.print_table(("subject", "engine", "figure", "value", "bound", ""), rows)
+        console.print_findings(result.findings)
+        references = " and ".join(dict.fromkeys(row["reference"] for row in result.comparisons))
+        print(f"verified against {references}" if result.passed else "verification failed")
+    console.finish(result.passed)
+
+
+def _figure_cells(figure: Figure) -> tuple[str, str, str]:
+    value, low, high = figure["value"], figure.get("minimum"), figure.get("maximum")
+    limits = [f"{sign} {n:g}" for sign, n in ((">=", low), ("<=", high)) if n is not None]
+    holds = value is not None and Bound(minimum=low, maximum=high).holds(value)
+    verdict = "" if not limits else "ok" if holds else "FAILED"
+    return "not finite" if value is None else f"{value:.7g}", ", ".join(limits), verdict
+
+
+def print_records(records: Sequence[Any]) -> None:
+    """A table of like dataclasses, whose field names are the headings and the `--json` keys."""
+    rows = [dataclasses.asdict(record) for record in records]
+    cells = [[f"{v:.4g}" if isinstance(v, float) else v for v in row.values()] for row in rows]
+    console.print_table(list(rows[0]), cells)

@@ -1,0 +1,1 @@
+"""From checkpoint tensors to a saved package. Needs the `build` extra."""

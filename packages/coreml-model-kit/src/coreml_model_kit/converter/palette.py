@@ -1,0 +1,65 @@
+"""k-means palettes from a histogram.
+
+An fp16 tensor has at most 65,536 distinct values, whatever its size. Counting them replaces
+coremltools' sort, and merging close ones shrinks the exact solver's work tenfold.
+"""
+
+import importlib
+
+import numpy as np
+
+from coreml_model_kit.converter.weights import Palettized
+from mlprogram.arrays import Array
+from mlprogram.toolchain import import_coremltools
+
+_FP16_VALUES = np.arange(2**16, dtype=np.uint16).view(np.float16)
+_BINS_PER_ENTRY = 1.0  # bins in one standard deviation, for each palette entry
+_REFINEMENTS = 30
+_CHUNK = 2**22  # NumPy widens indices to 64 bits, so large tensors go in pieces
+
+
+def palettize(weight: Array, bits: int = 8) -> Palettized:
+    """The fp16 palette with about the least squared error for a finite fp16 tensor."""
+    codes = np.ascontiguousarray(weight, np.float16).view(np.uint16).reshape(-1)
+    chunks = np.split(codes, range(_CHUNK, codes.size, _CHUNK))
+    histogram = np.sum([np.bincount(chunk, minlength=2**16) for chunk in chunks], axis=0)
+    present = np.flatnonzero(histogram)
+    present = present[np.argsort(_FP16_VALUES[present], kind="stable")]
+    values = _FP16_VALUES[present].astype(np.float64)
+
+    centres = _cluster(values, histogram[present], 2**bits).astype(np.float16)
+    palette = np.pad(centres, (0, 2**bits - len(centres)), mode="edge")
+    index_of = np.zeros(2**16, np.uint8)
+    index_of[present] = _nearest(centres.astype(np.float64), values)
+    indices = np.concatenate([index_of[chunk] for chunk in chunks])
+    return Palettized(indices.reshape(weight.shape), palette)
+
+
+def _cluster(values: Array, counts: Array, entries: int) -> Array:
+    """Sorted centres for sorted, distinct values."""
+    if len(values) <= entries:
+        return values
+    mean = np.average(values, weights=counts)
+    deviation = np.sqrt(np.average(np.square(values - mean), weights=counts))
+    bins = np.floor(values / deviation * max(entries, 256) * _BINS_PER_ENTRY)
+    points, weights = _merge(values, counts, bins)
+    if len(points) < 2 * entries:  # a few outliers set the deviation
+        points, weights = values, counts
+
+    import_coremltools()
+    kmeans1d = importlib.import_module("coremltools._deps.kmeans1d")
+    centres = np.array(kmeans1d.cluster(points, entries, weights=weights).centroids)
+    for _ in range(_REFINEMENTS):  # Lloyd's steps win back most of what merging lost
+        centres, _ = _merge(values, counts, _nearest(centres, values))
+    return centres
+
+
+def _merge(values: Array, counts: Array, groups: Array) -> tuple[Array, Array]:
+    """The mean and the count of each run of equal `groups`."""
+    starts = np.flatnonzero(np.diff(groups, prepend=groups[0] - 1))
+    totals = np.add.reduceat(counts, starts)
+    return np.add.reduceat(values * counts, starts) / totals, totals
+
+
+def _nearest(centres: Array, values: Array) -> Array:
+    return np.searchsorted((centres[1:] + centres[:-1]) / 2, values)

@@ -1,0 +1,68 @@
+"""Time and memory, measured in a process that has done nothing else."""
+
+import pickle
+import platform
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+
+from mlprogram import Error
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def in_fresh_process(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
+    """Call a module-level function in a new interpreter.
+
+    multiprocessing would import the caller's main script there, and all that it imports.
+    """
+    job = pickle.dumps((function, args, kwargs))
+    worker = subprocess.run(
+        [sys.executable, "-P", "-m", __name__], input=job, stdout=subprocess.PIPE
+    )
+    if worker.returncode != 0:
+        raise Error(f"The measuring process ended with status {worker.returncode}.")
+    result = pickle.loads(worker.stdout)
+    if isinstance(result, Error):
+        raise result
+    return result
+
+
+def timed(function: Callable[[], _T]) -> tuple[_T, float]:
+    """A call's result, and the seconds that it took."""
+    start = time.perf_counter()
+    return function(), time.perf_counter() - start
+
+
+def peak_memory_mib() -> float:
+    """This process's greatest resident size so far."""
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    # On Linux, ru_maxrss starts at the parent's size.
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 2**10
+
+
+def describe_machine() -> str:
+    return f"{platform.platform()}, Python {platform.python_version()}"
+
+
+def _work() -> None:
+    function, args, kwargs = pickle.load(sys.stdin.buffer)
+    results, sys.stdout = sys.stdout.buffer, sys.stderr
+    try:
+        result = function(*args, **kwargs)
+    except Error as error:
+        result = error
+    except KeyboardInterrupt:
+        sys.exit(130)
+    pickle.dump(result, results)
+
+
+if __name__ == "__main__":
+    _work()

@@ -1,0 +1,1 @@
+"""What runtimes share. Nothing here imports coremltools, torch or transformers."""
