@@ -1,0 +1,80 @@
+"""Checkpoint to bundle."""
+
+import logging
+from pathlib import Path
+
+from coreml_model_kit.building import FIRST_VERSION, new_bundle
+from coreml_model_kit.install import require_converter
+from coreml_model_kit.sources import Location
+from mlprogram import InputError
+from zenz_coreml import contract
+from zenz_coreml.contract import VARIANTS, Shapes, VariantName
+from zenz_coreml.upstream import CHECKPOINT
+
+_log = logging.getLogger(__name__)
+
+
+def build(
+    out: Location,
+    *,
+    checkpoint: Location | None = None,
+    stand_in: bool = False,
+    context: int = contract.DEFAULT_CONTEXT,
+    shapes: Shapes = "range",
+    only: VariantName | None = None,
+    version: str = FIRST_VERSION,
+) -> Path:
+    """Write the bundle to `out`: all four variants, or `only` one."""
+    if shapes not in ("range", "fixed") or only not in (None, *VARIANTS):
+        raise InputError(f"Expected shapes range or fixed, and a variant of {', '.join(VARIANTS)}.")
+    require_converter(contract.NAME)
+
+    from coreml_model_kit.converter.package import save_package
+    from coreml_model_kit.converter.palette import palettize
+    from zenz_coreml.converter.checkpoint import Config, read_weights
+    from zenz_coreml.converter.documents import Contents, write_documents
+    from zenz_coreml.converter.gpt2 import GPT2
+    from zenz_coreml.converter.stateful import stateful
+    from zenz_coreml.converter.stateless import stateless
+    from zenz_coreml.converter.tokenizer import read_vocabulary, write_tokenizer
+
+    variants = [VARIANTS[only]] if only else list(VARIANTS.values())
+    with (
+        CHECKPOINT.open(checkpoint, stand_in=stand_in) as source,
+        new_bundle(out, contract.NAME, version, {CHECKPOINT.role: source}) as draft,
+    ):
+        config = Config.read(source.folder)
+        if not 2 <= context <= (most := min(config.n_positions, contract.MAX_CONTEXT)):
+            raise InputError(f"--context: expected 2 to {most} for this model, found {context}.")
+        vocabulary = read_vocabulary(source.folder, config.vocab_size)
+        weights = read_weights(source.folder, config, context)
+        matrices = {name: array for name, array in weights.items() if array.ndim == 2}
+        vectors = {name: array for name, array in weights.items() if array.ndim == 1}
+        models = {"fp16": GPT2(config, matrices, vectors)}
+        if any(variant.weights == "8bit" for variant in variants):
+            _log.info("Palettizing %d tensors", len(matrices))
+            models["8bit"] = GPT2(config, {n: palettize(a) for n, a in matrices.items()}, vectors)
+
+        for variant in variants:
+            _log.info("Writing %s", variant.path)
+            model, has_state = models[variant.weights], variant.role == "stateful"
+            function = stateful(model, context, shapes) if has_state else stateless(model, context)
+            save_package(draft.path(variant.path), function)
+            draft.add_graph(
+                variant.name,
+                variant.path,
+                role=variant.role,
+                compute_units=variant.compute_units,
+                precision="float16",
+                compression="palette8" if variant.weights == "8bit" else "none",
+            )
+        write_tokenizer(draft, vocabulary)
+        contents = Contents(
+            variants=variants,
+            vocabulary=vocabulary,
+            vocab_size=config.vocab_size,
+            context=context,
+            shapes=shapes,
+        )
+        write_documents(draft, source, contents)
+    return Path(out)

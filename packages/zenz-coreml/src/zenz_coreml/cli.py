@@ -1,0 +1,187 @@
+"""`zenz-coreml`: argument parsing and printing only."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import zenz_coreml
+from bundle_spec import console
+from bundle_spec.console import BundleArgument, ComputeUnitsOption, EngineOption, JsonOption
+from bundle_spec.textfile import read_text
+from coreml_model_kit import commands
+from coreml_model_kit.building import FIRST_VERSION
+from mlprogram import InputError
+from zenz_coreml import benchmark as timing
+from zenz_coreml import evaluate as scoring
+from zenz_coreml.contract import DEFAULT_CONTEXT, Shapes, VariantName
+from zenz_coreml.runtime.prompt import Conditions
+from zenz_coreml.verify import DEFAULT_POSITIONS
+
+app = console.App(
+    "zenz, the kana-kanji converter, as a Core ML bundle.", "coreml_model_kit", "zenz_coreml"
+)
+
+VariantOption = Annotated[
+    VariantName | None, typer.Option(help="Default: the first of these that the bundle has.")
+]
+_log = logging.getLogger(__name__)
+
+
+@app.command()
+def build(
+    out: commands.OutOption,
+    checkpoint: commands.CheckpointOption = None,
+    stand_in: commands.StandInOption = False,
+    context: Annotated[
+        int, typer.Option(help="Tokens of prompt and output together.")
+    ] = DEFAULT_CONTEXT,
+    shapes: Annotated[
+        Shapes,
+        typer.Option(help="fixed: one token a call, for devices that refuse ranges with state."),
+    ] = "range",
+    only: Annotated[VariantName | None, typer.Option(help="Build one variant.")] = None,
+    version: commands.VersionOption = FIRST_VERSION,
+    as_json: JsonOption = False,
+) -> None:
+    """Convert a checkpoint into a bundle."""
+    bundle = zenz_coreml.build(
+        out,
+        checkpoint=checkpoint,
+        stand_in=stand_in,
+        context=context,
+        shapes=shapes,
+        only=only,
+        version=version,
+    )
+    commands.print_built(bundle, as_json=as_json)
+
+
+@app.command()
+def verify(
+    bundle: BundleArgument,
+    checkpoint: commands.SourceOption = None,
+    text: Annotated[Path | None, typer.Option(metavar="FILE", help="Compare on this text.")] = None,
+    positions: Annotated[int, typer.Option(help="Rows of logits to compare.")] = DEFAULT_POSITIONS,
+    record: commands.RecordOption = True,
+    report: commands.ReportOption = None,
+    engine: EngineOption = "auto",
+    compute_units: ComputeUnitsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Compare every package with transformers."""
+    result = zenz_coreml.verify(
+        bundle,
+        checkpoint=checkpoint,
+        text=text,
+        positions=positions,
+        engine=engine,
+        compute_units=console.parse_compute_units(compute_units),
+        record=record,
+        report=report,
+    )
+    commands.print_verification(result, as_json=as_json)
+
+
+@app.command()
+def convert(
+    bundle: BundleArgument,
+    reading: Annotated[
+        str | None, typer.Argument(help="Hiragana or katakana. Default: one on each line of stdin.")
+    ] = None,
+    file: Annotated[Path | None, typer.Option(help="A file with one reading on each line.")] = None,
+    left_context: Annotated[str, typer.Option(help="The text before the cursor.")] = "",
+    profile: Annotated[str, typer.Option(help="Who is writing.")] = "",
+    topic: Annotated[str, typer.Option(help="What about (experimental).")] = "",
+    style: Annotated[str, typer.Option(help="In which style (experimental).")] = "",
+    preference: Annotated[str, typer.Option(help="Preferred spellings (experimental).")] = "",
+    n_best: Annotated[int, typer.Option("--n-best", "-n", help="Candidates, between tabs.")] = 1,
+    max_tokens: Annotated[int | None, typer.Option(help="Default: set by the reading.")] = None,
+    variant: VariantOption = None,
+    engine: EngineOption = "auto",
+    compute_units: ComputeUnitsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Convert kana to text: one line of output for each line of input."""
+    readings = list(_readings(reading, file))
+    pipeline = _open(bundle, variant, engine, compute_units)
+    conditions = Conditions(
+        left_context=left_context, profile=profile, topic=topic, style=style, preference=preference
+    )
+    for where, line in readings:
+        found = []
+        if line or not where:  # a blank line stays blank
+            try:
+                found = pipeline.candidates(line, count=n_best, max_tokens=max_tokens, **conditions)
+            except InputError as error:
+                raise InputError(f"{where}{error}") from error
+        if found and found[0].stop_reason != "end":
+            _log.warning("%sThe text was cut short (%s).", where, found[0].stop_reason)
+        if as_json:
+            console.print_json({"reading": line, "candidates": found}, indent=None)
+        else:
+            print("\t".join(console.printable(each.text) for each in found), flush=True)
+
+
+@app.command()
+def evaluate(
+    bundle: BundleArgument,
+    file: Annotated[
+        Path, typer.Argument(help="AJIMEE-Bench's evaluation_items.json, or its like.")
+    ],
+    variant: VariantOption = None,
+    engine: EngineOption = "auto",
+    compute_units: ComputeUnitsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure Acc@1 and MinCER."""
+    result = scoring.evaluate(_open(bundle, variant, engine, compute_units), file)
+    if as_json:
+        console.print_json(result)
+    else:
+        rows = [
+            (name, s.count, f"{s.acc_at_1:.1%}", f"{s.min_cer:.2%}")
+            for name, s in result.scores.items()
+        ]
+        console.print_table((result.variant, "items", "Acc@1", "MinCER"), rows)
+
+
+@app.command()
+def benchmark(
+    bundle: BundleArgument,
+    variant: Annotated[VariantName | None, typer.Option(help="Default: each of them.")] = None,
+    runs: Annotated[int, typer.Option(min=1, help="Conversions to take the median of.")] = 5,
+    engine: EngineOption = "auto",
+    compute_units: ComputeUnitsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure load time, memory and latency."""
+    units = console.parse_compute_units(compute_units)
+    result = timing.benchmark(
+        bundle, variant=variant, runs=runs, engine=engine, compute_units=units
+    )
+    if as_json:
+        console.print_json(result)
+    else:
+        print(result.machine)
+        commands.print_records(result.variants)
+
+
+def _open(
+    bundle: str, variant: VariantName | None, engine: EngineOption, compute_units: str | None
+) -> zenz_coreml.Pipeline:
+    units = console.parse_compute_units(compute_units)
+    return zenz_coreml.Pipeline(bundle, variant=variant, engine=engine, compute_units=units)
+
+
+def _readings(reading: str | None, file: Path | None) -> Iterator[tuple[str, str]]:
+    """Each reading, after a prefix for messages that says where it is from."""
+    if reading is not None and file is not None:
+        raise InputError("Give a reading or --file, not both.")
+    if reading not in (None, "-"):
+        yield "", str(reading)
+        return
+    for number, line in enumerate(read_text(file or Path("-"), legacy=["cp932"]).splitlines(), 1):
+        yield f"{file or 'stdin'}, line {number}: ", line.strip()

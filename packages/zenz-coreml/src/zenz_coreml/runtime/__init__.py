@@ -1,0 +1,1 @@
+"""Kana to text, from a bundle. It takes every size from the bundle, and needs no torch."""

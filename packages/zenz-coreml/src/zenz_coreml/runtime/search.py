@@ -1,0 +1,126 @@
+"""Greedy decoding, and more candidates from the choices that it passed over."""
+
+import heapq
+from dataclasses import dataclass
+
+import numpy as np
+
+from bundle_spec.metrics import log_softmax
+from mlprogram import Error, InputError
+from mlprogram.arrays import Array
+from zenz_coreml.runtime.decoder import Decoder
+from zenz_coreml.runtime.stopping import Guard, StopReason, complete_characters
+from zenz_coreml.runtime.tokenizer import Tokenizer
+
+_RUNNERS_UP = 2  # for each position, as in azooKey
+_TRIES_PER_CANDIDATE = 3  # different tokens can spell one text, and a branch can go wrong
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversion:
+    """`stop_reason` is "end" if the model finished. Otherwise the text was cut:
+
+    "marker" where the model began a new prompt, "loop" where it repeated itself, and "length" at
+    the token limit. `log_probability` is that of every token generated.
+    """
+
+    text: str
+    stop_reason: StopReason
+    log_probability: float
+
+
+@dataclass(frozen=True, order=True)
+class _Branch:
+    """Output tokens to go on from. `regret` is the log-probability given up against greedy."""
+
+    regret: float
+    tokens: tuple[int, ...]
+    log_probability: float
+
+
+def log_probabilities(decoder: Decoder, ids: list[int], first: int) -> Array:
+    """[len(ids) - first, vocabulary]."""
+    logits = decoder.logits(ids, first)
+    if not np.isfinite(logits).all():
+        raise Error(
+            "The model's logits are not finite. Try other compute units, or the 8-bit variant."
+        )
+    return log_softmax(logits)
+
+
+class Search:
+    """The conversions of one prompt, whose katakana reading is `reading`."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        tokenizer: Tokenizer,
+        prompt: list[int],
+        reading: str,
+        max_tokens: int | None,
+    ) -> None:
+        self._decoder = decoder
+        self._tokenizer = tokenizer
+        self._prompt = prompt
+        self._guard = Guard(reading)
+        self._branches = [_Branch(0.0, (), 0.0)]
+        self._reading_length = len(tokenizer.encode(reading))
+        # A rare kanji takes several tokens, and a Latin word one for each letter.
+        self._limit = 2 * self._reading_length + 16 if max_tokens is None else max_tokens
+
+    def best(self, count: int) -> list[Conversion]:
+        """The greedy conversion, then others that the model finished, likeliest first."""
+        greedy = self._complete(self._branches.pop(), branch=count > 1)
+        if greedy is None:
+            raise InputError(
+                f"The reading is too long: its prompt takes {len(self._prompt)} of the "
+                f"{self._decoder.context} tokens of context, which leaves too few for the text. "
+                "Convert it in parts, or build with a larger --context."
+            )
+        others: dict[str, Conversion] = {}
+        for _ in range(_TRIES_PER_CANDIDATE * count):
+            if len(others) == count - 1 or not self._branches:
+                break
+            found = self._complete(heapq.heappop(self._branches), branch=True)
+            finished = found is not None and found.stop_reason == "end"
+            if (
+                found
+                and finished
+                and found.text not in ("", greedy.text)
+                and "\ufffd" not in found.text
+            ):
+                others.setdefault(found.text, found)
+        return [greedy, *sorted(others.values(), key=lambda each: -each.log_probability)]
+
+    def _complete(self, start: _Branch, *, branch: bool) -> Conversion | None:
+        """Decode greedily from `start`. None if the context ends before the reading can have."""
+        tokens, total = list(start.tokens), start.log_probability
+        while (stop := self._stop(tokens)) is None:
+            ids = self._prompt + tokens
+            if len(ids) > self._decoder.context:
+                return None
+            (row,) = log_probabilities(self._decoder, ids, len(ids) - 1)
+            best = int(row.argmax())
+            if branch:
+                for token in np.argsort(-row, kind="stable")[1 : 1 + _RUNNERS_UP].tolist():
+                    regret = start.regret + row[best] - row[token]
+                    heapq.heappush(
+                        self._branches, _Branch(regret, (*tokens, token), total + row[token])
+                    )
+            tokens.append(best)
+            total += row[best]
+        return Conversion(text=stop[0], stop_reason=stop[1], log_probability=float(total))
+
+    def _stop(self, tokens: list[int]) -> tuple[str, StopReason] | None:
+        data = self._tokenizer.to_bytes(tokens)
+        if tokens and not self._tokenizer.is_text(tokens[-1]):
+            return data.decode(errors="replace"), "end" if tokens[
+                -1
+            ] == self._tokenizer.end_id else "marker"
+        text = complete_characters(data)
+        if cut := self._guard.cut(text):
+            return cut
+        is_full = len(self._prompt) + len(tokens) > self._decoder.context
+        if len(tokens) >= self._limit or (is_full and len(tokens) > self._reading_length):
+            return text, "length"
+        return None

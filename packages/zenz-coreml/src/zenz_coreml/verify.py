@@ -1,0 +1,197 @@
+"""Compares each package with transformers, token by token, on text that neither of them chose."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bundle_spec import Probe, Session
+from bundle_spec.metrics import kl_divergence
+from bundle_spec.probes import Tolerance
+from bundle_spec.session import ComputeUnitsChoice
+from bundle_spec.textfile import read_text
+from coreml_model_kit.errors import CheckpointError
+from coreml_model_kit.install import require_extra
+from coreml_model_kit.sources import Location
+from coreml_model_kit.verify.job import Evidence, Verification, run_verification
+from coreml_model_kit.verify.parity import Bound, LogitParity, compare
+from mlprogram import Engine, InputError
+from mlprogram.arrays import Array
+from zenz_coreml import contract, stand_in
+from zenz_coreml.contract import LOGITS, VARIANTS
+from zenz_coreml.runtime.decoder import Decoder, call_inputs, open_decoder
+from zenz_coreml.runtime.layout import variants_in
+from zenz_coreml.runtime.pipeline import open_tokenizer
+from zenz_coreml.runtime.prompt import build_prompt
+from zenz_coreml.runtime.tokenizer import Tokenizer
+from zenz_coreml.upstream import CHECKPOINT
+
+if TYPE_CHECKING:
+    from zenz_coreml.reference import Reference
+
+THRESHOLDS = {
+    "fp16": {"mean_kl": Bound(maximum=1e-3), "top1_or_tie": Bound(minimum=0.995)},
+    "8bit": {"mean_kl": Bound(maximum=0.05), "top1": Bound(minimum=0.85)},
+}
+DEFAULT_POSITIONS = 2048
+
+# A device rounds otherwise than the engine that recorded a probe, and one row is a small sample.
+_PROBE_KL = {"fp16": 0.02, "8bit": 0.1}
+_PROBE_MARGIN = 3
+_PROBE_TOKENS = 12
+
+_log = logging.getLogger(__name__)
+
+
+def verify(
+    bundle: Location,
+    *,
+    checkpoint: Location | None = None,
+    text: Path | None = None,
+    positions: int = DEFAULT_POSITIONS,
+    engine: Engine = "auto",
+    compute_units: ComputeUnitsChoice = None,
+    record: bool = True,
+    report: Path | None = None,
+) -> Verification:
+    """Compare at least `positions` rows of logits, or as many as the file `text` has."""
+    require_extra(contract.NAME, "verify")
+    if positions < 1:
+        raise InputError(f"--positions: expected at least 1, found {positions}.")
+    job = partial(_compare, checkpoint=checkpoint, text=text, positions=positions)
+    return run_verification(
+        bundle, job, engine=engine, compute_units=compute_units, record=record, report=report
+    )
+
+
+def _compare(
+    session: Session, *, checkpoint: Location | None, text: Path | None, positions: int
+) -> Evidence:
+    from zenz_coreml import reference
+
+    names, tokenizer = variants_in(session), open_tokenizer(session)
+    config = session.read_json(contract.CONFIG)
+    context = config["context_length"]
+    texts, sequences = _samples(tokenizer, text, context, positions)
+    with CHECKPOINT.reopen(session.manifest, checkpoint) as source:
+        upstream = reference.Reference(source.folder)
+    if upstream.vocab_size != config["vocab_size"]:
+        raise CheckpointError(
+            f"{source.folder}: expected vocab_size {config['vocab_size']}, "
+            f"found {upstream.vocab_size}. The bundle was not built from this checkpoint."
+        )
+    expected = [upstream.logits(ids) for ids in sequences]
+
+    comparisons, probes = [], []
+    for name in names:
+        _log.info("Comparing %s", name)
+        model = session.model(name)
+        decoder, parity = open_decoder(model), LogitParity()
+        for ids, logits in zip(sequences, expected, strict=True):
+            parity.add(_as_an_input_method_would(decoder, ids), logits)
+        bounds = THRESHOLDS[VARIANTS[name].weights]
+        comparisons.append(
+            compare(name, parity.figures(), bounds, reference=reference.NAME, engine=model.engine)
+        )
+        probe_ids = config["golden"]["ids"][-min(_PROBE_TOKENS, context) :]
+        probes.append(_probe(name, config["artifacts"][name], decoder, upstream, probe_ids))
+        engine = model.engine
+        del model, decoder
+        session.release()
+
+    same = np.mean([tokenizer.encode(each) == upstream.encode(each) for each in texts])
+    bounds = {"same_ids": Bound(minimum=1)}
+    comparisons.append(
+        compare(
+            "tokenizer", {"same_ids": float(same)}, bounds, reference=reference.NAME, engine=engine
+        )
+    )
+    return comparisons, probes
+
+
+def _as_an_input_method_would(decoder: Decoder, ids: list[int]) -> Array:
+    """Every row of logits, by way of a prefill, a wrong turn, single steps and a block."""
+    third = len(ids) // 3
+    if third == 0 or type(decoder) is Decoder:
+        return decoder.logits(ids, 0)
+    rows = [decoder.logits(ids[:third], 0)]
+    decoder.logits(ids[:third] + ids[:2], third)
+    steps = range(third, min(third + 2, len(ids) - 1))
+    rows += [decoder.logits(ids[: position + 1], position) for position in steps]
+    return np.concatenate([*rows, decoder.logits(ids, steps.stop)])
+
+
+def _samples(
+    tokenizer: Tokenizer, text: Path | None, context: int, positions: int
+) -> tuple[list[str], list[list[int]]]:
+    """Texts, and their ids in pieces that fit the context."""
+    if text is not None:
+        source: Iterator[str] = _passages(read_text(text, legacy=["cp932"]))
+    elif tokenizer.can_encode(" "):  # zenz cannot, so this is a model of English
+        from pydoc_data.topics import topics
+
+        source = _passages(" ".join(" ".join(topics.values()).split()))
+    else:
+        source = _prompts(tokenizer)
+    texts: list[str] = []
+    sequences: list[list[int]] = []
+    for passage in source:
+        if (missing := positions - sum(map(len, sequences))) <= 0:
+            break
+        ids = tokenizer.encode(passage)[:missing]
+        texts.append(passage)
+        sequences += [ids[start : start + context] for start in range(0, len(ids), context)]
+    if not sequences:
+        raise InputError(f"{text}: it holds no text to compare on.")
+    return texts, sequences
+
+
+def _passages(text: str, size: int = 2**14) -> Iterator[str]:
+    return (text[start : start + size] for start in range(0, len(text), size))
+
+
+def _prompts(tokenizer: Tokenizer) -> Iterator[str]:
+    """Prompts with their answers: first one that fills a long context, then ordinary ones."""
+    phrases = stand_in.phrases()
+    readings, texts = (
+        "、".join(getattr(p, field) for p in phrases) for field in ("reading", "text")
+    )
+    yield build_prompt(readings, {}, tokenizer.can_encode) + texts
+    for lag in range(len(phrases)):
+        for phrase, before in zip(
+            phrases, itertools.islice(itertools.cycle(phrases), lag, None), strict=False
+        ):
+            context = phrase.left_context or (f"{before.text}。" if lag else "")
+            yield (
+                build_prompt(phrase.reading, {"left_context": context}, tokenizer.can_encode)
+                + phrase.text
+            )
+
+
+def _probe(
+    name: str, artifact: dict[str, Any], decoder: Decoder, upstream: "Reference", ids: list[int]
+) -> Probe:
+    probe = Probe(name, "The end of a prompt. With state: a prefill, a step, then a rewind.")
+
+    def expect(sequence: list[int], first: int) -> dict[str, tuple[Array, Tolerance]]:
+        logits = upstream.logits(sequence)[first:]
+        measured = kl_divergence(decoder.logits(sequence, first), logits).mean()
+        bound = max(_PROBE_KL[VARIANTS[name].weights], round(_PROBE_MARGIN * float(measured), 3))
+        return {LOGITS: (logits[None], Tolerance(max_kl=bound))}
+
+    if VARIANTS[name].role == "stateless":
+        probe.call(name, {contract.INPUT_IDS: np.array([ids])}, expected=expect(ids, 0))
+        return probe
+    width, last, middle = artifact["mask_length"], len(ids) - 1, len(ids) // 2
+    size = 1 if artifact["shapes"] == "fixed" else last
+    for start in range(0, last, size):
+        probe.call(name, call_inputs(ids[start : start + size], start, width), state="cache")
+    for sequence in (ids, ids[:middle] + ids[-1:]):
+        position = len(sequence) - 1
+        inputs = call_inputs(sequence[-1:], position, width)
+        probe.call(name, inputs, state="cache", expected=expect(sequence, position))
+    return probe
