@@ -63,8 +63,9 @@ def widen_state(spec):
 
 
 def loosen_state(spec):
-    held = spec.mlProgram.functions["main"].inputs[1].type.stateType.wrappedType
-    held.tensorType.dimensions[0].unknown.variadic = False
+    ranges = spec.description.state[0].type.stateType.arrayType.shapeRange.sizeRanges
+    ranges.add(lowerBound=1, upperBound=8)
+    ranges.add(lowerBound=32, upperBound=32)
 
 
 def remove_bound(spec):
@@ -134,8 +135,11 @@ def return_what_is_written(x, total):
 
 case(
     "load-state-output",
-    broken=Graph(return_what_is_written, [tensor(1, 32), state(1, 32)]),
-    near=stateful(),
+    broken=Graph(return_what_is_written, stateful().inputs),
+    near=[
+        stateful(),
+        Graph(lambda x, total: mb.coreml_update_state(state=total, value=x), stateful().inputs),
+    ],
 )
 
 # Ops and weights
@@ -256,7 +260,9 @@ def product(*shape):
 
 
 def cut(end):
-    return Graph(lambda x: mb.concat(values=[x, mb.slice_by_index(x=x, begin=[0, 0], end=[1, end])], axis=1))
+    return Graph(
+        lambda x: mb.concat(values=[x, mb.slice_by_index(x=x, begin=[0, 0], end=[1, end])], axis=1)
+    )
 
 
 case("ane-range-shape", broken=RANGED, near=Graph(relu, [listed(2, 4)]))

@@ -223,7 +223,9 @@ def test_one_trace_keeps_packages_and_functions_apart(norm):
     run(norm, 2, trace)
     run(twin, 3, trace)
     mlprogram.load(twin, "other0", trace=trace).predict({"x": np.full((2, 32), 300.0)})
-    assert [(p.package, p.function, p.value) for p in trace.peaks if p.op == "block_0_norm_mul"] == [
+    assert [
+        (p.package, p.function, p.value) for p in trace.peaks if p.op == "block_0_norm_mul"
+    ] == [
         ("decode/model.mlpackage", "main", 4),
         ("prefill/model.mlpackage", "main", 9),
         ("prefill/model.mlpackage", "other0", 90000),

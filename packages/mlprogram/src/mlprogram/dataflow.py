@@ -31,7 +31,7 @@ class Dataflow:
         self.readers: dict[str, list[Op]] = defaultdict(list)
         self._types = {variable.name: variable.type for variable in function.body.inputs}
         for op in function.body.walk():
-            (self.constant_ops if _is_constant(op) else self.ops).append(op)
+            (self.constant_ops if op.is_constant else self.ops).append(op)
             for variable in op.outputs:
                 self.producers[variable.name] = op
                 self._types[variable.name] = variable.type
@@ -61,7 +61,7 @@ class Dataflow:
 
     def is_constant(self, argument: Argument) -> bool:
         op = self.producer(argument)
-        return isinstance(argument, Constant) or (op is not None and _is_constant(op))
+        return isinstance(argument, Constant) or (op is not None and op.is_constant)
 
     def stored(self, argument: Argument) -> Constant | None:
         """The constant behind an argument, if it is stored as it is used."""
@@ -124,7 +124,3 @@ class Dataflow:
 def variables(op: Op) -> Iterator[str]:
     """The names among an op's own arguments."""
     return (each for arguments in op.inputs.values() for each in arguments if isinstance(each, str))
-
-
-def _is_constant(op: Op) -> bool:
-    return op.type == "const" or op.type.startswith("constexpr_")

@@ -4,12 +4,15 @@ import re
 from collections.abc import Iterator
 
 from mlprogram import sources
+from mlprogram.dataflow import RESHAPES
 from mlprogram.linting.registry import Hit, Subject, rule
+from mlprogram.reader.program import Argument
 from mlprogram.reader.signature import Signature
 
 _IOS_18 = 9
 _MAX_RANK = 5
 _MAX_ENUMERATED = 128
+_CARRIES = {"slice_update": "update", "cast": "x", **dict.fromkeys(RESHAPES, "x")}
 
 
 def range_inputs(signature: Signature) -> list[str]:
@@ -65,13 +68,10 @@ def load_rank(subject: Subject) -> Iterator[Hit]:
     source=sources.COREMLTOOLS,
 )
 def load_state_type(subject: Subject) -> Iterator[Hit]:
-    held = {each.name: each.type for each in subject.function.body.inputs}
     for name, feature in subject.signature.states.items():
-        type = held.get(name)
-        if wrong := {feature.dtype, type.dtype if type else "float16"} - {"float16"}:
+        if wrong := {feature.dtype, subject.type(name).dtype} - {"float16"}:
             yield Hit(name, min(wrong), "float16")
-        is_open = type is not None and (type.shape is None or None in type.shape)
-        if is_open or feature.ranges or len(feature.enumerated) > 1:
+        if feature.ranges or len(feature.enumerated) > 1:
             yield Hit(name, "a flexible shape", "a fixed shape")
 
 
@@ -156,10 +156,20 @@ def load_renamed_feature(subject: Subject) -> Iterator[Hit]:
 @rule(
     "note",
     "an output is the very value written to a state, which has crashed the loader",
-    cure="Return a value computed from it, or let the app read the state.",
+    cure="Return what is read back from the state, or a value computed from it.",
     source=f"{sources.COREMLTOOLS}/pull/2713",
 )
 def load_state_output(subject: Subject) -> Iterator[Hit]:
+    returned: dict[Argument, str] = {name: name for name in subject.signature.outputs}
     for op in subject.ops:
-        if op.type == "write_state" and (data := op.inputs["data"][0]) in subject.signature.outputs:
-            yield Hit(str(data), f"{data} is written to {op.inputs['input'][0]}")
+        if op.type == "identity" and op.outputs[0].name in returned:
+            returned.setdefault(op.inputs["x"][0], op.outputs[0].name)
+    for write in (op for op in subject.ops if op.type == "write_state"):
+        value = write.inputs["data"][0]
+        # torch's `cache[:] = y` puts a slice_update, and perhaps a cast, between the two.
+        while value not in returned and (step := subject.producer(value)) and step.type in _CARRIES:
+            value = step.inputs[_CARRIES[step.type]][0]
+        if value in returned:
+            yield Hit(
+                returned[value], f"{returned[value]} is written to {write.inputs['input'][0]}"
+            )
