@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+
+import mlprogram
+from coreml_model_kit.converter import layers
+from coreml_model_kit.converter.package import Function, Input, save_package
+from coreml_model_kit.converter.palette import palettize
+
+FIRST, SECOND = np.random.default_rng(0).standard_normal((2, 128, 128)).astype(np.float16)
+
+
+def project(rows, weight, output="y"):
+    return Function(
+        inputs={"x": Input("fp16", (rows, 128))},
+        forward=lambda inputs, _: {output: layers.linear(inputs["x"], weight) + FIRST[0]},
+    )
+
+
+def files(package):
+    return {p.relative_to(package): p.read_bytes() for p in package.rglob("*") if p.is_file()}
+
+
+def test_functions_share_equal_weights_and_only_those(tmp_path):
+    palette = palettize(SECOND)
+    functions = {
+        "one": project(1, FIRST),
+        "two": project(2, FIRST.copy()),
+        "other": project(1, SECOND),
+        "small_one": project(1, palette),
+        "small_two": project(2, palette),
+    }
+    package = tmp_path / "model.mlpackage"
+    save_package(package, functions)
+
+    assert mlprogram.describe(package).default_function == "one"
+    assert next(package.rglob("weight.bin")).stat().st_size < 2.6 * FIRST.nbytes
+    for name, weight in {"two": FIRST, "other": SECOND, "small_two": SECOND}.items():
+        model = mlprogram.load(package, name, engine="numpy")
+        x = np.eye(*model.signature.inputs["x"].shape, dtype=np.float32)
+        np.testing.assert_allclose(model.predict({"x": x})["y"], x @ weight.T + FIRST[0], atol=0.04)
+
+
+def test_bytes_do_not_depend_on_what_was_saved_before(tmp_path):
+    for name, weight in {"a": FIRST, "between": SECOND, "b": FIRST}.items():
+        save_package(tmp_path / f"{name}.mlpackage", project(1, weight))
+    assert files(tmp_path / "a.mlpackage") == files(tmp_path / "b.mlpackage")
+    assert files(tmp_path / "a.mlpackage") != files(tmp_path / "between.mlpackage")
+
+
+@pytest.mark.filterwarnings("ignore:Output")
+def test_a_feature_that_coremltools_would_rename_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"renamed \['state'\]"):
+        save_package(tmp_path / "model.mlpackage", project(1, FIRST, output="state"))
+    assert not list(tmp_path.iterdir())

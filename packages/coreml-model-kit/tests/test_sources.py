@@ -1,0 +1,96 @@
+import json
+import sys
+from importlib import metadata
+from types import SimpleNamespace
+
+import pytest
+
+from coreml_model_kit import install
+from coreml_model_kit.errors import CheckpointError, InstallError
+from coreml_model_kit.sources import Upstream
+
+UPSTREAM = Upstream(
+    repository="owner/model",
+    revision="abc",
+    files=["*.json"],
+    write_stand_in=lambda folder: (folder / "config.json").write_text("toy"),
+)
+
+
+@pytest.fixture
+def downloads(monkeypatch, tmp_path):
+    calls = []
+
+    def download(repository, *, revision, **_):
+        calls.append((repository, revision))
+        return tmp_path / f"commit-of-{revision}"
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    return calls
+
+
+def recorded(location, **options):
+    with UPSTREAM.open(location, **options) as checkpoint:
+        return {"sources": {"checkpoint": checkpoint.source}}
+
+
+def test_upstream_is_pinned_and_other_repositories_are_recorded_by_commit(downloads):
+    recorded(None)
+    recorded("owner/model")
+    with UPSTREAM.reopen(recorded("other/model@v2")):
+        assert downloads == [
+            ("owner/model", "abc"),
+            ("owner/model", "abc"),
+            ("other/model", "v2"),
+            ("other/model", "commit-of-v2"),
+        ]
+
+
+def test_a_local_folder_is_found_again_though_its_path_is_not_published(tmp_path):
+    folder = tmp_path / "私の model"
+    folder.mkdir()
+    (folder / "config.json").write_text("mine")
+    manifest = recorded(folder)
+    assert str(tmp_path) not in json.dumps(manifest)
+    with UPSTREAM.reopen(manifest) as checkpoint:
+        assert checkpoint.folder == folder
+
+    folder.rename(tmp_path / "moved")
+    with (
+        pytest.raises(CheckpointError, match=r"私の model.*--checkpoint"),
+        UPSTREAM.reopen(manifest),
+    ):
+        pass
+
+
+def test_the_stand_in_is_written_again_for_verifying():
+    with UPSTREAM.reopen(recorded(None, stand_in=True)) as checkpoint:
+        assert (checkpoint.folder / "config.json").read_text() == "toy"
+
+
+def test_a_mistyped_path_is_not_looked_up_on_the_hub(downloads, tmp_path):
+    with pytest.raises(CheckpointError, match="expected a folder or owner/name"):
+        recorded(tmp_path / "typo")
+    with pytest.raises(CheckpointError, match="not both"):
+        recorded(tmp_path, stand_in=True)
+    assert not downloads
+
+
+@pytest.mark.parametrize(
+    ("origin", "requirement"),
+    [
+        ({"url": "file:///my%20code/a", "dir_info": {"editable": True}}, "-e '/my code/a[verify]'"),
+        (
+            {"url": "file:///repo", "vcs_info": {"commit_id": "abc"}, "subdirectory": "packages/a"},
+            "'a[verify] @ git+file:///repo@abc#subdirectory=packages/a'",
+        ),
+        ({}, "'./packages/a[verify]'"),
+    ],
+)
+def test_a_missing_extra_gives_the_command_for_this_install(monkeypatch, origin, requirement):
+    installed = SimpleNamespace(read_text=lambda _: json.dumps(origin))
+    monkeypatch.setattr(metadata, "distribution", lambda _: installed)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(InstallError) as raised:
+        install.require_extra("a", "verify")
+    assert str(raised.value).endswith(f"Run: uv pip install {requirement}")
