@@ -69,3 +69,11 @@ def run_cli(capsys, monkeypatch):
         return SimpleNamespace(code=stop.value.code, out=out, err=err)
 
     return run
+
+
+@pytest.fixture
+def fake_mac(monkeypatch, tmp_path_factory):
+    """Makes the engines believe in a Mac, whose Core ML is a double. See `core_ml_double`."""
+    from core_ml_double import FakeMac
+
+    return FakeMac(monkeypatch, tmp_path_factory.mktemp("mac"))

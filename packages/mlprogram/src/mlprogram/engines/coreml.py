@@ -6,9 +6,9 @@ and only warn when the load fails.
 
 import sys
 import threading
-import time
 from collections import deque
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -104,7 +104,7 @@ class _Loans:
         self._lock = threading.Lock()
 
     def add(self, array: Array) -> None:
-        now = time.monotonic()
+        now = monotonic()
         with self._lock:
             while self._arrays and self._arrays[0][0] < now:
                 _, old = self._arrays.popleft()
@@ -116,7 +116,9 @@ class _Loans:
 _loans = _Loans()
 
 
-def _lend(value: Array, dtype: str) -> Array:
+def _lend(value: Any, dtype: str) -> Any:
+    if dtype == "image":  # Core ML copies its pixels
+        return value
     # int8 arrays pass only if coremltools was built with the macOS 26 SDK; Core ML narrows int32.
     array = np.array(value, compute_dtype("int32" if dtype == "int8" else dtype), order="C")
     _loans.add(array)
