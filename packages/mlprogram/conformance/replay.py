@@ -1,0 +1,116 @@
+"""Asks an engine what the records hold, and judges its answers as Apple's tests would."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import pytest
+import suite
+from causes import MismatchError, NeuralNetworkError, cause
+from recorder import Plugin, describe, run_pytest
+from records import Cache, Comparison, Record
+
+import mlprogram
+from mlprogram.reader import proto
+from mlprogram.reader.package import Package, StrPath
+from mlprogram.toolchain import import_coremltools
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """One comparison. `ops` are those in the saved package, and `cause` is None for a pass."""
+
+    record: Record
+    ops: frozenset[str]
+    cause: str | None
+    detail: str
+
+
+def replay(cache: Cache, record: Record, engine: Any) -> Iterator[Outcome]:
+    for name, calls in groupby(record.comparisons, lambda comparison: comparison.package):
+        path, model, state = cache.folder / name, None, None
+        ops, has_fp16 = _contents(path)
+        for comparison in calls:
+            failure = None
+            try:
+                if model is None:
+                    model = mlprogram.load(path, engine=engine)
+                    state = model.make_state()
+                compare(comparison, model.predict(comparison.inputs, state), has_fp16=has_fp16)
+            except Exception as error:
+                failure = error
+            yield _outcome(record, ops, failure)
+
+
+def compare(comparison: Comparison, outputs: dict[str, Any], *, has_fp16: bool) -> None:
+    pairs = [
+        (outputs[name if name in outputs else re.sub(r"\W", "_", name)], expected)
+        for name, expected in comparison.expected.items()
+    ]
+    for found, expected in pairs:
+        if comparison.compare_shapes and found.shape != (expected.shape or (1,)):
+            raise AssertionError(f"expected shape {expected.shape}, found {found.shape}")
+    try:
+        for found, expected in pairs:
+            np.testing.assert_allclose(found, expected, atol=comparison.atol, rtol=comparison.rtol)
+    except AssertionError as error:
+        raise MismatchError(error, pairs, has_fp16=has_fp16) from None
+
+
+def run_live(records: list[Record], engine: Any) -> list[Outcome]:
+    """Run the tests that call `predict` themselves. Each counts as one comparison."""
+    if not records:
+        return []
+    suite.prepare()
+    plugin = _Live({record.test: record for record in records}, engine)
+    run_pytest(plugin, sorted({record.test.partition("[")[0] for record in records}))
+    return plugin.outcomes
+
+
+class _Live(Plugin):
+    def __init__(self, records: dict[str, Record], engine: Any) -> None:
+        self.outcomes: list[Outcome] = []
+        self._records = records
+        self._engine = engine
+        self._ops: set[str] = set()
+
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        items[:] = [item for item in items if item.nodeid in self._records]
+
+    def pytest_sessionstart(self) -> None:
+        def predict(mlmodel: Any, data: dict[str, Any], state: None = None) -> dict[str, Any]:
+            if mlmodel.package_path is None:
+                raise NeuralNetworkError
+            self._ops |= _contents(mlmodel.package_path)[0]
+            return mlprogram.load(mlmodel.package_path, engine=self._engine).predict(data)
+
+        import_coremltools().models.MLModel.predict = predict
+
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+        if call.when == "call":
+            failure = call.excinfo.value if call.excinfo else None
+            record = self._records[item.nodeid]
+            self.outcomes.append(_outcome(record, frozenset(self._ops), failure))
+            self._ops.clear()
+
+
+def _outcome(record: Record, ops: frozenset[str], failure: BaseException | None) -> Outcome:
+    if failure is None:
+        return Outcome(record=record, ops=ops, cause=None, detail="")
+    return Outcome(record=record, ops=ops, cause=cause(record, failure), detail=describe(failure))
+
+
+def _contents(path: StrPath) -> tuple[frozenset[str], bool]:
+    """The op types in a package, and whether any gives fp16. It need not be one that loads."""
+    functions = Package(path).spec.mlProgram.functions.values()
+    blocks = [block for each in functions for block in each.block_specializations.values()]
+    ops = []
+    while blocks:
+        for op in blocks.pop().operations:
+            ops.append(op)
+            blocks += op.blocks
+    dtypes = {output.type.tensorType.dataType for op in ops for output in op.outputs}
+    return frozenset(op.type for op in ops), proto.module("MIL").FLOAT16 in dtypes
