@@ -1,0 +1,100 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from zenz_coreml.cli import app
+
+
+def test_convert_prints_the_text_and_needs_no_torch(toy):
+    program = (
+        "import atexit, sys; from zenz_coreml.cli import app;"
+        "atexit.register(lambda: print({'torch', 'transformers'} & set(sys.modules))); app()"
+    )
+    arguments = ["convert", toy, "はし", "--left-context", "ご飯を食べる"]
+    run = subprocess.run(
+        [sys.executable, "-c", program, *arguments], capture_output=True, text=True
+    )
+    assert (run.returncode, run.stdout) == (0, "箸\nset()\n")
+    assert "stand-in" in run.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp932"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_file_of_readings_gives_a_line_for_each_line(toy, run_cli, tmp_path, encoding, newline):
+    data = newline.join(["にほんご ", "", "ｶﾞｯｺｳ", ""]).encode(encoding)
+    (tmp_path / "読み 1.txt").write_bytes(data)
+    assert run_cli(app, "convert", toy, "--file", tmp_path / "読み 1.txt").out == "日本語\n\n学校\n"
+    assert run_cli(app, "convert", toy, stdin=data).out == "日本語\n\n学校\n"
+
+
+def test_json_gives_candidates_and_why_each_stopped(toy, run_cli):
+    result = run_cli(app, "convert", toy, "にほんご", "--max-tokens", 2, "--json")
+    (candidate,) = json.loads(result.out)["candidates"]
+    assert (candidate["text"], candidate["stop_reason"]) == ("日本", "length")
+    assert "cut short (length)" in result.err
+    assert run_cli(app, "convert", toy, "はし", "-n", 3).out.count("\t") == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "message"),
+    [
+        ([""], b"", "empty"),
+        (["あ", "--variant", "stateless-8bit"], b"", "It has: stateful-fp16"),
+        (["あ", "-n", 0], b"", "1 to 100 candidates"),
+        (["あ", "--compute-units", "ane"], b"", "cpuAndNeuralEngine"),
+        (["あ", "--file", "x"], b"", "not both"),
+        ([], "あ\nい\uee01".encode(), "stdin, line 2: The reading holds U+EE01"),
+    ],
+)
+def test_bad_use_exits_2_with_the_cause(toy, run_cli, arguments, stdin, message):
+    result = run_cli(app, "convert", toy, *arguments, stdin=stdin)
+    assert result.code == 2
+    assert message in result.err
+
+
+def evaluate(run_cli, bundle, path, items):
+    path.write_text(json.dumps(items, ensure_ascii=False), encoding="utf-8-sig")
+    return run_cli(app, "evaluate", bundle, path, "--json")
+
+
+def test_evaluate_gives_accuracy_and_the_least_error_rate(toy, run_cli, tmp_path):
+    items = [
+        {"input": "ハシ", "context_text": "ご飯を食べる", "expected_output": ["はし", "箸"]},
+        {"input": "ニホンゴ", "context_text": "", "expected_output": ["にほんご", "日本の語"]},
+        {"input": "ア" * 600, "context_text": "", "expected_output": ["あ"]},
+    ]
+    result = json.loads(evaluate(run_cli, toy, tmp_path / "items.json", items).out)
+    assert result["scores"] == {
+        "all": {"count": 3, "acc_at_1": pytest.approx(1 / 3), "min_cer": pytest.approx(1.25 / 3)},
+        "with_context": {"count": 1, "acc_at_1": 1, "min_cer": 0},
+        "without_context": {"count": 2, "acc_at_1": 0, "min_cer": 0.625},
+    }
+    assert result["items"][2]["stop_reason"] == "refused"
+
+
+@pytest.mark.parametrize(
+    ("items", "message"),
+    [
+        ({}, "a list of items"),
+        ([{"input": "ア", "expected_output": "あ"}], "#/0/expected_output"),
+        ([{"expected_output": ["あ"]}], "#/0/input"),
+    ],
+)
+def test_evaluate_names_what_is_wrong_with_its_file(toy, run_cli, tmp_path, items, message):
+    result = evaluate(run_cli, toy, tmp_path / "items.json", items)
+    assert result.code == 2
+    assert message in result.err
+
+
+def test_evaluate_reads_ajimee_bench(toy, run_cli, external_data):
+    result = run_cli(app, "evaluate", toy, external_data("zenz/ajimee_excerpt.json"))
+    assert result.out.splitlines()[1].split()[:3] == ["all", "6", "0.0%"]  # a toy knows none
+
+
+def test_benchmark_measures_in_a_fresh_process(toy, run_cli):
+    (row,) = json.loads(run_cli(app, "benchmark", toy, "--runs", 1, "--json").out)["variants"]
+    assert row["variant"] == "stateful-fp16"
+    assert min(row["load_s"], row["convert_ms"], row["keystroke_ms"]) > 0
+    assert row["peak_memory_mib"] > 10
