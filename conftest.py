@@ -77,3 +77,10 @@ def fake_mac(monkeypatch, tmp_path_factory):
     from core_ml_double import FakeMac
 
     return FakeMac(monkeypatch, tmp_path_factory.mktemp("mac"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Groups tests by package, for `--dist=loadgroup`."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(item.path.parent.parent.name))

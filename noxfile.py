@@ -1,0 +1,98 @@
+"""Every task, each in an environment of its own. `uvx nox --list` names them."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "uv"
+nox.options.reuse_venv = "yes"
+nox.options.sessions = ["lint", "tests"]
+
+SUPPORTED = ("3.11", "3.12", "3.13")  # coremltools 9.0 has wheels for these
+MODELS = sorted(path.name.removesuffix("-coreml") for path in Path("packages").glob("*-coreml"))
+FIND_LINKS = os.environ.get("PIP_FIND_LINKS", "").split()
+
+
+def choose_python() -> str | None:
+    """One that a CPU build of torch is on offer for, else this one, else any that is supported."""
+    wheels = (
+        wheel for link in FIND_LINKS for wheel in Path(link.removeprefix("file://")).glob("torch-*")
+    )
+    tags = (re.search(r"\+cpu-cp3(\d+)-", wheel.name) for wheel in wheels)
+    offered = [version for tag in tags if tag and (version := f"3.{tag[1]}") in SUPPORTED]
+    running = f"{sys.version_info.major}.{sys.version_info.minor}"
+    choices = offered or SUPPORTED
+    return None if running in choices else max(choices)
+
+
+task = nox.session(python=choose_python())
+
+
+def install(session: nox.Session, *requirements: str) -> None:
+    session.env["PYTHONDONTWRITEBYTECODE"] = None  # or every command compiles coremltools again
+    # uv does not read pip's variable, and the index's torch for Linux brings 2.8 GB of CUDA.
+    links = [f"--find-links={link}" for link in FIND_LINKS]
+    session.install("--constraint=constraints.txt", *links, *requirements)
+
+
+def install_models(
+    session: nox.Session, extra: str, *others: str, models: list[str] = MODELS
+) -> None:
+    install(session, *(f"--editable=packages/{model}-coreml[{extra}]" for model in models), *others)
+
+
+@task
+def demo(session: nox.Session) -> None:
+    """Build, validate and run a stand-in of each model. No download, no torch."""
+    install_models(session, "build")
+    session.run("python", "scripts/demo.py", *session.posargs)
+
+
+@task
+def tests(session: nox.Session) -> None:
+    """Run the test suite. Arguments after -- go to pytest."""
+    install_models(session, "verify", "--group=test")
+    # A worker for each package at a time, so that each builds its fixtures once.
+    workers = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadgroup"]
+    session.run("pytest", *workers, *session.posargs, env={"OMP_NUM_THREADS": "1"})
+
+
+@task
+def lint(session: nox.Session) -> None:
+    """Check style, types and the direction of imports."""
+    install_models(session, "build", "--group=lint")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy", *map(str, Path("packages").glob("*/src")), "noxfile.py", "scripts")
+    session.run("lint-imports")
+
+
+def add_build_task(model: str) -> None:
+    @nox.session(name=f"build-{model}", python=choose_python())
+    def build(session: nox.Session) -> None:
+        """Build, validate, lint and verify into dist/. Arguments after -- go to `build`."""
+        command, bundle = f"{model}-coreml", f"dist/{model}"
+        if any(argument.startswith("--out") for argument in session.posargs):
+            session.error(f"This task writes {bundle}. For another folder, run {command} itself.")
+        install_models(session, "verify", models=[model])
+        session.run(command, "build", "--out", bundle, *session.posargs)
+        session.run("coreml-bundle", "validate", bundle)
+        session.run("coreml-bundle", "lint", bundle)
+        session.run(command, "verify", bundle)
+        session.run(command, "verify", bundle, "--engine", "numpy-fp16")
+
+
+for name in MODELS:
+    add_build_task(name)
+
+
+@nox.session(python=False)
+def pin(session: nox.Session) -> None:
+    """Write constraints.txt again. `-- --upgrade` moves to the newest versions."""
+    session.run("uv", "lock", *session.posargs)
+    everything = ["--all-packages", "--all-extras", "--all-groups", "--no-emit-workspace"]
+    plain = ["--no-hashes", "--no-annotate", "--no-header"]
+    session.run("uv", "export", "--quiet", *everything, *plain, "--output-file=constraints.txt")
