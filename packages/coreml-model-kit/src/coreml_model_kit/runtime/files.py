@@ -1,0 +1,31 @@
+"""Writing a user's file whole, or not at all."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from bundle_spec.errors import FileError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """An empty file beside `path`, which takes its place unless the block raises.
+
+    A place that cannot be written is refused before the block runs.
+    """
+    target = Path(os.path.realpath(path.expanduser()))
+    if target.exists() and not target.is_file():
+        raise FileError(f"{path}: expected a file to write, found a folder or a device.")
+    temporary = target.with_name(f".{secrets.token_hex(8)}.part")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        temporary.touch()
+    except OSError as error:
+        raise FileError(f"{path}: cannot be written ({error.strerror}).") from error
+    try:
+        yield temporary
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
