@@ -63,6 +63,9 @@ def save_package(path: Path, functions: Function | Mapping[str, Function]) -> No
     program.default_function_name = next(iter(named))
     program.export_as_multifunction = several
 
+    # coremltools checks the whole program after each of 120 passes, which is much of a
+    # conversion's time. Checking the result is enough.
+    validate, program.validate = program.validate, lambda **_: None
     passes = ct.PassPipeline()
     passes.remove_passes(_UNWANTED_PASSES)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -77,6 +80,7 @@ def save_package(path: Path, functions: Function | Mapping[str, Function]) -> No
                 skip_model_load=True,
                 package_dir=str(converted),
             )
+        validate(check_essential_scope=True)
         _make_reproducible(converted, model.get_spec())
         _check_names(converted, names)
         converted.rename(path)
