@@ -1,21 +1,16 @@
 """Why a comparison failed. A failure with a known cause still counts as a failure."""
 
 import re
-from collections.abc import Sequence
 
 import numpy as np
+from judge import MismatchError
 from records import Record
 
 import mlprogram
-from mlprogram.arrays import Array
 
 UNEXPLAINED = "Unexplained."
 REFUSED = "The engine refuses the package at load."
 
-_FP16 = (
-    "The test's own tensors are fp16 even in its fp32 form, and the fp32 tolerance is finer than "
-    "an fp16 step. No value is off by more than 2^-8 of the largest."
-)
 _NEURAL_NETWORK = "The test first predicts with a neural network, which is not an ML Program."
 # A test's name, the greatest error as a share of the largest value, and the cause.
 _KNOWN = (
@@ -46,22 +41,6 @@ class NeuralNetworkError(Exception):
     """A test asked for a prediction from Core ML's older model format."""
 
 
-class MismatchError(Exception):
-    """Values outside the tolerance. `share` is the worst error over the largest expected value."""
-
-    def __init__(
-        self, error: AssertionError, pairs: Sequence[tuple[Array, Array]], *, has_fp16: bool
-    ) -> None:
-        super().__init__(error)
-        self.has_fp16 = has_fp16
-        with np.errstate(all="ignore"):
-            shares = [
-                np.abs(found - expected.astype(float)).max() / (np.abs(expected).max() or 1)
-                for found, expected in pairs
-            ]
-        self.share = np.max(shares)
-
-
 def cause(record: Record, failure: BaseException) -> str:
     if isinstance(failure, mlprogram.UnsupportedError):
         return REFUSED
@@ -71,6 +50,4 @@ def cause(record: Record, failure: BaseException) -> str:
         for pattern, limit, reason in _KNOWN:
             if re.search(pattern, record.test) and failure.share <= limit:
                 return reason
-        if failure.has_fp16 and failure.share <= 2**-8:
-            return _FP16
     return UNEXPLAINED

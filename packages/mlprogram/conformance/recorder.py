@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pytest
 import suite
+from judge import fp16_tolerance
 from records import Cache, Comparison, Record
 
 from mlprogram.toolchain import import_coremltools
@@ -108,8 +109,8 @@ class Recorder(Plugin):
         if is_new:
             shutil.rmtree(package, ignore_errors=True)
             shutil.copytree(mlmodel.package_path, package)
-        if dtype == "fp16":  # Apple's own allowance
-            atol, rtol = max(100 * atol, 0.5), max(100 * rtol, 0.05)
+        if dtype == "fp16":
+            atol, rtol = fp16_tolerance(atol, rtol)
         comparison = Comparison(
             package=package.name,
             inputs={name: _as_input(value) for name, value in input_key_values.items()},

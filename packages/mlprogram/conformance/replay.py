@@ -1,17 +1,16 @@
 """Asks an engine what the records hold, and judges its answers as Apple's tests would."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-import numpy as np
 import pytest
 import suite
-from causes import MismatchError, NeuralNetworkError, cause
+from causes import NeuralNetworkError, cause
+from judge import judge
 from recorder import Plugin, describe, run_pytest
-from records import Cache, Comparison, Record
+from records import Cache, Record
 
 import mlprogram
 from mlprogram.reader import proto
@@ -25,39 +24,27 @@ class Outcome:
 
     record: Record
     ops: frozenset[str]
-    cause: str | None
-    detail: str
+    cause: str | None = None
+    detail: str = ""
+    is_eased: bool = False  # an fp32 form that passed only as fp16 values
 
 
 def replay(cache: Cache, record: Record, engine: Any) -> Iterator[Outcome]:
     for name, calls in groupby(record.comparisons, lambda comparison: comparison.package):
         path, model, state = cache.folder / name, None, None
         ops, has_fp16 = _contents(path)
+        may_ease = has_fp16 and record.precision != "fp16"
         for comparison in calls:
-            failure = None
             try:
                 if model is None:
                     model = mlprogram.load(path, engine=engine)
                     state = model.make_state()
-                compare(comparison, model.predict(comparison.inputs, state), has_fp16=has_fp16)
+                outputs = model.predict(comparison.inputs, state)
+                is_eased = judge(comparison, outputs, has_fp16=may_ease)
             except Exception as error:
-                failure = error
-            yield _outcome(record, ops, failure)
-
-
-def compare(comparison: Comparison, outputs: dict[str, Any], *, has_fp16: bool) -> None:
-    pairs = [
-        (outputs[name if name in outputs else re.sub(r"\W", "_", name)], expected)
-        for name, expected in comparison.expected.items()
-    ]
-    for found, expected in pairs:
-        if comparison.compare_shapes and found.shape != (expected.shape or (1,)):
-            raise AssertionError(f"expected shape {expected.shape}, found {found.shape}")
-    try:
-        for found, expected in pairs:
-            np.testing.assert_allclose(found, expected, atol=comparison.atol, rtol=comparison.rtol)
-    except AssertionError as error:
-        raise MismatchError(error, pairs, has_fp16=has_fp16) from None
+                yield _outcome(record, ops, error)
+            else:
+                yield Outcome(record=record, ops=ops, is_eased=is_eased)
 
 
 def run_live(records: list[Record], engine: Any) -> list[Outcome]:
@@ -99,7 +86,7 @@ class _Live(Plugin):
 
 def _outcome(record: Record, ops: frozenset[str], failure: BaseException | None) -> Outcome:
     if failure is None:
-        return Outcome(record=record, ops=ops, cause=None, detail="")
+        return Outcome(record=record, ops=ops)
     return Outcome(record=record, ops=ops, cause=cause(record, failure), detail=describe(failure))
 
 

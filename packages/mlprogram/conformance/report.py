@@ -23,9 +23,13 @@ def summary(engine: str, records: Sequence[Record], outcomes: Sequence[Outcome])
     ]
     causes = Counter(outcome.cause for outcome in outcomes if outcome.cause)
     by_cause = [[count, cause, _tests(outcomes, cause)] for cause, count in causes.most_common()]
+    eased = sum(outcome.is_eased for outcome in outcomes)
+    strict = (sum(outcome.cause is None for outcome in outcomes) - eased) / len(outcomes)
     sections = [
         f"On `{engine}`, **{_score(outcomes)}** comparisons pass. "
-        f"They come from {len(compared):,} of the {len(records):,} test runs.",
+        f"They come from {len(compared):,} of the {len(records):,} test runs. "
+        f"Of the passes, {eased:,} are fp32 forms that hold fp16 tensors and pass only as fp16 "
+        f"values; with those counted as failures the share is {strict:.2%}.",
         _table(["Opset", "fp32 form", "fp16 form", "All"], by_opset),
         "### Failures by cause",
         _table(["Comparisons", "Cause", "Tests"], by_cause),

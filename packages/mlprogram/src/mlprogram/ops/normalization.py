@@ -3,6 +3,7 @@
 import numpy as np
 
 from mlprogram.arrays import Array, along
+from mlprogram.ops.reduction import mean
 from mlprogram.ops.registry import Ints, op
 from mlprogram.ops.windows import padded
 
@@ -17,8 +18,8 @@ def layer_norm(
 ) -> Array:
     axes = tuple(range(x.ndim)) if axes is None else tuple(axis % x.ndim for axis in axes)
     shape = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
-    y = x - x.mean(axes, keepdims=True)
-    y /= np.sqrt(np.square(y).mean(axes, keepdims=True) + epsilon)
+    y = x - mean(x, axes)
+    y /= np.sqrt(mean(np.square(y), axes) + epsilon)
     if gamma is not None:
         y *= gamma.reshape(shape)
     if beta is not None:

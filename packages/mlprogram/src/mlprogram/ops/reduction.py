@@ -12,7 +12,13 @@ _Reduce = Callable[[Array, Ints | None], Array]
 
 
 def _sum(x: Array, axes: Ints | None) -> Array:
-    return x.sum(axes, keepdims=True)
+    return np.add.reduce(x, axes, keepdims=True)
+
+
+def mean(x: Array, axes: Ints | None) -> Array:
+    """Keeps the axes. On one token's activations, `x.mean` spends most of its time in Python."""
+    total = _sum(x, axes)
+    return total / (x.size // max(total.size, 1))
 
 
 def _log_sum_exp(x: Array, axes: Ints | None) -> Array:
@@ -27,7 +33,7 @@ _REDUCTIONS: dict[str, _Reduce] = {
     "reduce_log_sum": lambda x, axes: np.log(_sum(x, axes)),
     "reduce_log_sum_exp": _log_sum_exp,
     "reduce_max": lambda x, axes: x.max(axes, keepdims=True),
-    "reduce_mean": lambda x, axes: x.mean(axes, keepdims=True),
+    "reduce_mean": mean,
     "reduce_min": lambda x, axes: x.min(axes, keepdims=True),
     "reduce_prod": lambda x, axes: x.prod(axes, keepdims=True),
     "reduce_sum": _sum,
