@@ -8,13 +8,14 @@ from mlprogram.engines.base import ComputeUnits, Model
 from mlprogram.engines.coreml import CoreMLModel
 from mlprogram.engines.fp16 import Fp16Model
 from mlprogram.engines.interpreter import NumpyModel
+from mlprogram.engines.onnx import OnnxModel
 from mlprogram.errors import InputError, UnsupportedError
 from mlprogram.reader.compiled import is_compiled
 from mlprogram.reader.package import Package, StrPath, describe
 from mlprogram.reader.signature import Description
 from mlprogram.trace import Trace
 
-Engine = Literal["auto", "coreml", "numpy", "numpy-fp16"]
+Engine = Literal["auto", "coreml", "numpy", "numpy-fp16", "onnx"]
 
 
 def load(
@@ -49,6 +50,8 @@ def load(
     name = _function_name(path, package.description, function)
     if engine == "numpy-fp16":
         return Fp16Model(package, name, trace)
+    if engine == "onnx":
+        return OnnxModel(package, name)
     return NumpyModel(package, name)
 
 

@@ -1,0 +1,38 @@
+"""The `onnx` engine: the interpreter, with its floating-point work done by ONNX Runtime."""
+
+import copy
+import logging
+from typing import Any
+
+from mlprogram.engines.buffers import BufferState
+from mlprogram.engines.interpreter import NumpyModel
+from mlprogram.engines.onnx.runtime import SessionError, import_runtime
+from mlprogram.engines.onnx.segments import fuse
+from mlprogram.errors import InputError
+from mlprogram.reader.package import Package
+
+_log = logging.getLogger(__name__)
+
+
+class OnnxModel(NumpyModel):
+    """What ONNX Runtime cannot load or run goes to NumPy, so both refuse in the same words."""
+
+    engine = "onnx"
+
+    def __init__(self, package: Package, function: str) -> None:
+        import_runtime()
+        super().__init__(package, function)
+        self._unfused = copy.copy(self)
+        try:
+            self._plan = fuse(self._plan, self.program)
+        except SessionError as error:
+            _log.warning("%s runs in NumPy, as ONNX Runtime cannot load it: %s", self.path, error)
+
+    def _predict(self, inputs: dict[str, Any], state: BufferState | None) -> dict[str, Any]:
+        try:
+            return super()._predict(inputs, state)
+        except (InputError, SessionError) as error:
+            reason = str(error)
+        outputs = NumpyModel._predict(self._unfused, inputs, state)
+        _log.info("%s: a call ran in NumPy, as ONNX Runtime refused it: %s", self.path, reason)
+        return outputs

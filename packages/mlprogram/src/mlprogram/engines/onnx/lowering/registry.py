@@ -1,0 +1,84 @@
+"""The table of lowerings.
+
+A lowering takes the arguments of its op's NumPy handler, with Values for arrays and with the
+handler's defaults filled in. It raises NotImplementedError for a form that it leaves to NumPy.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mlprogram import ops
+from mlprogram.arrays import compute_dtype
+from mlprogram.engines.onnx.encoding import ELEMENT_TYPES
+from mlprogram.engines.onnx.graph import Value, constant
+from mlprogram.engines.plan import Operand, Step
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+LOWERINGS: dict[str, Callable[..., Any]] = {}
+
+_ANY_DTYPE = {
+    ("cast", "x"),
+    ("reshape", "shape"),
+    ("scaled_dot_product_attention", "attn_mask"),
+    ("select", "cond"),
+}
+"""Every other tensor must be floating-point. The two libraries round and wrap integers apart."""
+
+
+def lowering(function: _Function) -> _Function:
+    LOWERINGS[function.__name__] = function
+    return function
+
+
+def lower(step: Step, find: Callable[[str], Value]) -> tuple[Value, ...] | None:
+    """A step's results, or None if NumPy must run it. `find` gives a variable's value."""
+    types = [output.type for output in step.op.outputs]
+    if step.op.type not in LOWERINGS or any(
+        type.dtype not in ("float16", "float32", "bool") or 0 in (type.shape or ())
+        for type in types
+    ):
+        return None
+    try:
+        returned = LOWERINGS[step.op.type](**_arguments(step, find))
+        results = returned if isinstance(returned, tuple) else (returned,)
+        for result, type in zip(results, types, strict=True):
+            if result.shape is None:
+                result.shape, result.dtype = type.shape, compute_dtype(type.dtype)
+    except (NotImplementedError, *ops.FAILURES):  # NumPy explains arguments that make no sense
+        return None
+    return results
+
+
+def _arguments(step: Step, find: Callable[[str], Value]) -> dict[str, Any]:
+    def tensor(parameter: str, operand: Operand) -> Value:
+        value = find(operand) if isinstance(operand, str) else constant(operand)
+        dtypes = ELEMENT_TYPES if (step.op.type, parameter) in _ANY_DTYPE else ("float32",)
+        if value.dtype.name not in dtypes or 0 in value.sizes:
+            raise NotImplementedError
+        return value
+
+    converters = ops.HANDLERS[step.op.type].converters
+    arguments = _defaults(step.op.type) | {name: tensor(name, each) for name, each in step.direct}
+    for name, given in (*step.fixed.items(), *step.variable.items()):
+        if converters[name] is tuple:
+            arguments[name] = tuple(tensor(name, each) for each in given)
+        elif isinstance(given, np.ndarray):
+            arguments[name] = tensor(name, given)
+        elif name in step.fixed:
+            arguments[name] = given
+        elif (step.op.type, name) in _ANY_DTYPE:
+            arguments[name] = tensor(name, given[0])
+        else:
+            raise NotImplementedError(f"{name} is not known until the call")
+    return arguments
+
+
+@cache
+def _defaults(op_type: str) -> dict[str, Any]:
+    parameters = inspect.signature(ops.HANDLERS[op_type].function).parameters.values()
+    return {each.name: each.default for each in parameters if each.default is not each.empty}

@@ -1,0 +1,77 @@
+"""ONNX Runtime, set up to compute what a graph says and to leave the process as it found it."""
+
+import os
+from functools import cache
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+from weakref import WeakValueDictionary
+
+from mlprogram.arrays import Array
+from mlprogram.engines.onnx.encoding import Encoded
+from mlprogram.errors import UnsupportedError
+
+_FATAL_ONLY = 4
+_sessions: WeakValueDictionary[bytes, Any] = WeakValueDictionary()
+
+
+class SessionError(Exception):
+    """ONNX Runtime refused a graph or a call. Never reaches a user: NumPy has the last word."""
+
+
+def is_installed() -> bool:
+    return find_spec("onnxruntime") is not None
+
+
+@cache
+def import_runtime() -> ModuleType:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read once, at import
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise UnsupportedError(
+            f"The onnx engine needs ONNX Runtime, which cannot be imported ({error}). "
+            'Run `pip install onnxruntime`, or use the engine "numpy".'
+        ) from error
+    onnxruntime.disable_telemetry_events()
+    return onnxruntime
+
+
+def thread_count() -> int:
+    """As for NumPy's own products: `OMP_NUM_THREADS`, else each core that this process may use."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdecimal() and int(asked) > 0:
+        return int(asked)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Session:
+    """Runs one encoded graph. Equal graphs, as a model's layers often are, share the runtime's."""
+
+    def __init__(self, encoded: Encoded) -> None:
+        self._outputs = encoded.outputs
+        self._session = _sessions.get(encoded.model) or _open(encoded.model)
+        _sessions[encoded.model] = self._session
+
+    def run(self, **feeds: Array) -> tuple[Array, ...]:
+        try:
+            return tuple(self._session.run(self._outputs, feeds))
+        except Exception as error:  # its errors share no narrower base
+            raise SessionError(str(error)) from error
+
+
+def _open(model: bytes) -> Any:
+    runtime = import_runtime()
+    options = runtime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = thread_count()
+    # The lowering does its own fusing, and these passes would be most of a load's time.
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # Each session has its own threads. Left spinning, they would take the cores from the next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    try:
+        return runtime.InferenceSession(
+            model, options, ["CPUExecutionProvider"], enable_fallback=False
+        )
+    except Exception as error:
+        raise SessionError(str(error)) from error

@@ -1,0 +1,184 @@
+"""Every lowering, held to the `numpy` engine: at fixed and flexible shapes, and on NaN and inf."""
+
+import logging
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from tiny_programs import ct, mb, noise, save, symbol, tensor
+
+import mlprogram
+from mlprogram.engines.onnx.lowering import LOWERINGS
+
+WIDTH = 24
+
+
+def weights(*shape):
+    return noise(*shape, seed=sum(shape))
+
+
+def unary(name, **options):
+    return lambda x, y: getattr(mb, name)(x=x, **options)
+
+
+def positive(name, **options):
+    return lambda x, y: getattr(mb, name)(x=mb.abs(x=x), **options)
+
+
+def binary(name):
+    return lambda x, y: getattr(mb, name)(x=x, y=y)
+
+
+def comparison(name):
+    def build(x, y):
+        truth = getattr(mb, name)(x=mb.round(x=x), y=mb.round(x=y))
+        return mb.cast(x=truth, dtype="fp32")
+
+    return build
+
+
+def computed(name, **options):
+    """A view of an input stays in NumPy, so these take a value that the runtime holds."""
+    return lambda x, y: getattr(mb, name)(x=mb.add(x=x, y=y), **options)
+
+
+def swapped(x):
+    return mb.transpose(x=x, perm=[0, -1, 1])
+
+
+def convolution(*kernel, **options):
+    def build(x, y):
+        x = swapped(x) if len(kernel) == 1 else mb.stack(values=[swapped(x), swapped(y)], axis=2)
+        weight = weights(6, WIDTH // options.get("groups", 1), *kernel)
+        return mb.conv(x=x, weight=weight, bias=weights(6), **options)
+
+    return build
+
+
+def attention(mask):
+    def build(x, y):
+        scores = mb.matmul(x=x, y=x, transpose_y=True)
+        return mb.scaled_dot_product_attention(query=x, key=y, value=y, attn_mask=mask(scores))
+
+    return build
+
+
+SIMPLE = "abs ceil cos erf exp floor relu round sigmoid sign silu sin square tanh".split()  # noqa: SIM905
+COMPARISONS = ["equal", "greater", "greater_equal", "less", "less_equal", "not_equal"]
+GELUS = ["EXACT", "TANH_APPROXIMATION", "SIGMOID_APPROXIMATION"]
+REDUCTIONS = [name for name in LOWERINGS if name.startswith("reduce_")]
+NORM = {"gamma": weights(WIDTH), "beta": weights(WIDTH) + 1, "epsilon": 0.1}
+
+# x and y are [2, rows, WIDTH].
+CASES = {
+    **{name: unary(name) for name in SIMPLE},
+    **{name: positive(name, epsilon=0.01) for name in ["inverse", "log", "rsqrt"]},
+    **{name: binary(name) for name in ["add", "maximum", "minimum", "mul", "real_div", "sub"]},
+    **{name: comparison(name) for name in COMPARISONS},
+    **{f"gelu_{mode.lower()}": unary("gelu", mode=mode) for mode in GELUS},
+    **{f"{name}_last": unary(name, axes=[-1], keep_dims=True) for name in REDUCTIONS},
+    **{f"{name}_middle": unary(name, axes=[1]) for name in REDUCTIONS},
+    **{f"{name}_all": unary(name) for name in REDUCTIONS},
+    "sqrt": positive("sqrt"),
+    "pow": positive("pow", y=1.5),
+    "clip": unary("clip", alpha=-0.5, beta=0.25),
+    "threshold": unary("threshold", alpha=0.5),
+    "leaky_relu": unary("leaky_relu", alpha=0.3),
+    "softmax": unary("softmax"),
+    "softmax_middle": unary("softmax", axis=1),
+    "select": lambda x, y: mb.select(cond=mb.less(x=x, y=y), a=x, b=weights(WIDTH)),
+    "casts": lambda x, y: mb.cast(x=mb.cast(x=mb.add(x=x, y=y), dtype="fp16"), dtype="fp32"),
+    "layer_norm": unary("layer_norm", axes=[-1], **NORM),
+    "layer_norm_bare": unary("layer_norm", axes=[2]),
+    "layer_norm_middle": lambda x, y: mb.layer_norm(x=swapped(x), axes=[1], **NORM),
+    "linear": unary("linear", weight=weights(7, WIDTH), bias=weights(7)),
+    "linear_of_one_row": lambda x, y: mb.linear(
+        x=mb.reduce_sum(x=x, axes=[0, 1]), weight=weights(7, WIDTH), bias=weights(7)
+    ),
+    "linear_of_many_rows": lambda x, y: mb.linear(
+        x=mb.tile(x=x, reps=[70, 1, 1]), weight=weights(7, WIDTH), bias=weights(7)
+    ),
+    "linear_of_two_flexible_axes": lambda x, y: mb.linear(
+        x=mb.add(x=mb.expand_dims(x=x, axes=[1]), y=mb.expand_dims(x=y, axes=[2])),
+        weight=weights(7, WIDTH),
+    ),
+    "matmul": unary("matmul", y=weights(WIDTH, 7)),
+    "matmul_transposing_x": lambda x, y: mb.matmul(x=x, y=y, transpose_x=True),
+    "matmul_of_transposes": lambda x, y: mb.matmul(x=swapped(x), y=swapped(y), transpose_y=True),
+    "attention": attention(lambda scores: None),
+    "attention_with_scores": attention(lambda scores: scores),
+    "attention_with_flags": attention(lambda scores: mb.greater(x=scores, y=0.0)),
+    "conv_1x1": convolution(1, 1),
+    "conv_same": convolution(4, pad_type="same_lower", dilations=[3]),
+    "conv_custom": convolution(2, 3, pad_type="custom", pad=[0, 1, 2, 3], strides=[1, 2], groups=2),
+    "concat": lambda x, y: mb.concat(values=[x, y, x], axis=-2),
+    "interleave": lambda x, y: mb.concat(values=[x, y], axis=-2, interleave=True),
+    "stack": lambda x, y: mb.stack(values=[x, y], axis=-1),
+    "pad": unary("pad", pad=[1, 2, 3, 0], constant_val=0.5),
+    "identity": computed("identity"),
+    "reshape": computed("reshape", shape=[0, -1, 4]),
+    "reshape_at_the_call": lambda x, y: mb.reshape(x=swapped(x), shape=mb.shape(x=y)),
+    "split": lambda x, y: mb.sub(
+        x=(parts := mb.split(x=mb.add(x=x, y=y), num_splits=3, axis=-1))[2], y=parts[0]
+    ),
+    "squeeze": lambda x, y: mb.squeeze(
+        x=mb.expand_dims(x=mb.add(x=x, y=y), axes=[0, -1]), axes=[0, 1]
+    ),
+    "slice": computed(
+        "slice_by_index",
+        begin=[-1, 1, -20],
+        end=[0, 0, 99],
+        stride=[1, 1, 3],
+        end_mask=[False, True, False],
+        squeeze_mask=[True, False, False],
+    ),
+    "slice_by_size": computed("slice_by_size", begin=[1, 0, 5], size=[1, -1, 4]),
+}
+
+
+@pytest.fixture(scope="module", params=["fixed", "flexible"])
+def engines(request, tmp_path_factory):
+    """The numpy and the onnx model of one package, which has an output for each case."""
+
+    def build(x, y):
+        return [mb.identity(x=case(x, y), name=f"{name}_y") for name, case in CASES.items()]
+
+    rows, options = 5, {}
+    if request.param == "flexible":
+        rows, shape = symbol(), (2, ct.RangeDim(2, 9), WIDTH)
+        options = {"inputs": [ct.TensorType(name, shape) for name in "xy"]}
+    specs = [tensor(2, rows, WIDTH) for _ in "xy"]
+    package = save(tmp_path_factory.mktemp("cases"), build, *specs, **options)
+    return [mlprogram.load(package, engine=engine) for engine in ("numpy", "onnx")]
+
+
+@pytest.fixture(autouse=True)
+def _nothing_falls_back(caplog):
+    caplog.set_level(logging.INFO, "mlprogram")
+    yield
+    assert not [each for each in caplog.get_records("call") if each.name.startswith("mlprogram")]
+
+
+def test_the_cases_cover_every_lowering_and_none_is_left_to_numpy(engines):
+    reference, fused = ({step.op.type for step in model._plan.steps} for model in engines)
+    assert reference >= LOWERINGS.keys()
+    assert fused <= {"onnx", "shape", "expand_dims"}
+
+
+def test_results_match_numpy(engines):
+    flexible = engines[0].signature.inputs["x"].ranges
+    for rows in (2, 9, 5) if flexible else (5,):
+        inputs = {"x": noise(2, rows, WIDTH, seed=1), "y": noise(2, rows, WIDTH, seed=2)}
+        expected, found = (model.predict(inputs) for model in engines)
+        for name in expected:
+            assert_allclose(found[name], expected[name], 2e-5, 2e-5, err_msg=name, strict=True)
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("place", [(0, 0, 0), (1, 2, 11), (1, 4, WIDTH - 1)])
+def test_a_value_that_is_not_finite_spreads_as_in_numpy(engines, special, place):
+    inputs = {"x": noise(2, 5, WIDTH, seed=1), "y": noise(2, 5, WIDTH, seed=2)}
+    inputs["x"][place] = special
+    expected, found = (model.predict(inputs) for model in engines)
+    differing = [n for n in expected if (np.isfinite(found[n]) != np.isfinite(expected[n])).any()]
+    assert_array_equal(differing, [])
