@@ -19,7 +19,12 @@ _REDUCTIONS = {
 def _reduce(op: str, x: Value, axes: Ints | None, keep_dims: bool) -> Value:
     if axes == () or x.rank == 0:
         raise NotImplementedError
-    return node(op, x, axes, keepdims=keep_dims)
+    y = node(op, x, axes, keepdims=keep_dims)
+    if op not in ("ReduceMax", "ReduceMin"):
+        return y
+    # These two step over a NaN, which would hide a fault. This term is NaN where they did, else 0.
+    magnitudes = x if x.op == "Abs" else node("Abs", x)
+    return y + node("Min", node("ReduceSum", magnitudes, axes, keepdims=keep_dims), 0.0)
 
 
 LOWERINGS.update({name: partial(_reduce, op) for name, op in _REDUCTIONS.items()})
