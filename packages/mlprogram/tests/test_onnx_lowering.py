@@ -116,7 +116,7 @@ CASES = {
     "stack": lambda x, y: mb.stack(values=[x, y], axis=-1),
     "pad": unary("pad", pad=[1, 2, 3, 0], constant_val=0.5),
     "identity": computed("identity"),
-    "reshape": computed("reshape", shape=[0, -1, 4]),
+    "reshape": computed("reshape", shape=[2, -1, 4]),
     "reshape_at_the_call": lambda x, y: mb.reshape(x=swapped(x), shape=mb.shape(x=y)),
     "split": lambda x, y: mb.sub(
         x=(parts := mb.split(x=mb.add(x=x, y=y), num_splits=3, axis=-1))[2], y=parts[0]

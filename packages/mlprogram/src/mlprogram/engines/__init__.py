@@ -9,6 +9,7 @@ from mlprogram.engines.coreml import CoreMLModel
 from mlprogram.engines.fp16 import Fp16Model
 from mlprogram.engines.interpreter import NumpyModel
 from mlprogram.engines.onnx import OnnxModel
+from mlprogram.engines.onnx import runtime as onnx_runtime
 from mlprogram.errors import InputError, UnsupportedError
 from mlprogram.reader.compiled import is_compiled
 from mlprogram.reader.package import Package, StrPath, describe
@@ -27,9 +28,9 @@ def load(
 ) -> Model:
     """Load one function of a `.mlpackage`, or on a Mac of a `.mlmodelc`.
 
-    `auto` is Core ML on a Mac, and elsewhere the fastest portable engine that has the program's
-    ops. With a `trace` it is `numpy-fp16`, the one engine that fills it. `compute_units` matters
-    to Core ML alone, where None means all of them.
+    `auto` is Core ML on a Mac. Elsewhere it is `onnx` if ONNX Runtime is installed, else `numpy`;
+    the two run the same programs. With a `trace` it is `numpy-fp16`, the one engine that fills it.
+    `compute_units` matters to Core ML alone, where None means all of them.
     """
     path = Path(path)
     _check_choice("engine", engine, get_args(Engine))
@@ -50,7 +51,7 @@ def load(
     name = _function_name(path, package.description, function)
     if engine == "numpy-fp16":
         return Fp16Model(package, name, trace)
-    if engine == "onnx":
+    if engine == "onnx" or (engine == "auto" and onnx_runtime.is_available()):
         return OnnxModel(package, name)
     return NumpyModel(package, name)
 

@@ -1,8 +1,6 @@
 """ONNX Runtime, set up to compute what a graph says and to leave the process as it found it."""
 
 import os
-from functools import cache
-from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 from weakref import WeakValueDictionary
@@ -19,11 +17,14 @@ class SessionError(Exception):
     """ONNX Runtime refused a graph or a call. Never reaches a user: NumPy has the last word."""
 
 
-def is_installed() -> bool:
-    return find_spec("onnxruntime") is not None
+def is_available() -> bool:
+    try:
+        import_runtime()
+    except UnsupportedError:
+        return False
+    return True
 
 
-@cache
 def import_runtime() -> ModuleType:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read once, at import
     try:

@@ -1,0 +1,178 @@
+"""How the `onnx` engine cuts a program up, shares what it can, and hands over to NumPy."""
+
+import logging
+import os
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from tiny_programs import ct, mb, noise, save, state, symbol, tensor
+
+import mlprogram
+from mlprogram import InputError, UnsupportedError
+from mlprogram.engines.onnx import runtime
+
+LAYERS, CONTEXT, WIDTH = 3, 2048, 64
+
+
+def decoder(x, position, pick, cache):
+    """Each layer reads its part of a stacked cache before and after it writes a row there."""
+
+    def part(value, layer):
+        bounds = {"begin": [layer, 0, 0], "end": [layer + 1, CONTEXT, WIDTH]}
+        return mb.cast(x=mb.slice_by_index(x=value, **bounds), dtype="fp32")
+
+    value = mb.read_state(input=cache)
+    for layer in range(LAYERS):
+        before = mb.reduce_sum(x=part(value, layer), axes=[1], keep_dims=True)
+        row = mb.tanh(x=mb.linear(x=mb.add(x=x, y=before), weight=noise(WIDTH, WIDTH, seed=layer)))
+        begin = mb.concat(values=[[layer], position, [0]], axis=0)
+        end, update = mb.add(x=begin, y=[1, 1, WIDTH]), mb.cast(x=row, dtype="fp16")
+        value = mb.slice_update(x=value, update=update, begin=begin, end=end)
+        value = mb.coreml_update_state(state=cache, value=value)
+        keys = part(value, layer)
+        x = mb.matmul(x=mb.softmax(x=mb.matmul(x=row, y=keys, transpose_y=True)), y=keys)
+    return mb.gather(x=x, indices=pick, axis=2, name="y")
+
+
+@pytest.fixture(scope="module")
+def package(tmp_path_factory):
+    specs = tensor(1, 1, WIDTH), tensor(1, dtype="int32"), tensor(1, dtype="int32")
+    return save(tmp_path_factory.mktemp("decoder"), decoder, *specs, state(LAYERS, CONTEXT, WIDTH))
+
+
+def inputs(position, pick=0):
+    indices = {"position": np.int32([position]), "pick": np.int32([pick])}
+    return {"x": noise(1, 1, WIDTH, seed=position), **indices}
+
+
+def calls_of(model):
+    return [step for step in model._plan.steps if step.op.type == "onnx"]
+
+
+def test_outputs_and_states_follow_numpy_call_by_call(package, caplog):
+    caplog.set_level(logging.INFO, "mlprogram")
+    reference, model = (mlprogram.load(package, engine=name) for name in ("numpy", "onnx"))
+    expected, found = reference.make_state(), model.make_state()
+    for position in (0, 1, 2, 1, CONTEXT - 1):
+        found.write_state("cache", expected.read_state("cache"))  # so that roundings cannot add up
+        y = model.predict(inputs(position), found)["y"]
+        assert_allclose(y, reference.predict(inputs(position), expected)["y"], atol=5e-3)
+        assert_allclose(found.read_state("cache"), expected.read_state("cache"), atol=5e-3)
+    assert not caplog.records
+
+
+def test_a_call_copies_no_part_of_the_cache(package):
+    model = mlprogram.load(package, engine="onnx")
+    cache = model.make_state()
+    tracemalloc.start()
+    model.predict(inputs(3), cache)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < CONTEXT * WIDTH * 4 / 4
+
+
+def test_a_program_is_cut_only_at_its_writes(package):
+    assert len(calls_of(mlprogram.load(package, engine="onnx"))) <= 2 * LAYERS
+
+
+def test_equal_layers_share_a_session_and_models_share_weights(package):
+    first, second = (calls_of(mlprogram.load(package, engine="onnx")) for _ in range(2))
+    assert len({id(step.handler.function.__self__._session) for step in first + second}) <= 3
+    for one, other in zip(first, second, strict=True):
+        assert all(np.shares_memory(one.fixed[name], other.fixed[name]) for name in one.fixed)
+
+
+@pytest.mark.parametrize("bad", [inputs(CONTEXT), inputs(0, pick=WIDTH)], ids=["write", "lookup"])
+def test_a_refusal_is_numpys_and_leaves_the_state_as_it_was(package, bad):
+    messages = set()
+    for engine in ("numpy", "onnx"):
+        model = mlprogram.load(package, engine=engine)
+        cache = model.make_state()
+        cache.write_state("cache", noise(LAYERS, CONTEXT, WIDTH))
+        with pytest.raises(InputError) as refusal:
+            model.predict(bad, cache)
+        messages.add(str(refusal.value))
+        assert_array_equal(cache.read_state("cache"), noise(LAYERS, CONTEXT, WIDTH))
+    assert len(messages) == 1
+
+
+def test_shapes_that_clash_inside_the_runtime_are_refused_quietly_in_numpys_words(tmp_path, capfd):
+    features = [ct.TensorType(name, (ct.RangeDim(1, 9),)) for name in "xy"]
+    specs = tensor(symbol()), tensor(symbol())
+    package = save(tmp_path, lambda x, y: mb.add(x=x, y=y, name="sum"), *specs, inputs=features)
+    capfd.readouterr()
+    with pytest.raises(InputError, match="add 'sum' cannot run on these inputs: operands could"):
+        mlprogram.load(package, engine="onnx").predict({"x": noise(2), "y": noise(3)})
+    assert capfd.readouterr().err == ""
+
+
+def test_a_call_that_only_the_runtime_refuses_runs_in_numpy_from_the_old_state(
+    package, monkeypatch
+):
+    def refuse(*arguments):
+        raise RuntimeError("not today")
+
+    reference, model = (mlprogram.load(package, engine=name) for name in ("numpy", "onnx"))
+    monkeypatch.setattr(calls_of(model)[-1].handler.function.__self__._session, "run", refuse)
+    expected = reference.predict(inputs(5), reference.make_state())
+    assert_array_equal(model.predict(inputs(5), model.make_state())["y"], expected["y"])
+
+
+def test_a_graph_that_the_runtime_cannot_load_runs_in_numpy_with_a_warning(
+    package, monkeypatch, caplog
+):
+    monkeypatch.setattr("mlprogram.engines.onnx.encoding._OPSETS", {"": 999})
+    model = mlprogram.load(package, engine="onnx")
+    assert "runs in NumPy" in caplog.text
+    assert np.isfinite(model.predict(inputs(0), model.make_state())["y"]).all()
+
+
+def test_outputs_share_no_memory_with_inputs_weights_or_each_other(tmp_path):
+    def build(x):
+        y = mb.relu(x=x, name="y")
+        return y, mb.identity(x=y, name="twin"), mb.identity(x=x, name="same")
+
+    x = noise(8)
+    outputs = mlprogram.load(save(tmp_path, build, tensor(8)), engine="onnx").predict({"x": x})
+    outputs["y"][:] = outputs["same"][:] = -1
+    assert_array_equal([outputs["twin"], x], [noise(8).clip(0), noise(8)])
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="auto is Core ML there")
+def test_auto_chooses_onnx_where_it_is_installed(package, monkeypatch):
+    assert mlprogram.load(package).engine == "onnx"
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert mlprogram.load(package).engine == "numpy"
+    with pytest.raises(UnsupportedError, match="pip install onnxruntime"):
+        mlprogram.load(package, engine="onnx")
+
+
+def test_the_runtime_is_imported_on_demand_and_with_telemetry_off(package):
+    script = f"""
+import os, sys, mlprogram
+assert "onnxruntime" not in sys.modules
+class Watch:
+    def find_spec(name, *rest):
+        if name == "onnxruntime":
+            print(os.environ.get("ORT_DISABLE_TELEMETRY"))
+sys.meta_path.insert(0, Watch)
+mlprogram.load({str(package)!r}, engine="onnx")
+assert "onnx" not in sys.modules
+"""
+    environment = {k: v for k, v in os.environ.items() if k != "ORT_DISABLE_TELEMETRY"}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert printed.split() == ["1"]
+
+
+@pytest.mark.parametrize("unusable", ["", "0", "many"])
+def test_threads_follow_omp_num_threads(monkeypatch, unusable):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    default = runtime.thread_count()
+    monkeypatch.setenv("OMP_NUM_THREADS", unusable)
+    assert runtime.thread_count() == default
+    monkeypatch.setenv("OMP_NUM_THREADS", "37")
+    assert runtime.thread_count() == 37
