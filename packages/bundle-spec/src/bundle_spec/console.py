@@ -16,6 +16,7 @@ from typing import Annotated, Any, cast, get_args
 import typer
 
 import mlprogram
+from bundle_spec.rules import is_blocking
 from bundle_spec.session import ComputeUnitsChoice
 from mlprogram import Finding
 
@@ -122,13 +123,13 @@ def print_findings(findings: Iterable[Finding]) -> None:
         repeats = f" ({finding.count} times)" if finding.count > 1 else ""
         label = "waived" if finding.waived else finding.severity
         print(printable(f"{label} [{finding.rule}] {finding.where}: {finding.message}{repeats}"))
-        for field in ("expected", "found", "cure", "source", "waived"):
-            if (text := getattr(finding, field)) is not None:
+        for field in ("layer", "expected", "found", "cure", "source", "waived"):
+            if (text := getattr(finding, field, None)) is not None:
                 print(f"    {field}: {printable(text)}")
 
 
 def has_errors(findings: Iterable[Finding]) -> bool:
-    return any(finding.severity == "error" and not finding.waived for finding in findings)
+    return any(map(is_blocking, findings))
 
 
 def finish(passed: bool) -> None:

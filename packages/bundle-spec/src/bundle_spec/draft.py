@@ -145,23 +145,20 @@ class Draft:
             comparisons=[*(each for each in kept if each["engine"] not in engines), *comparisons],
         )
 
-    def measure_files(self) -> list[str]:
-        """Enter the staged files in the manifest and drop the removed. Returns the staged."""
+    def measure_files(self) -> None:
+        """Enter the staged files in the manifest and drop the removed."""
         files = self.manifest["files"]
         staged = measure.list_files(self.folder)
-        for relative in staged:
-            measured = measure.measure_file(self.folder / relative)
+        for relative, measured in measure.measure_files(self.folder, staged).items():
             files.setdefault(relative, measured).update(measured)
             if relative in self._schemas:
                 files[relative]["schema"] = self._schemas[relative]
         for relative in set(files).difference(staged):
             if is_under(relative, self.removed):
                 del files[relative]
-        self.manifest["files"] = dict(sorted(files.items()))
         for graph in (self.manifest["graphs"][name] for name in self._compiled):
             if package := graph["formats"].get("mlpackage"):
                 graph["compiled_from"] = measure.package_digest(self.manifest, package)
-        return staged
 
     def _model(self, relative: str) -> Path:
         """Where a model lies. One that this draft wrote takes the place of the whole older one."""

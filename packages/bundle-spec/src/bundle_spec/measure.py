@@ -2,7 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Collection, Iterable, Mapping
+import threading
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import mlprogram
@@ -52,15 +55,35 @@ def is_listable(relative: str) -> bool:
     return relative not in _UNLISTED_PATHS and IGNORED_NAMES.isdisjoint(relative.split("/"))
 
 
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def sha256(path: Path, *, stop: threading.Event | None = None) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        # Large reads, since a thread waits for the interpreter lock after each one.
+        while (chunk := file.read(2**23)) and not (stop and stop.is_set()):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
-def measure_file(path: Path) -> File:
-    if not path.is_file():
-        raise BundleError(f"{path}: expected a file, found a link or a device. Remove it.")
-    return File(size=path.stat().st_size, sha256=sha256(path))
+@contextmanager
+def hashing(root: Path, paths: Sequence[str]) -> Iterator[Iterator[tuple[str, str]]]:
+    """Each path with its SHA-256. Other threads start on them at once, and stop with the block."""
+    stop = threading.Event()
+    pool = ThreadPoolExecutor(min(4, os.cpu_count() or 1))
+    try:
+        yield zip(paths, pool.map(lambda path: sha256(root / path, stop=stop), paths), strict=True)
+    finally:
+        stop.set()
+        pool.shutdown(cancel_futures=True)
+
+
+def measure_files(root: Path, paths: Sequence[str]) -> dict[str, File]:
+    for path in paths:
+        if not (root / path).is_file():
+            raise BundleError(
+                f"{root / path}: expected a file, found a link or a device. Remove it."
+            )
+    with hashing(root, paths) as hashes:
+        return {path: File(size=(root / path).stat().st_size, sha256=each) for path, each in hashes}
 
 
 def measure_functions(description: mlprogram.Description) -> dict[str, Function]:

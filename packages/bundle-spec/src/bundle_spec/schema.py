@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bundle_spec.errors import BundleError, FileError
+from bundle_spec.rules import broken
+from mlprogram import Finding
 
 
 class Violation(NamedTuple):
@@ -15,6 +17,10 @@ class Violation(NamedTuple):
     message: str
     expected: str
     found: str
+
+    def finding(self, rule: str, file: str) -> Finding:
+        where = f"{file}#{self.pointer}"
+        return broken(rule, where, self.message, expected=self.expected, found=self.found)
 
 
 @cache

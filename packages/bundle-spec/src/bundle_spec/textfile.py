@@ -30,16 +30,24 @@ def read_text(path: Path, *, legacy: Sequence[str] = (), limit: int = MAX_BYTES)
     A byte order mark names the encoding. Without one it is UTF-8 or, failing that, the first of
     the `legacy` encodings that fits.
     """
-    is_stdin = str(path) == "-"
-    where = "stdin" if is_stdin else str(path)
+    return decode(read_bytes(path, limit=limit), _name(path), legacy=legacy)
+
+
+def read_bytes(path: Path, *, limit: int = MAX_BYTES) -> bytes:
     try:
-        with nullcontext(sys.stdin.buffer) if is_stdin else path.open("rb") as file:
+        with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
             data = file.read(limit + 1)
     except OSError as error:
-        raise FileError(f"{where}: {error.strerror}.") from error
+        raise FileError(f"{_name(path)}: {error.strerror}.") from error
     if len(data) > limit:
-        raise FileError(f"{where}: expected at most {limit:,} bytes, found more. Split the file.")
-    return decode(data, where, legacy=legacy)
+        raise FileError(
+            f"{_name(path)}: expected at most {limit:,} bytes, found more. Split the file."
+        )
+    return data
+
+
+def _name(path: Path) -> str:
+    return "stdin" if str(path) == "-" else str(path)
 
 
 def decode(data: bytes, where: str, *, legacy: Sequence[str] = ()) -> str:
@@ -58,7 +66,7 @@ def decode(data: bytes, where: str, *, legacy: Sequence[str] = ()) -> str:
 
 
 def read_json(path: Path, *, legacy: Sequence[str] = (), limit: int = MAX_BYTES) -> Any:
-    return parse_json(read_text(path, legacy=legacy, limit=limit), str(path))
+    return parse_json(read_text(path, legacy=legacy, limit=limit), _name(path))
 
 
 def parse_json(text: str, where: str) -> Any:

@@ -43,10 +43,10 @@ def create(
         kept = _copy_kept(root, old, draft, keep)
         yield draft
         draft.measure_files()
-        for relative in folders.carry_over(root, new, owned=built_files(old) | kept):
-            if measure.is_listable(relative) and (new / relative).is_file():
-                entry = measure.measure_file(new / relative)
-                draft.manifest["files"][relative] = {**entry, "added": True}
+        carried = folders.carry_over(root, new, owned=built_files(old) | kept)
+        added = [path for path in carried if measure.is_listable(path) and (new / path).is_file()]
+        for relative, entry in measure.measure_files(new, added).items():
+            draft.manifest["files"][relative] = {**entry, "added": True}
         _write_manifest(draft, root)
 
 
@@ -70,11 +70,9 @@ def edit(bundle: StrPath, *, manifest: Manifest | None = None) -> Iterator[Draft
             yield draft
             draft.measure_files()
             _write_manifest(draft, root)
-            dropped = before - set(draft.manifest["files"])
+            dropped = [p for p in before - set(manifest["files"]) if is_under(p, draft.removed)]
             plan = root / _EDIT / "plan"
-            plan.write_text(
-                format_json([p for p in dropped if is_under(p, draft.removed)]), "utf-8"
-            )
+            plan.write_text(format_json(dropped), encoding="utf-8")
             plan.rename(root / _EDIT / "dropped.json")  # from here on, the edit happens
         finally:
             _finish_edit(root)
@@ -116,6 +114,7 @@ def _copy_kept(root: Path, old: Manifest | None, draft: Draft, keep: Collection[
 
 def _write_manifest(draft: Draft, root: Path) -> None:
     draft.manifest["minimum_os"] = draft.manifest["minimum_os"] or measure.minimum_os()
+    draft.manifest["files"] = dict(sorted(draft.manifest["files"].items()))
     draft.write_text(MANIFEST, format_json(draft.manifest))
     _check(read_json(draft.folder / MANIFEST), root)
 
