@@ -1,11 +1,35 @@
 """The contract between a folder of Core ML packages and the app that downloads it."""
 
+from bundle_spec.compatibility import Diff, diff
+from bundle_spec.compiling import compile_bundle
 from bundle_spec.draft import Draft
 from bundle_spec.errors import BundleError
+from bundle_spec.hub.pulling import Pull, pull
+from bundle_spec.hub.pushing import Push, push
+from bundle_spec.linting import lint
 from bundle_spec.probes import Probe
 from bundle_spec.replay import replay
 from bundle_spec.session import Session
+from bundle_spec.survey import init
 from bundle_spec.validation import validate
 from bundle_spec.writer import create, edit
 
-__all__ = ["BundleError", "Draft", "Probe", "Session", "create", "edit", "replay", "validate"]
+__all__ = [
+    "BundleError",
+    "Diff",
+    "Draft",
+    "Probe",
+    "Pull",
+    "Push",
+    "Session",
+    "compile_bundle",
+    "create",
+    "diff",
+    "edit",
+    "init",
+    "lint",
+    "pull",
+    "push",
+    "replay",
+    "validate",
+]

@@ -124,7 +124,7 @@ def print_findings(findings: Iterable[Finding]) -> None:
         label = "waived" if finding.waived else finding.severity
         print(printable(f"{label} [{finding.rule}] {finding.where}: {finding.message}{repeats}"))
         for field in ("layer", "expected", "found", "cure", "source", "waived"):
-            if (text := getattr(finding, field, None)) is not None:
+            if (text := getattr(finding, field)) is not None:
                 print(f"    {field}: {printable(text)}")
 
 

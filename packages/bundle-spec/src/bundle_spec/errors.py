@@ -8,7 +8,17 @@ class BundleError(Error):
 
 
 class HubError(BundleError):
-    """The Hub refused a request, or did not answer."""
+    """The Hub refused a request, or did not answer.
+
+    `retry_after` is the least wait in seconds, or None if waiting would not help.
+    """
+
+    def __init__(
+        self, message: str, *, status: int | None = None, retry_after: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry_after = retry_after
 
 
 class FileError(Error):

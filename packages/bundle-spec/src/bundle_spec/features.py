@@ -1,6 +1,6 @@
 """What a declared input, output or state allows, and how it is written for people."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Literal
 
 from bundle_spec.manifest import Feature, Function, Manifest
@@ -32,10 +32,6 @@ def boxes(feature: Feature) -> list[Box]:
     return [[(size, size) for size in shape] for shape in shapes]
 
 
-def accepts(feature: Feature, shape: Sequence[int]) -> bool:
-    return overlap(feature, Feature(dtype=feature["dtype"], shape=list(shape)))
-
-
 def overlap(first: Feature, second: Feature) -> bool:
     """Whether some shape suits both."""
     pairs = [(a, b) for a in boxes(first) for b in boxes(second)]
@@ -63,6 +59,10 @@ def show(feature: Feature | None) -> str:
     shapes = " | ".join(f"[{', '.join(_axis(*axis) for axis in box)}]" for box in boxes(feature))
     optional = "(optional)" if feature.get("optional") else ""
     return " ".join(filter(None, (feature["dtype"], shapes, optional)))
+
+
+def show_all(named: Mapping[str, Feature]) -> str:
+    return "; ".join(f"{name}: {show(feature)}" for name, feature in named.items())
 
 
 def _axis(low: float, high: float) -> str:

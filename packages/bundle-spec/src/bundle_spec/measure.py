@@ -13,10 +13,12 @@ from bundle_spec.errors import BundleError
 from bundle_spec.manifest import (
     CARD,
     MANIFEST,
+    Comparison,
     Feature,
     File,
     Function,
     Manifest,
+    Replay,
     is_under,
     probe_files,
     source_of,
@@ -141,6 +143,24 @@ def replay_digest(manifest: Manifest) -> str:
     """A digest of what a replay runs: the probes, and the graphs in every format."""
     paths = {path for graph in manifest["graphs"].values() for path in graph["formats"].values()}
     return _digest(_under(manifest["files"], paths | probe_files(manifest)).items())
+
+
+def current_comparisons(manifest: Manifest) -> list[Comparison]:
+    """The comparisons that were made with these very files."""
+    verification = manifest.get("verification")
+    if verification is None or verification["digest"] != content_digest(manifest):
+        return []
+    return verification["comparisons"]
+
+
+def is_verified(manifest: Manifest) -> bool:
+    comparisons = current_comparisons(manifest)
+    return bool(comparisons) and all(each["passed"] for each in comparisons)
+
+
+def current_replays(manifest: Manifest) -> list[Replay]:
+    digest = replay_digest(manifest)
+    return [each for each in manifest.get("replays", []) if each["digest"] == digest]
 
 
 def package_digest(manifest: Manifest, package: str) -> str:

@@ -33,7 +33,7 @@ def place(bundle: StrPath, *, compute_units: ComputeUnitsChoice = None) -> list[
     else:
         session = Session(bundle, engine="coreml", compute_units=compute_units)
         graphs = filter(session.has_graph, session.manifest["graphs"])
-        models = {name: (session._model_path(name), session.compute_units(name)) for name in graphs}
+        models = {name: (session.model_path(name), session.compute_units(name)) for name in graphs}
     if not models:
         raise BundleError(f"{bundle}: none of its graphs is here. Run `coreml-bundle validate`.")
     return [

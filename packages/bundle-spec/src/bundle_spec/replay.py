@@ -5,7 +5,8 @@ import math
 import platform
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 import mlprogram
 from bundle_spec import measure, metrics, schema
 from bundle_spec.errors import BundleError
-from bundle_spec.manifest import Replay, probe_data
+from bundle_spec.manifest import Comparison, Figure, Replay, probe_data
 from bundle_spec.metrics import Array
 from bundle_spec.probe_check import probe_faults
 from bundle_spec.rules import broken
@@ -32,20 +33,44 @@ _MEASURES: dict[str, Callable[[Array, Array], float]] = {
 _REPEATS_PER_NOTICE = 50
 
 
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """`comparisons` has the worst figures of each output of each probe."""
+
+    findings: list[Finding]
+    comparisons: list[Comparison]
+    run: Replay
+
+
 def replay(session: Session, *, repeats: int = 1) -> list[Finding]:
     """The first difference in each probe that has one.
 
     Each probe runs `repeats` times on the same loaded models, since some faults of Core ML show
     only after hundreds of calls. A copy of one variant runs the probes whose graphs it has.
     """
-    differences = (
-        next(_repeat(session, path, probe, repeats), None)
-        for path, probe in runnable_probes(session).items()
+    return run_probes(session, repeats=repeats).findings
+
+
+def run_probes(session: Session, *, repeats: int = 1) -> Outcome:
+    if repeats < 1:
+        raise mlprogram.InputError(f"repeats: expected at least 1, found {repeats}.")
+    players = [_Player(session, *each) for each in _runnable_probes(session).items()]
+    findings = [finding for player in players if (finding := player.repeat(repeats))]
+    engines = {graph: engine for player in players for graph, engine in player.engines.items()}
+    run = Replay(
+        digest=measure.replay_digest(session.manifest),
+        engine=", ".join(sorted(set(engines.values()))),
+        compute_units={graph: session.compute_units(graph) for graph in engines},
+        os=_os(),
+        chip=_chip(),
+        repeats=repeats,
+        passed=not findings,
     )
-    return [finding for finding in differences if finding is not None]
+    comparisons = [each for player in players for each in player.comparisons.values()]
+    return Outcome(findings=findings, comparisons=comparisons, run=run)
 
 
-def runnable_probes(session: Session) -> dict[str, Any]:
+def _runnable_probes(session: Session) -> dict[str, Any]:
     """The probes that are on disk with all of their graphs, by path."""
     probes = {}
     may_be_partial = bool(session.manifest.get("variants"))
@@ -63,76 +88,89 @@ def runnable_probes(session: Session) -> dict[str, Any]:
     return probes
 
 
-def _repeat(session: Session, path: str, probe: Any, repeats: int) -> Iterator[Finding]:
-    data = session.file(probe["data"]).read_bytes()
-    for repeat in range(1, repeats + 1):
-        for index, name, expected, found in _differences(session, probe, data):
-            when = f" in repeat {repeat}" if repeats > 1 else ""
-            yield broken(
-                "probe-differs",
-                f"{path}#{schema.to_pointer('calls', index, 'expected', name)}",
-                f"call {index}, to {probe['calls'][index]['graph']}, gave another {name}{when}",
-                expected=expected,
-                found=found,
-            )
-        if repeat % _REPEATS_PER_NOTICE == 0:  # so that a crash leaves a trace of how far it got
-            _log.info("%s: %d of %d", path, repeat, repeats)
+class _Player:
+    """Makes one probe's calls, and keeps the score."""
 
+    def __init__(self, session: Session, path: str, probe: Any) -> None:
+        self.engines: dict[str, str] = {}
+        self.comparisons: dict[str, Comparison] = {}
+        self._session = session
+        self._path = path
+        self._calls = probe["calls"]
+        self._data = session.file(probe["data"]).read_bytes()
 
-def _differences(session: Session, probe: Any, data: bytes) -> Iterator[tuple[int, str, str, str]]:
-    """The call, the output, the bound and the figure, wherever a bound does not hold."""
-    states: dict[str, tuple[str, mlprogram.Model, mlprogram.State]] = {}
-    outputs: list[dict[str, Array]] = []
+    def repeat(self, repeats: int) -> Finding | None:
+        """The first difference, if there is one."""
+        for repeat in range(1, repeats + 1):
+            if differences := list(self._play(f" in repeat {repeat}" if repeats > 1 else "")):
+                return differences[0]
+            if repeat % _REPEATS_PER_NOTICE == 0:  # so that a crash shows how far it got
+                _log.info("%s: %d of %d", self._path, repeat, repeats)
+        return None
 
-    def array(entry: Any) -> Array:
-        if "call" in entry:
-            return outputs[entry["call"]][entry["output"]]
+    def _play(self, when: str) -> Iterator[Finding]:
+        states: dict[str, tuple[str, mlprogram.Model, mlprogram.State]] = {}
+        outputs: list[dict[str, Array]] = []
+        for index, call in enumerate(self._calls):
+            graph, label, state = call["graph"], call.get("state"), None
+            if label in states:
+                _, model, state = states[label]  # the session may have unloaded this model since
+            else:
+                model = self._session.model(graph, call.get("function"))
+                if label is not None:
+                    states[label] = graph, model, (state := model.make_state())
+            if state is not None and "state_from" in call:
+                source, _, handed = states[call["state_from"]]
+                self._session.hand_over(source, handed, graph, state)
+            inputs = {
+                name: outputs[each["call"]][each["output"]] if "call" in each else self._array(each)
+                for name, each in call["inputs"].items()
+            }
+            outputs.append(model.predict(inputs, state=state))
+            self.engines[graph] = model.engine
+            for name, entry in call["expected"].items():
+                for expected, found in self._score(graph, name, outputs[-1][name], entry):
+                    where = f"{self._path}#{schema.to_pointer('calls', index, 'expected', name)}"
+                    message = f"call {index}, to {graph}, gave another {name} than upstream{when}"
+                    yield broken("probe-differs", where, message, expected=expected, found=found)
+
+    def _array(self, entry: Any) -> Array:
         dtype = np.dtype(entry["dtype"]).newbyteorder("<")
-        values = np.frombuffer(data, dtype, math.prod(entry["shape"]), entry["offset"])
+        values = np.frombuffer(self._data, dtype, math.prod(entry["shape"]), entry["offset"])
         return values.reshape(entry["shape"])
 
-    for index, call in enumerate(probe["calls"]):
-        model, state = session.model(call["graph"], call.get("function")), None
-        if "state" in call:
-            if call["state"] not in states:
-                states[call["state"]] = call["graph"], model, model.make_state()
-            _, model, state = states[call["state"]]  # the session may have unloaded it since
-            if "state_from" in call:
-                source, _, handed = states[call["state_from"]]
-                session.hand_over(source, handed, call["graph"], state)
-        inputs = {name: array(entry) for name, entry in call["inputs"].items()}
-        outputs.append(model.predict(inputs, state=state))
-        for name, entry in call["expected"].items():
-            for expected, found in _compare(outputs[-1][name], array(entry), entry["tolerance"]):
-                yield index, name, expected, found
+    def _score(self, graph: str, name: str, found: Array, entry: Any) -> Iterator[tuple[str, str]]:
+        """Each bound that does not hold, with the figure."""
+        subject, expected = f"{graph}: {name}", self._array(entry)
+        blank = Comparison(
+            subject=subject,
+            reference=self._path,
+            engine=self.engines[graph],
+            figures={},
+            passed=True,
+        )
+        comparison = self.comparisons.setdefault(subject, blank)
+        if found.size != expected.size:
+            comparison["passed"] = False
+            yield f"shape {list(expected.shape)}", f"shape {list(found.shape)}"
+            return
+        for key in filter(entry["tolerance"].__contains__, _MEASURES):
+            with np.errstate(all="ignore"):
+                value = _MEASURES[key](found.reshape(expected.shape), expected)
+            figure = Figure(value=value if math.isfinite(value) else None)
+            figure["minimum" if key.startswith("min") else "maximum"] = entry["tolerance"][key]
+            earlier = comparison["figures"].get(key, figure)
+            comparison["figures"][key] = min(earlier, figure, key=_margin)
+            if _margin(figure) < 0:
+                comparison["passed"] = False
+                yield f"{key} {entry['tolerance'][key]}", f"{value:.6g}"
 
 
-def _compare(
-    found: Array, expected: Array, tolerance: Mapping[str, float]
-) -> Iterator[tuple[str, str]]:
-    if np.squeeze(found).shape != np.squeeze(expected).shape:
-        yield f"shape {list(expected.shape)}", f"shape {list(found.shape)}"
-        return
-    for key in filter(tolerance.__contains__, _MEASURES):
-        with np.errstate(all="ignore"):
-            value = _MEASURES[key](found.reshape(expected.shape), expected)
-        if not (value >= tolerance[key] if key.startswith("min") else value <= tolerance[key]):
-            yield f"{key} {tolerance[key]}", f"{value:.6g}"
-
-
-def describe_run(session: Session, *, repeats: int, passed: bool) -> Replay:
-    """What a replay on this session ran on."""
-    calls = [call for probe in runnable_probes(session).values() for call in probe["calls"]]
-    engines = {session.model(call["graph"], call.get("function")).engine for call in calls}
-    return Replay(
-        digest=measure.replay_digest(session.manifest),
-        engine=", ".join(sorted(engines)),
-        compute_units={call["graph"]: session.compute_units(call["graph"]) for call in calls},
-        os=_os(),
-        chip=_chip(),
-        repeats=repeats,
-        passed=passed,
-    )
+def _margin(figure: Figure) -> float:
+    """How far a figure is within its bound."""
+    if (value := figure["value"]) is None:
+        return -math.inf
+    return value - figure["minimum"] if "minimum" in figure else figure["maximum"] - value
 
 
 def record_run(session: Session, run: Replay) -> None:

@@ -79,9 +79,16 @@ class Session:
             while self._max_loaded and len(self._models) >= self._max_loaded:
                 del self._models[next(iter(self._models))]
             units = self.compute_units(graph)
-            model = mlprogram.load(self._model_path(graph), key[1], self._engine, units, self.trace)
+            model = mlprogram.load(self.model_path(graph), key[1], self._engine, units, self.trace)
         self._models[key] = model  # the most recently used comes last
         return model
+
+    def model_path(self, graph: str) -> Path:
+        """Core ML takes the compiled form if there is one, as an app would."""
+        compiled_first = uses_core_ml(self._engine) and self.trace is None
+        formats = sorted(self._graph(graph)["formats"].items(), reverse=not compiled_first)
+        paths = [self.file(relative) for _, relative in formats]
+        return next((path for path in paths if path.is_dir()), paths[0])
 
     def release(self, graph: str | None = None) -> None:
         """Unload one graph, or all. Its memory is freed once the caller drops its states too."""
@@ -128,13 +135,6 @@ class Session:
             known = ", ".join(self.manifest["graphs"])
             raise BundleError(f"{self.path}: no graph {graph!r}. It has: {known}.")
         return self.manifest["graphs"][graph]
-
-    def _model_path(self, graph: str) -> Path:
-        """Core ML takes the compiled form if there is one, as an app would."""
-        compiled_first = uses_core_ml(self._engine) and self.trace is None
-        formats = sorted(self._graph(graph)["formats"].items(), reverse=not compiled_first)
-        paths = [self.file(relative) for _, relative in formats]
-        return next((path for path in paths if path.is_dir()), paths[0])
 
 
 def _open_manifest(root: Path, layout: Callable[[Draft], None] | None) -> Manifest:

@@ -7,7 +7,7 @@ from pathlib import Path
 import mlprogram
 from bundle_spec import measure, schema
 from bundle_spec.arrays import npy_layout
-from bundle_spec.errors import BundleError, FileError
+from bundle_spec.errors import BundleError, FileError, HubError
 from bundle_spec.manifest import (
     MANIFEST,
     Graph,
@@ -27,7 +27,7 @@ from mlprogram.reader.package import StrPath
 
 _log = logging.getLogger(__name__)
 
-_LICENSE_NAMES = ("license", "licence", "notice", "copying")
+LICENSE_NAMES = ("license", "licence", "notice", "copying")
 
 Fetch = Callable[[str], Path]
 """Gives the place on disk of a bundle's file or model."""
@@ -48,18 +48,21 @@ def init(
     is_new = not (root / MANIFEST).exists()
     with edit(folder, manifest=new_manifest(root.name, "0.1.0")) as draft:
         manifest = draft.manifest
-        present = _measure_files(root, manifest, mark_added=not is_new)
+        present, listed = measure.list_files(root), set(manifest["files"])
+        remeasure(root, manifest, present)
+        built = set(map(model_folder, listed)) - {None}
+        for path in () if is_new else set(present) - listed:
+            if model_folder(path) not in built:
+                manifest["files"][path]["added"] = True
         for _, error in survey(manifest, present, lambda relative: root / relative):
             raise error
         if not manifest["graphs"]:
             raise BundleError(f"{folder}: expected a .mlpackage or .mlmodelc in it, found none.")
         manifest["name"] = name or manifest["name"]
         manifest["version"] = version or manifest["version"]
-        texts = [p for p in present if p.rpartition("/")[2].lower().startswith(_LICENSE_NAMES)]
-        if license and len(licenses := manifest.get("licenses", [])) > 1:
-            raise BundleError(
-                f"{folder}: it has {len(licenses)} licences. Edit {MANIFEST} instead."
-            )
+        texts = [p for p in present if p.rpartition("/")[2].lower().startswith(LICENSE_NAMES)]
+        if license and len(manifest.get("licenses", [])) > 1:
+            raise BundleError(f"{folder}: it has several licences. Edit {MANIFEST} instead.")
         if license and manifest.get("licenses"):
             manifest["licenses"][0]["id"] = license
         elif license or (is_new and texts):
@@ -67,23 +70,20 @@ def init(
     return manifest
 
 
-def _measure_files(root: Path, manifest: Manifest, *, mark_added: bool) -> list[str]:
-    present, files = measure.list_files(root), manifest["files"]
+def remeasure(root: Path, manifest: Manifest, present: Sequence[str]) -> None:
+    """List the `present` files as they are now, and forget those that are gone."""
+    files = manifest["files"]
     _, expected = identify(manifest, set(present))  # a copy of one variant keeps the others' files
     gone = expected.difference(present)
     for relative in sorted(gone):
-        _log.warning("%s is gone, and no longer listed.", relative)
+        _log.warning("%s is listed, but gone.", root / relative)
         del files[relative]
         manifest.get("sidecars", {}).pop(relative, None)
         manifest.get("tokenizers", {}).pop(relative, None)
         if relative in manifest.get("probes", []):
             manifest["probes"].remove(relative)
-    models = {path for graph in manifest["graphs"].values() for path in graph["formats"].values()}
     for relative, measured in measure.measure_files(root, present).items():
-        if mark_added and relative not in files and model_folder(relative) not in models:
-            measured["added"] = True
         files.setdefault(relative, measured).update(measured)
-    return present
 
 
 def survey(
@@ -95,12 +95,13 @@ def survey(
     """
     _pair_models(manifest)
     errors: list[tuple[str, mlprogram.Error]] = []
-    here = set(map(model_folder, present))
+    here = set(filter(None, map(model_folder, present)))
     for graph in manifest["graphs"].values():
-        # The package comes last, so that it has the last word.
-        for path in sorted({source_of(graph), *graph["formats"].values()} & here):
+        for path in sorted(here.intersection(graph["formats"].values())):
             try:
                 description = mlprogram.describe(fetch(path))
+            except HubError:
+                raise
             except mlprogram.Error as error:
                 errors.append((path, error))
                 continue

@@ -101,7 +101,7 @@ def parse_json(text: str, where: str) -> Any:
 
 
 def _is_too_deep(value: Any) -> bool:
-    level = [[value]]
+    level: list[Any] = [[value]]
     for _ in range(MAX_DEPTH + 1):
         members = (each.values() if isinstance(each, dict) else each for each in level)
         level = [item for each in members for item in each if isinstance(item, dict | list)]

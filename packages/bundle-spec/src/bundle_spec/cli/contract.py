@@ -1,21 +1,71 @@
 """Commands about a bundle's contract."""
 
+import logging
+from typing import Annotated
+
 import typer
 
-from bundle_spec import console, validation
+from bundle_spec import compatibility, console, survey, validation
 from bundle_spec.console import BundleArgument, JsonOption
+from bundle_spec.manifest import MANIFEST
 
 commands = typer.Typer()
+_log = logging.getLogger(__name__)
 
 
 @commands.command()
-def validate(bundle: BundleArgument, as_json: JsonOption = False) -> None:
+def validate(
+    bundle: BundleArgument,
+    quick: Annotated[bool, typer.Option("--quick", help="Skip the hashes.")] = False,
+    as_json: JsonOption = False,
+) -> None:
     """Check a bundle against its bundle.json."""
-    findings = validation.validate(bundle)
+    findings = validation.validate(bundle, quick=quick)
     valid = not console.has_errors(findings)
     if as_json:
         console.print_json({"valid": valid, "findings": findings})
     else:
         console.print_findings(findings)
-        print(f"{bundle}: {'valid' if valid else 'not valid'}")
+        verdict = "valid" if valid else "not valid"
+        if valid and any(finding.rule == "manifest-missing" for finding in findings):
+            verdict = f"no fault found, but there is no {MANIFEST} to check against"
+        print(console.printable(f"{bundle}: {verdict}{' (hashes skipped)' if quick else ''}"))
     console.finish(valid)
+
+
+@commands.command()
+def init(
+    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="A folder of Core ML models.")],
+    name: Annotated[str | None, typer.Option(help="Default: as it is, or the folder's.")] = None,
+    version: Annotated[str | None, typer.Option(help="Default: as it is, or 0.1.0.")] = None,
+    license: Annotated[str | None, typer.Option(metavar="ID", help="Such as Apache-2.0.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a folder's bundle.json, or measure its files again."""
+    manifest = survey.init(folder, name=name, version=version, license=license)
+    if as_json:
+        console.print_json(manifest)
+        return
+    counts = f"files: {len(manifest['files'])}, graphs: {len(manifest['graphs'])}"
+    print(console.printable(f"{folder}: {manifest['name']} {manifest['version']} ({counts})"))
+    _log.info("Declare in %s what cannot be measured, such as compute units.", MANIFEST)
+
+
+@commands.command()
+def diff(
+    old: Annotated[str, typer.Argument(metavar="OLD", help="The bundle that the app knows.")],
+    new: Annotated[str, typer.Argument(metavar="NEW", help="The bundle that would replace it.")],
+    as_json: JsonOption = False,
+) -> None:
+    """Say whether an app written for OLD works with NEW."""
+    result = compatibility.diff(old, new)
+    if as_json:
+        console.print_json(result)
+    else:
+        console.print_findings(result.findings)
+        verdict = "still works" if result.compatible else "would break"
+        print(console.printable(f"An app written for {old} {verdict} with {new}."))
+        print(f"To download again: {result.download_bytes:,} bytes")
+        for variant, size in result.variant_download_bytes.items():
+            print(console.printable(f"  variant {variant}: {size:,} bytes"))
+    console.finish(result.compatible)

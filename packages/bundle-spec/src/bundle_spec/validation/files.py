@@ -106,7 +106,7 @@ def _outside(where: str, path: str) -> Finding:
 
 def _clashes(paths: Iterable[str]) -> Iterator[Finding]:
     spellings = defaultdict(set)
-    for path in {each for path in paths for each in lineage(path)}:
+    for path in set[str]().union(*map(lineage, paths)):
         folder, _, name = path.rpartition("/")
         spellings[folder, _fold(name)].add(path)
     for first, *others in sorted(map(sorted, spellings.values())):

@@ -23,7 +23,7 @@ def check_models(subject: Subject) -> Iterator[Finding]:
     spoiled = {model_folder(fault.where) for fault in subject.unusable}
     models = set(map(model_folder, subject.readable)) - spoiled
     for name, graph in subject.manifest["graphs"].items():
-        for path in sorted(models.intersection(graph["formats"].values())):
+        for path in filter(models.__contains__, graph["formats"].values()):
             try:
                 description = mlprogram.describe(subject.root / path, check=True)
             except mlprogram.UnsupportedError as error:

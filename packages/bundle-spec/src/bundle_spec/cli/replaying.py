@@ -1,0 +1,76 @@
+"""The command that runs a bundle's probes."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import mlprogram
+from bundle_spec import console
+from bundle_spec.console import BundleArgument, ComputeUnitsOption, EngineOption, JsonOption
+from bundle_spec.errors import BundleError
+from bundle_spec.locate import is_on_hub
+from bundle_spec.replay import record_run, run_probes
+from bundle_spec.report import write_report
+from bundle_spec.session import Session
+from bundle_spec.validation import validate
+
+commands = typer.Typer()
+
+
+@commands.command()
+def replay(
+    bundle: BundleArgument,
+    engine: EngineOption = "auto",
+    compute_units: ComputeUnitsOption = None,
+    repeat: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Run each probe N times on the same models.")
+    ] = 1,
+    record: Annotated[
+        bool, typer.Option("--record", help="Store engine, OS, chip and result in bundle.json.")
+    ] = False,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE.html", help="Write the figures as a page.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run the probes, and compare with upstream's results."""
+    if record:
+        _require_recordable(bundle)
+    trace = mlprogram.Trace() if engine == "numpy-fp16" else None
+    units = console.parse_compute_units(compute_units)
+    session = Session(bundle, engine=engine, compute_units=units, trace=trace)
+    result = run_probes(session, repeats=repeat)
+    if not result.comparisons:
+        raise BundleError(
+            f"{bundle}: it has no probe for the graphs that are here. "
+            "The model's `verify` command records them."
+        )
+    run, faults = result.run, trace.faults if trace else []
+    if record:
+        record_run(session, run)
+    if report:
+        title = f"Replay of {session.manifest['name']} {session.manifest['version']}"
+        write_report(report, title=title, comparisons=result.comparisons, trace=trace)
+    if as_json:
+        details = {"findings": result.findings, "faults": faults, "comparisons": result.comparisons}
+        console.print_json({**run, **details})
+    else:
+        console.print_findings([*result.findings, *faults])
+        verdict = "passed" if run["passed"] else "failed"
+        where = f"{run['engine']} ({run['chip']}, {run['os']})"
+        times = f", {repeat} times each" if repeat > 1 else ""
+        print(console.printable(f"{bundle}: the probes {verdict} on {where}{times}"))
+    console.finish(run["passed"])
+
+
+def _require_recordable(bundle: str) -> None:
+    """A record speaks for the listed files, so those must be the ones that run."""
+    if is_on_hub(bundle):
+        raise BundleError(f"{bundle}: --record needs a folder. Run `coreml-bundle pull --out DIR`.")
+    for finding in validate(bundle):
+        if finding.severity == "error" or finding.rule == "variant-copy":
+            raise BundleError(
+                f"{bundle}: --record needs a whole, valid bundle, but found [{finding.rule}] at "
+                f"{finding.where}. `coreml-bundle validate` lists every fault."
+            )
