@@ -56,7 +56,7 @@ def init(
                 manifest["files"][path]["added"] = True
         for _, error in survey(manifest, present, lambda relative: root / relative):
             raise error
-        if not manifest["graphs"]:
+        if is_new and not manifest["graphs"]:
             raise BundleError(f"{folder}: expected a .mlpackage or .mlmodelc in it, found none.")
         manifest["name"] = name or manifest["name"]
         manifest["version"] = version or manifest["version"]
@@ -82,8 +82,14 @@ def remeasure(root: Path, manifest: Manifest, present: Sequence[str]) -> None:
         manifest.get("tokenizers", {}).pop(relative, None)
         if relative in manifest.get("probes", []):
             manifest["probes"].remove(relative)
+    changed = set()
     for relative, measured in measure.measure_files(root, present).items():
+        if relative not in files or files[relative]["sha256"] != measured["sha256"]:
+            changed.add(model_folder(relative))
         files.setdefault(relative, measured).update(measured)
+    for graph in manifest["graphs"].values():
+        if graph["formats"].get("mlmodelc") in changed:  # by hand, from who knows what
+            graph.pop("compiled_from", None)
 
 
 def survey(

@@ -1,0 +1,73 @@
+"""Text and JSON files, as people really save them."""
+
+import io
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bundle_spec.errors import FileError
+from bundle_spec.textfile import MAX_DEPTH, decode, format_json, parse_json, read_text
+
+TEXT = "Ёлка ガ 🎄\r\n\r\nend"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_byte_order_mark_names_the_encoding(encoding):
+    assert decode(f"\ufeff{TEXT}".encode(encoding), "file") == TEXT
+
+
+@pytest.mark.parametrize(("encoding", "text"), [("cp1251", "Ёлка"), ("shift_jis", "ｶﾞ日本")])
+def test_a_legacy_encoding_is_used_only_on_request(encoding, text):
+    data = f"first\n{text}".encode(encoding)
+    assert decode(data, "file", legacy=[encoding]) == f"first\n{text}"
+    assert decode(text.encode(), "file", legacy=[encoding]) == text
+    with pytest.raises(FileError, match="file, line 2: not valid utf-8"):
+        decode(data, "file")
+
+
+def test_utf_16_with_no_mark_is_named_as_the_cause():
+    with pytest.raises(FileError, match="UTF-16 with no byte order mark"):
+        decode("text".encode("utf-16-le"), "file")
+
+
+def test_a_dash_is_stdin_and_has_the_same_limit(monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"1234" * 2)))
+    with pytest.raises(FileError, match="stdin: expected at most 3 bytes"):
+        read_text(Path("-"), limit=3)
+    assert read_text(Path("-"), limit=4) == "1234"
+
+
+def test_a_missing_file_or_a_folder_is_named(tmp_path):
+    for path in (tmp_path, tmp_path / "absent.txt"):
+        with pytest.raises(FileError, match=path.name):
+            read_text(path)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "line 1, column 1"),
+        ('{"a": [{"b": 1, "b": 2}]}', "'b' appears twice"),
+        ("[-Infinity]", "-Infinity is not a number"),
+        ("[1e999]", "too large"),
+        ("1" * 5000, "too large"),
+    ],
+    ids=range(5),
+)
+def test_json_that_an_app_could_not_read_is_refused(text, words):
+    with pytest.raises(FileError, match=words):
+        parse_json(text, "file")
+
+
+def test_nesting_is_refused_just_past_the_limit():
+    assert parse_json("[" * MAX_DEPTH + "]" * MAX_DEPTH, "file")
+    with pytest.raises(FileError, match="levels of nesting"):
+        parse_json('{"a":' + "[" * MAX_DEPTH + "]" * MAX_DEPTH + "}", "file")
+
+
+@given(st.dictionaries(st.text(), st.text() | st.floats(allow_nan=False, allow_infinity=False)))
+def test_what_is_written_is_read_back(value):
+    assert parse_json(format_json(value), "file") == json.loads(format_json(value)) == value
