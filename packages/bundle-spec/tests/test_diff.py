@@ -97,7 +97,7 @@ def _swap_ids(root):
 
 def _other_piece(root):
     path = root / "tokenizer.model"
-    path.write_bytes(path.read_bytes().replace("ё".encode(), "й".encode(), 1))
+    path.write_bytes(path.read_bytes().replace(b"\n\x01a", b"\n\x01z", 1))
 
 
 SEEN_IN_FILES = {

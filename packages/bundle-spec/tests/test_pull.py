@@ -57,7 +57,7 @@ def test_a_variant_comes_alone_and_can_be_validated_and_replayed(hub, repository
     assert "rope.npy" not in hub.downloads
     assert rules(validate(out)) == {"variant-copy"}
     assert replay(Session(out, engine="numpy")) == []
-    with pytest.raises(BundleError, match="no variant 'tiny'. It has: small, fast"):
+    with pytest.raises(BundleError, match=r"no variant 'tiny'\. It has: small, fast"):
         pull(REPOSITORY, out=out, variant="tiny")
 
 
@@ -111,7 +111,7 @@ def test_a_failed_pull_leaves_the_old_copy_and_the_next_resumes(cli, hub, reposi
     hub.interceptions.clear()
     assert pull(REPOSITORY, out=out).download_bytes < (bundle / LARGE).stat().st_size * 0.6
     assert load(out)["version"] == "1.1.0"
-    assert {path.name for path in out.parent.iterdir()} <= {out.name, f".{out.name}.lock"}
+    assert list(out.parent.iterdir()) == [out]
 
 
 @pytest.mark.parametrize("path", [LARGE, "config.json"])

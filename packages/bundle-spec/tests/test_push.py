@@ -16,6 +16,9 @@ from bundle_spec.replay import record_run, run_probes
 
 REPOSITORY = "owner/toy"
 
+# huggingface_hub's own way of sending a file.
+pytestmark = pytest.mark.filterwarnings("ignore:Use .content=:DeprecationWarning")
+
 
 def record_as_a_mac(root, **changes):
     """A stand-in for a Mac: NumPy runs the probes, and the record names Core ML."""

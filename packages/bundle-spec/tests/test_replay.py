@@ -167,7 +167,7 @@ def test_a_session_names_what_it_cannot_give(bundle):
     shorten(bundle / "embed.bin", 1)
     with pytest.raises(BundleError, match=r"embed\.bin: cannot be read as a sidecar"):
         session.sidecar("embed.bin")
-    with pytest.raises(BundleError, match="no graph 'tail'. It has: prefill, decode, head"):
+    with pytest.raises(BundleError, match=r"no graph 'tail'\. It has: prefill, decode, head"):
         session.model("tail")
     with pytest.raises(BundleError, match="no link hands a state from decode to head"):
         session.hand_over("decode", None, "head", None)

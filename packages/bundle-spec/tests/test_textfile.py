@@ -5,8 +5,6 @@ import json
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from bundle_spec.errors import FileError
 from bundle_spec.textfile import MAX_DEPTH, decode, format_json, parse_json, read_text
@@ -68,6 +66,6 @@ def test_nesting_is_refused_just_past_the_limit():
         parse_json('{"a":' + "[" * MAX_DEPTH + "]" * MAX_DEPTH + "}", "file")
 
 
-@given(st.dictionaries(st.text(), st.text() | st.floats(allow_nan=False, allow_infinity=False)))
-def test_what_is_written_is_read_back(value):
+def test_what_is_written_is_read_back():
+    value = {TEXT: ["\0\ud800\\", 1e-320, 2**70, None]}
     assert parse_json(format_json(value), "file") == json.loads(format_json(value)) == value

@@ -143,7 +143,7 @@ def test_text_from_a_manifest_stays_text_in_the_terminal(cli, bundle, command, f
 
 
 def test_a_large_sidecar_is_checked_to_its_end_without_being_held(bundle):
-    count = 2**25
+    count = 2**24
     with edit(bundle) as draft:
         with draft.path("large.bin").open("wb") as file:
             file.seek(4 * (count - 1))

@@ -130,7 +130,7 @@ def test_one_writer_at_a_time(root, second):
 KILLER = """
 import itertools, os, shutil, sys
 from pathlib import Path
-from bundle_spec import create, edit, folders, validate
+from bundle_spec import create, edit, folders
 
 base, mode = Path(sys.argv[1]), sys.argv[2]
 if mode == "two renames":
@@ -155,16 +155,17 @@ for step in itertools.count():
         os._exit(0)
     if os.waitstatus_to_exitcode(os.wait()[1]) != 9:
         break
+print(step)
 """
 
 
 @pytest.mark.parametrize("mode", ["exchange", "two renames", "edit"])
 def test_a_writer_killed_at_any_step_leaves_the_old_bundle_or_the_new(root, mode):
     (root / "README.md").write_text("mine")
-    subprocess.run([sys.executable, "-c", KILLER, root, mode], check=True)
+    last = subprocess.check_output([sys.executable, "-c", KILLER, root, mode])
     seen = set()
-    for lock in root.parent.glob(".killed-*.lock"):
-        copy = root.with_name(lock.name[1:].removesuffix(".lock"))
+    for step in range(int(last) + 1):
+        copy = root.with_name(f"killed-{step}")
         if mode != "exchange":  # these two leave the rest to the next writer
             with edit(copy) if copy.exists() else folders.locked(copy):
                 pass

@@ -9,7 +9,7 @@ import numpy as np
 from bundle_spec.errors import FileError
 from bundle_spec.manifest import Sidecar
 
-_CHUNK = 2**21  # values read at a time
+_CHUNK = 2**19  # values read at a time
 
 
 class Layout(NamedTuple):

@@ -5,6 +5,7 @@ to stderr through `logging`. An error is one message, with no traceback.
 """
 
 import dataclasses
+import io
 import json
 import logging
 import os
@@ -56,9 +57,15 @@ class App(typer.Typer):
         for logger in self._loggers:
             logger.addHandler(handler)
             logger.setLevel(logging.INFO)
+        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             try:
                 return super().__call__(*args, **kwargs)
+            except SystemExit as stop:
+                if isinstance(stop.__context__, BrokenPipeError):  # Typer would make it exit 1
+                    raise stop.__context__ from None
+                raise
             finally:
                 sys.stdout.flush()
         except BrokenPipeError:
@@ -92,17 +99,22 @@ def parse_compute_units(text: str | None) -> ComputeUnitsChoice:
 
 def printable(text: str) -> str:
     """Text from a file stays text: control characters are shown, not sent to the terminal."""
-    return "".join(
-        ascii(character)[1:-1]
-        if unicodedata.category(character) in ("Cc", "Cf", "Cs")
-        else character
-        for character in text
-    )
+    return "".join(ascii(each)[1:-1] if _is_control(each) else each for each in text)
+
+
+def _is_control(character: str) -> bool:
+    return unicodedata.category(character) in ("Cc", "Cf", "Cs")
 
 
 def print_json(result: Any, *, indent: int | None = 2) -> None:
-    """Print dataclasses, and anything that JSON can hold."""
-    print(json.dumps(result, indent=indent, ensure_ascii=False, default=dataclasses.asdict))
+    """Print dataclasses, and anything that JSON can hold. What is not finite becomes null."""
+    plain = json.loads(
+        json.dumps(result, default=dataclasses.asdict), parse_constant=lambda _: None
+    )
+    is_utf_8 = (sys.stdout.encoding or "utf-8").lower() == "utf-8"
+    text = json.dumps(plain, indent=indent, ensure_ascii=not is_utf_8)
+    escaped = (json.dumps(c)[1:-1] if c > "~" and _is_control(c) else c for c in text)
+    print("".join(escaped))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -27,8 +27,12 @@ def locked(root: Path, *, wait: bool = False) -> Iterator[None]:
     except Timeout:
         raise BundleError(f"{root}: another process is writing it. Wait for that one.") from None
     with lock:
-        _restore(root)
-        yield
+        try:
+            _restore(root)
+            yield
+        finally:
+            with suppress(OSError):  # filelock starts again if its file is gone once it has it
+                beside(root, "lock").unlink()
 
 
 def beside(root: Path, purpose: str) -> Path:

@@ -59,10 +59,11 @@ def is_listable(relative: str) -> bool:
 
 def sha256(path: Path, *, stop: threading.Event | None = None) -> str:
     digest = hashlib.sha256()
+    # Large reads, since a thread waits for the interpreter lock after each one.
+    buffer = memoryview(bytearray(min(2**23, path.stat().st_size + 1)))
     with path.open("rb", buffering=0) as file:
-        # Large reads, since a thread waits for the interpreter lock after each one.
-        while (chunk := file.read(2**23)) and not (stop and stop.is_set()):
-            digest.update(chunk)
+        while (count := file.readinto(buffer)) and not (stop and stop.is_set()):
+            digest.update(buffer[:count])
     return digest.hexdigest()
 
 

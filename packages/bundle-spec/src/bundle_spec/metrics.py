@@ -38,7 +38,10 @@ def log_softmax(logits: Array) -> Array:
 def kl_divergence(found: Array, expected: Array) -> Array:
     """KL(expected || found) in nats. Logits: [..., vocabulary] -> [...]."""
     reference = log_softmax(expected)
-    return (np.exp(reference) * (reference - log_softmax(found))).sum(-1)
+    weights, gaps = np.exp(reference), np.zeros_like(reference)
+    # A token that the reference rules out adds nothing, even where both logits are -inf.
+    np.subtract(reference, log_softmax(found), out=gaps, where=weights != 0)
+    return (weights * gaps).sum(-1)
 
 
 def _wide(array: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import math
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -83,16 +84,23 @@ def parse_json(text: str, where: str) -> Any:
     def refuse(constant: str) -> NoReturn:
         raise FileError(f"{where}: not valid JSON ({constant} is not a number).")
 
+    def finite(number: str) -> float:
+        if math.isinf(value := float(number)):
+            raise ValueError(number)
+        return value
+
     if text.startswith(LFS_POINTER):
         raise FileError(f"{where}: a Git LFS pointer, not the file. Run `git lfs pull`.")
     try:
-        value = json.loads(text, object_pairs_hook=without_duplicates, parse_constant=refuse)
+        value = json.loads(
+            text, object_pairs_hook=without_duplicates, parse_constant=refuse, parse_float=finite
+        )
         too_deep = _is_too_deep(value)
     except json.JSONDecodeError as error:
         place = f"{where}, line {error.lineno}, column {error.colno}"
         raise FileError(f"{place}: not valid JSON ({error.msg}).") from error
     except ValueError as error:
-        raise FileError(f"{where}: a number is too long.") from error
+        raise FileError(f"{where}: a number is too large.") from error
     except RecursionError:
         too_deep = True
     if too_deep:

@@ -22,7 +22,9 @@ _JSON_TYPES = {dict: "an object", list: "an array", str: "a string", bool: "a bo
 def _app_paths(manifest: Manifest, files: Set[str]) -> set[str]:
     """What an app opens: a model as a whole, and neither probes nor schemas."""
     paths = files - probe_files(manifest)
-    return {model_folder(path) or path for path in paths if not is_under(path, {"schemas"})}
+    return {
+        model_folder(path) or path for path in paths if not is_under(path, {"probes", "schemas"})
+    }
 
 
 def check_files(old: Snapshot, new: Snapshot) -> Iterator[Finding]:
