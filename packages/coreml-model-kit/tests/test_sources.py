@@ -1,7 +1,6 @@
 import json
 import sys
 from importlib import metadata
-from types import SimpleNamespace
 
 import pytest
 
@@ -76,21 +75,20 @@ def test_a_mistyped_path_is_not_looked_up_on_the_hub(downloads, tmp_path):
     assert not downloads
 
 
-@pytest.mark.parametrize(
-    ("origin", "requirement"),
-    [
-        ({"url": "file:///my%20code/a", "dir_info": {"editable": True}}, "-e '/my code/a[verify]'"),
-        (
-            {"url": "file:///repo", "vcs_info": {"commit_id": "abc"}, "subdirectory": "packages/a"},
-            "'a[verify] @ git+file:///repo@abc#subdirectory=packages/a'",
-        ),
-        ({}, "'./packages/a[verify]'"),
-    ],
-)
-def test_a_missing_extra_gives_the_command_for_this_install(monkeypatch, origin, requirement):
-    installed = SimpleNamespace(read_text=lambda _: json.dumps(origin))
-    monkeypatch.setattr(metadata, "distribution", lambda _: installed)
+def test_a_missing_extra_gives_a_command_that_names_none_of_our_packages(monkeypatch):
+    requires = {
+        "a": [
+            "numpy",
+            "x; os_name != ''",
+            "coreml-model-kit[build]; extra == 'verify'",
+            "torch>=2; extra == 'verify'",
+        ],
+        "coreml-model-kit": ["safetensors; extra == 'build'", "other; extra == 'else'"],
+    }
+    monkeypatch.setattr(metadata, "requires", requires.get)
+    monkeypatch.setattr(sys, "executable", "/my env/python")
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(InstallError) as raised:
         install.require_extra("a", "verify")
-    assert str(raised.value).endswith(f"Run: uv pip install {requirement}")
+    command = "uv pip install --python '/my env/python' safetensors 'torch>=2'"
+    assert str(raised.value) == f"This needs torch, from a[verify]. Run: {command}"

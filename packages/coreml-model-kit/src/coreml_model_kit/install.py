@@ -2,16 +2,15 @@
 
 import importlib
 import importlib.util
-import json
 import shlex
+import sys
+from collections.abc import Iterator
 from importlib import metadata
-from pathlib import Path
-from urllib.parse import urlparse
-from urllib.request import url2pathname
 
 from coreml_model_kit.errors import InstallError
 from mlprogram.toolchain import import_coremltools
 
+_KIT = "coreml-model-kit"
 _EXTRAS = {"build": ("ml_dtypes", "safetensors"), "verify": ("torch", "transformers")}
 _NATIVE_LIBRARIES = ("libmilstoragepython", "libmodelpackage", "_deps.kmeans1d._core")
 
@@ -20,8 +19,9 @@ def require_extra(distribution: str, extra: str, *modules: str) -> None:
     """Fail with the install command unless `modules`, by default the extra's usual ones, exist."""
     for module in modules or _EXTRAS[extra]:
         if importlib.util.find_spec(module) is None:
-            command = shlex.join(["uv", "pip", "install", *_requirement(distribution, extra)])
-            raise InstallError(f"This needs {module}, from the {extra} extra. Run: {command}")
+            wanted = sorted(set(_requirements(distribution, extra)))
+            command = shlex.join(["uv", "pip", "install", "--python", sys.executable, *wanted])
+            raise InstallError(f"This needs {module}, from {distribution}[{extra}]. Run: {command}")
 
 
 def require_converter(distribution: str) -> None:
@@ -41,18 +41,19 @@ def require_converter(distribution: str) -> None:
 
 def tool_versions(distribution: str) -> dict[str, str]:
     """What `bundle.json` records of the tools. Some faults depend on coremltools' version."""
-    names = (distribution, "coreml-model-kit", "bundle-spec", "coremltools", "numpy")
+    names = (distribution, _KIT, "bundle-spec", "coremltools", "numpy")
     return {name: metadata.version(name) for name in names}
 
 
-def _requirement(distribution: str, extra: str) -> list[str]:
-    """Where this copy came from. The bare name would be looked up on a public index."""
-    origin = json.loads(metadata.distribution(distribution).read_text("direct_url.json") or "{}")
-    if "vcs_info" in origin:
-        url = f"git+{origin['url']}@{origin['vcs_info']['commit_id']}"
-        return [f"{distribution}[{extra}] @ {url}#subdirectory={origin.get('subdirectory', '.')}"]
-    if origin.get("url", "").startswith("file:"):
-        path = Path(url2pathname(urlparse(origin["url"]).path))
-        editable = ["-e"] if origin.get("dir_info", {}).get("editable") else []
-        return [*editable, f"{path}[{extra}]"]
-    return [f"./packages/{distribution}[{extra}]"]
+def _requirements(distribution: str, extra: str) -> Iterator[str]:
+    """What an extra adds. Our own packages are not named: they are on no public index."""
+    from packaging.requirements import Requirement
+
+    for requirement in map(Requirement, metadata.requires(distribution) or ()):
+        marker = requirement.marker
+        if marker and marker.evaluate({"extra": extra}) and not marker.evaluate({"extra": ""}):
+            if requirement.name in (_KIT, distribution):
+                for inner in sorted(requirement.extras):
+                    yield from _requirements(requirement.name, inner)
+            else:
+                yield f"{requirement.name}{requirement.specifier}"
