@@ -5,7 +5,8 @@ from functools import partial
 from weakref import WeakValueDictionary
 
 from mlprogram import ops
-from mlprogram.arrays import Array, compute_dtype, round_to_fp16
+from mlprogram.arrays import Array, compute_dtype
+from mlprogram.engines.rounding import round_with_peak
 from mlprogram.reader.program import Constant, Function, Op
 
 _loaded: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
@@ -47,4 +48,5 @@ def _decompress(op: Op, opset: int, sources: dict[str, Constant], index: int) ->
     if dense.shape != declared.shape:
         raise ValueError(f"{op.name!r} decompresses to the wrong shape, {list(dense.shape)}")
     # A scaled integer may fall between two fp16 values. A palette's entries never do.
-    return round_to_fp16(dense) if declared.dtype == "float16" and "scale" in sources else dense
+    is_inexact = declared.dtype == "float16" and "scale" in sources
+    return round_with_peak(dense)[0] if is_inexact else dense

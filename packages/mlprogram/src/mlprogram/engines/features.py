@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mlprogram.arrays import Array, compute_dtype, round_to_fp16
+from mlprogram.engines.rounding import round_with_peak
 from mlprogram.errors import UnsupportedError
 from mlprogram.reader.program import Function
 from mlprogram.reader.signature import Feature, Signature
@@ -41,6 +42,8 @@ def _output(value: Any, feature: Feature) -> Any:
         return value
     if feature.dtype in ("string", "int64"):  # a class label
         return value.item()
+    if feature.dtype == "float16" and value.dtype == np.float32:  # such as logits: worth the speed
+        return np.ascontiguousarray(round_with_peak(value)[0])
     return np.atleast_1d(_held_as(value, feature.dtype))
 
 

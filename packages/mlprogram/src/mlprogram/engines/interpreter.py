@@ -35,10 +35,16 @@ class NumpyModel(Model):
         return results
 
     def _predict(self, inputs: dict[str, Any], state: BufferState | None) -> dict[str, Any]:
+        return self.run_plan(self._plan, inputs, state)
+
+    def run_plan(
+        self, plan: Plan, inputs: dict[str, Any], state: BufferState | None
+    ) -> dict[str, Any]:
+        """Run on checked inputs. Whatever stops the call, the state is put back as it was."""
         call = _Call(self, state.buffers if state else {})
         try:
             with np.errstate(all="ignore"):
-                return call.predict(self._plan, inputs)
+                return call.predict(plan, inputs)
         except BaseException:
             call.roll_back()
             raise

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from mlprogram import ops
 from mlprogram.arrays import Array
 from mlprogram.engines.buffers import in_place_updates
@@ -39,7 +41,8 @@ class Plan:
 def make_plan(function: Function, where: str) -> Plan:
     check_support(function, where)
     try:
-        return _plan(function.body, find_constants(function), function.opset)
+        with np.errstate(all="ignore"):
+            return _plan(function.body, find_constants(function), function.opset)
     except ops.FAILURES as error:
         raise damaged(where, f"a constant cannot be read: {ops.explain(error)}") from error
 
@@ -50,7 +53,7 @@ def _plan(block: Block, constants: Mapping[str, Constant], opset: int) -> Plan:
         return source if isinstance(source, str) else materialize(source)
 
     computed = [op for op in block.ops if not op.is_constant]
-    expired = _last_uses(block, computed)
+    expired = last_uses(block, computed)
     in_place = in_place_updates(block)
     steps = []
     for op in computed:
@@ -80,7 +83,7 @@ def _plan(block: Block, constants: Mapping[str, Constant], opset: int) -> Plan:
     return Plan(inputs, tuple(steps), tuple(map(operand, block.outputs)))
 
 
-def _last_uses(block: Block, computed: list[Op]) -> dict[Op, list[str]]:
+def last_uses(block: Block, computed: list[Op]) -> dict[Op, list[str]]:
     """For each op, the block's own results that are dead once it has run."""
     last_use: dict[str, Op] = {}
     for op in computed:

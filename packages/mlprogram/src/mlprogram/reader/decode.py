@@ -101,10 +101,8 @@ class Decoder:
             file = self._weights(message.blobFileValue.fileName)
             if type.dtype == "string":
                 raise damaged(self._where, "a string is said to lie in a weight file")
-            offset = message.blobFileValue.offset
-            blob = file.blob(offset, _byte_size(type.dtype, shape))
-            read = partial(_from_bytes, blob, type.dtype, shape)
-            return Constant(type, (type, file.identity, offset), read)
+            blob = file.blob(message.blobFileValue.offset, _byte_size(type.dtype, shape))
+            return Constant(type, (type, blob), lambda: _from_bytes(blob.read(), type.dtype, shape))
 
         tensor = message.immediateValue.tensor
         field = tensor.WhichOneof("value")

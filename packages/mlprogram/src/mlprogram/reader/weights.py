@@ -1,8 +1,9 @@
 """`weight.bin`: a 64-byte header, then records that each point at one tensor's bytes."""
 
-import mmap
 import os
 import struct
+import weakref
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -16,39 +17,92 @@ _RECORD = struct.Struct("<IIQQ")  # sentinel, dtype, byte size, data offset
 _SLOT = 64
 _VERSION = 2
 _SENTINEL = 0xDEADBEEF
+_CHUNK = 2**20
 
 
 class WeightFile:
-    """A weight file, mapped read-only: only the tensors in use take memory."""
+    """A weight file, read a tensor at a time.
+
+    It is not mapped: mapped pages would stay in memory beside their widened copies, and would
+    crash the process if the file were cut short.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         with open_file(path) as file:
-            status = os.fstat(file.fileno())
-            if status.st_size < _SLOT:
-                raise damaged(path, f"cut off after {status.st_size} bytes")
-            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self.identity = (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
-        _, version = _HEADER.unpack_from(self._map)
+            self._descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+        self._length = os.fstat(self._descriptor).st_size
+        self.identity = self._identity()
+        _, version = _HEADER.unpack_from(self.read(0, _SLOT).data)
         if version != _VERSION:
             raise damaged(path, f"expected a weight file of version {_VERSION}, found {version}")
 
-    def blob(self, offset: int, size: int) -> Array:
-        """The `size` bytes that the record at `offset` points at, as a view of the file."""
-        length = len(self._map)
-        if offset + _SLOT > length:
+    def blob(self, offset: int, size: int) -> "Blob":
+        """The `size` bytes that the record at `offset` points at."""
+        if offset + _SLOT > self._length:
             raise damaged(
-                self.path, f"expected a record at byte {offset}, but the file ends at {length}"
+                self.path,
+                f"expected a record at byte {offset}, but the file ends at {self._length}",
             )
-        sentinel, _, stored, start = _RECORD.unpack_from(self._map, offset)
+        sentinel, _, stored, start = _RECORD.unpack_from(self.read(offset, _SLOT).data)
         if sentinel != _SENTINEL:
             raise damaged(self.path, f"no record starts at byte {offset}")
         if stored != size:
             raise damaged(
                 self.path, f"expected {size} bytes in the record at byte {offset}, found {stored}"
             )
-        if start + size > length:
+        if start + size > self._length:
             raise damaged(
-                self.path, f"a tensor ends at byte {start + size}, but the file ends at {length}"
+                self.path, f"a tensor ends at byte {start + size}, past the end, {self._length}"
             )
-        return np.frombuffer(self._map, np.uint8, size, start)
+        return Blob(self, start, size, self.read(start, min(size, _SLOT)).tobytes())
+
+    def read(self, start: int, size: int) -> Array:
+        data, done = np.empty(size, np.uint8), 0
+        while done < size:
+            count = os.preadv(self._descriptor, [data[done : done + _CHUNK].data], start + done)
+            if count == 0:
+                raise damaged(self.path, f"cut off before byte {start + size}")
+            done += count
+        return data
+
+    def is_unchanged(self) -> bool:
+        return self._identity() == self.identity
+
+    def _identity(self) -> tuple[int, ...]:
+        status = os.fstat(self._descriptor)
+        return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Blob:
+    """One tensor's bytes. It equals itself, and the same bytes in another file.
+
+    So two packages with the same weights, such as a prefill and a decode graph, share them in
+    memory, and a load pays for a comparison only where there is a likely match.
+    """
+
+    file: WeightFile
+    start: int
+    size: int
+    head: bytes
+
+    def read(self) -> Array:
+        return self.file.read(self.start, self.size)
+
+    def __hash__(self) -> int:
+        return hash((self.size, self.head))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Blob) or (self.size, self.head) != (other.size, other.head):
+            return False
+        if self.file.identity == other.file.identity:
+            return self.start == other.start
+        if not (self.file.is_unchanged() and other.file.is_unchanged()):
+            return False
+        starts = range(0, self.size, _CHUNK)
+        return all(np.array_equal(self._chunk(at), other._chunk(at)) for at in starts)
+
+    def _chunk(self, at: int) -> Array:
+        return self.file.read(self.start + at, min(_CHUNK, self.size - at))
