@@ -52,7 +52,7 @@ def test_a_closed_pipe_prints_nothing(toy):
     assert (result.returncode, result.stderr) == (141, b"")
 
 
-def test_a_terminal_that_lacks_a_letter_gets_its_escape(toy):
+def test_output_is_utf_8_in_any_locale(toy):
     environment = {**os.environ, "PYTHONIOENCODING": "ascii"}
     result = subprocess.run([*MAIN, "inspect", toy, "--json"], capture_output=True, env=environment)
     assert "voices/é.json" in json.loads(result.stdout)["download"]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from bundle_edits import GONE, LFS_POINTER, contents, load, patch, put, rehash, rules
 
-from bundle_spec import edit, init, validate
+from bundle_spec import init, validate
 from bundle_spec.manifest import MAX_MANIFEST_BYTES
 from bundle_spec.tokens import read_tokens
 
@@ -143,14 +143,14 @@ def test_text_from_a_manifest_stays_text_in_the_terminal(cli, bundle, command, f
 
 
 def test_a_large_sidecar_is_checked_to_its_end_without_being_held(bundle):
-    count = 2**24
-    with edit(bundle) as draft:
-        with draft.path("large.bin").open("wb") as file:
-            file.seek(4 * (count - 1))
-            np.float32("nan").tofile(file)
-        draft.declare_sidecar("large.bin", "float32", [2, count // 2])
+    count = 2**26
+    with (bundle / "large.bin").open("wb") as file:  # sparse, so it takes no time to write
+        file.seek(4 * (count - 1))
+        np.float32("nan").tofile(file)
+    put(bundle, "/files/large.bin", {"size": 4 * count, "sha256": "0" * 64})
+    put(bundle, "/sidecars/large.bin", {"dtype": "float32", "shape": [2, count // 2]})
     tracemalloc.start()
-    (finding,) = (each for each in validate(bundle) if each.severity == "error")
+    (finding,) = (each for each in validate(bundle) if each.rule == "sidecar-not-finite")
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert (finding.found, peak < 4 * count / 2) == (f"nan at [1, {count // 2 - 1}]", True)

@@ -57,8 +57,9 @@ class App(typer.Typer):
         for logger in self._loggers:
             logger.addHandler(handler)
             logger.setLevel(logging.INFO)
-        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-            sys.stdout.reconfigure(errors="backslashreplace")
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):  # whatever the locale says
+                stream.reconfigure(encoding="utf-8", errors="backslashreplace")
         try:
             try:
                 return super().__call__(*args, **kwargs)
@@ -111,8 +112,7 @@ def print_json(result: Any, *, indent: int | None = 2) -> None:
     plain = json.loads(
         json.dumps(result, default=dataclasses.asdict), parse_constant=lambda _: None
     )
-    is_utf_8 = (sys.stdout.encoding or "utf-8").lower() == "utf-8"
-    text = json.dumps(plain, indent=indent, ensure_ascii=not is_utf_8)
+    text = json.dumps(plain, indent=indent, ensure_ascii=False)
     escaped = (json.dumps(c)[1:-1] if c > "~" and _is_control(c) else c for c in text)
     print("".join(escaped))
 
