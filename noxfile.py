@@ -14,6 +14,7 @@ nox.options.sessions = ["lint", "tests"]
 SUPPORTED = ("3.11", "3.12", "3.13")  # coremltools 9.0 has wheels for these
 MODELS = sorted(path.name.removesuffix("-coreml") for path in Path("packages").glob("*-coreml"))
 FIND_LINKS = os.environ.get("PIP_FIND_LINKS", "").split()
+KEEP_BYTECODE = {"PYTHONDONTWRITEBYTECODE": None}  # or every command compiles coremltools again
 
 
 def choose_python() -> str | None:
@@ -32,7 +33,7 @@ task = nox.session(python=choose_python())
 
 
 def install(session: nox.Session, *requirements: str) -> None:
-    session.env["PYTHONDONTWRITEBYTECODE"] = None  # or every command compiles coremltools again
+    session.env.update(KEEP_BYTECODE)
     # uv does not read pip's variable, and the index's torch for Linux brings 2.8 GB of CUDA.
     links = [f"--find-links={link}" for link in FIND_LINKS]
     session.install("--constraint=constraints.txt", *links, *requirements)
@@ -68,6 +69,12 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "format", "--check", ".")
     session.run("mypy", *map(str, Path("packages").glob("*/src")), "noxfile.py", "scripts")
     session.run("lint-imports")
+
+
+@nox.session(name="install-check", python=choose_python())
+def install_check(session: nox.Session) -> None:
+    """Install each package alone, by each route, and run it. `-- --python 3.13` picks a Python."""
+    session.run("python", "scripts/install_check.py", *session.posargs, env=KEEP_BYTECODE)
 
 
 def add_build_task(model: str) -> None:
