@@ -50,7 +50,7 @@ def inputs(position, pick=0):
 
 
 def calls_of(model):
-    return [step for step in model._plan.steps if step.op.type == "onnx"]
+    return [step for step in model._fused.steps if step.op.type == "onnx"]
 
 
 def test_outputs_and_states_follow_numpy_call_by_call(package, caplog):

@@ -160,7 +160,8 @@ def _nothing_falls_back(caplog):
 
 
 def test_the_cases_cover_every_lowering_and_none_is_left_to_numpy(engines):
-    reference, fused = ({step.op.type for step in model._plan.steps} for model in engines)
+    plans = engines[1]._plan, engines[1]._fused
+    reference, fused = ({step.op.type for step in plan.steps} for plan in plans)
     assert reference >= LOWERINGS.keys()
     assert fused <= {"onnx", "shape", "expand_dims"}
 

@@ -1,6 +1,5 @@
 """The `onnx` engine: the interpreter, with its floating-point work done by ONNX Runtime."""
 
-import copy
 import logging
 from typing import Any
 
@@ -22,17 +21,17 @@ class OnnxModel(NumpyModel):
     def __init__(self, package: Package, function: str) -> None:
         import_runtime()
         super().__init__(package, function)
-        self._unfused = copy.copy(self)
         try:
-            self._plan = fuse(self._plan, self.program)
+            self._fused = fuse(self._plan, self.program)
         except SessionError as error:
             _log.warning("%s runs in NumPy, as ONNX Runtime cannot load it: %s", self.path, error)
+            self._fused = self._plan
 
     def _predict(self, inputs: dict[str, Any], state: BufferState | None) -> dict[str, Any]:
         try:
-            return super()._predict(inputs, state)
+            return self.run_plan(self._fused, inputs, state)
         except (InputError, SessionError) as error:
             reason = str(error)
-        outputs = NumpyModel._predict(self._unfused, inputs, state)
+        outputs = super()._predict(inputs, state)
         _log.info("%s: a call ran in NumPy, as ONNX Runtime refused it: %s", self.path, reason)
         return outputs

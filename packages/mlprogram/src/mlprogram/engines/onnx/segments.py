@@ -14,7 +14,7 @@ from mlprogram.engines.onnx.encoding import encode
 from mlprogram.engines.onnx.graph import Value, node
 from mlprogram.engines.onnx.lowering import lower
 from mlprogram.engines.onnx.runtime import Session
-from mlprogram.engines.plan import Plan, Step, _last_uses
+from mlprogram.engines.plan import Plan, Step, last_uses
 from mlprogram.reader.program import Function, Op, Type, Variable
 
 _VIEWS = {
@@ -81,7 +81,7 @@ def fuse(plan: Plan, function: Function) -> Plan:
         call = _call(segment, wanted, function.opset)
         wanted.update(name for step in segment.before + call for name in step.op.reads())
         steps[:0] = segment.before + call + segment.after
-    expired = _last_uses(body, [step.op for step in steps])
+    expired = last_uses(body, [step.op for step in steps])
     return replace(plan, steps=tuple(replace(s, expired=tuple(expired[s.op])) for s in steps))
 
 
