@@ -1,4 +1,4 @@
-"""State on the `numpy` engine: written in place, yet never seen half written or too new."""
+"""State on the portable engines: written in place, yet never seen half written or too new."""
 
 import tracemalloc
 
@@ -13,6 +13,11 @@ from mlprogram import InputError
 ROWS, WIDTH = 512, 512
 
 
+@pytest.fixture(scope="module", params=["numpy", "onnx"])
+def engine(request):
+    return request.param
+
+
 def at(index):
     return np.array([index], np.int32)
 
@@ -24,7 +29,7 @@ def write_row(cache, value, row, position):
     return mb.coreml_update_state(state=cache, value=updated)
 
 
-def cache_model(folder, body):
+def cache_model(folder, engine, body):
     """`body` gets a function that writes the input row at a position, and the state's value."""
 
     def build(row, position, pick, cache):
@@ -35,12 +40,14 @@ def cache_model(folder, body):
 
     index = {"dtype": "int32"}
     specs = tensor(1, WIDTH, dtype="fp16"), tensor(1, **index), tensor(1, **index)
-    return mlprogram.load(save(folder, build, *specs, state(ROWS, WIDTH)), engine="numpy")
+    return mlprogram.load(save(folder, build, *specs, state(ROWS, WIDTH)), engine=engine)
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return cache_model(tmp_path_factory.mktemp("cache"), lambda write, old: write(write(old, 2)))
+def model(tmp_path_factory, engine):
+    return cache_model(
+        tmp_path_factory.mktemp("cache"), engine, lambda write, old: write(write(old, 2))
+    )
 
 
 def call(model, cache, row, position, pick):
@@ -102,8 +109,8 @@ def write_from_a_stale_value(write, old):
 @pytest.mark.parametrize(
     "body", [keep_whole, keep_view, keep_for_a_branch, keep_in_a_list, write_from_a_stale_value]
 )
-def test_a_value_read_before_a_write_keeps_what_it_saw(tmp_path, body):
-    model, row = cache_model(tmp_path, body), noise(1, WIDTH)
+def test_a_value_read_before_a_write_keeps_what_it_saw(tmp_path, engine, body):
+    model, row = cache_model(tmp_path, engine, body), noise(1, WIDTH)
     cache, before = filled(model)
     difference = (row - before[5]).astype(np.float16)
     assert_array_equal(call(model, cache, row, 5, 5), difference)
@@ -111,14 +118,14 @@ def test_a_value_read_before_a_write_keeps_what_it_saw(tmp_path, body):
     assert_array_equal(cache.read_state("cache"), before)
 
 
-def test_two_states_can_swap(tmp_path):
+def test_two_states_can_swap(tmp_path, engine):
     def build(x, a, b):
         old_a, old_b = mb.read_state(input=a), mb.read_state(input=b)
         mb.coreml_update_state(state=a, value=old_b)
         mb.coreml_update_state(state=b, value=old_a)
         return mb.identity(x=old_a, name="y")
 
-    model = mlprogram.load(save(tmp_path, build, tensor(1), state(4), state(4)), engine="numpy")
+    model = mlprogram.load(save(tmp_path, build, tensor(1), state(4), state(4)), engine=engine)
     both = model.make_state()
     both.write_state("a", noise(4))
     returned = model.predict({"x": noise(1)}, both)["y"]
@@ -163,8 +170,8 @@ def test_a_state_holds_fp16_values_and_is_read_as_a_copy(model):
     assert_array_equal(cache.read_state("cache"), np.float32(np.float16(0.1)))
 
 
-def test_misuse_of_a_state_is_refused_as_core_ml_does(model):
-    cache, other = model.make_state(), mlprogram.load(model.path, engine="numpy").make_state()
+def test_misuse_of_a_state_is_refused_as_core_ml_does(model, engine):
+    cache, other = model.make_state(), mlprogram.load(model.path, engine=engine).make_state()
     with pytest.raises(InputError, match=r"expected float32 \[512, 512\], found float16"):
         cache.write_state("cache", np.zeros((ROWS, WIDTH), np.float16))
     with pytest.raises(InputError, match=r"found float32 \[512\]"):
