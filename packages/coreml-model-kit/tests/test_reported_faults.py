@@ -235,7 +235,7 @@ def test_rms_norm_of_a_row_with_300(routes):
     row = np.array([300.0] + [1] * 31)
     assert broken(reported) == {"fp16-unscaled-norm"}
     (fault,) = run(reported, row)[1]
-    assert (fault.rule, fault.found) == ("fp16-overflow", "90000")
+    assert (fault.rule, fault.found.split()[0]) == ("fp16-overflow", "90000")
     assert fault.layer in ("head", "before head")
     assert run(reported, [255] + [1] * 31)[1] == []
 

@@ -196,7 +196,7 @@ def test_a_fault_names_its_op_its_layer_its_worst_value_and_the_cure(norm):
     assert (outputs["y"] == 0).all()  # the output looks finite
     (fault,) = trace.faults
     assert fault.where == "model.mlpackage:main:block_0_norm_mul"
-    assert (fault.layer, fault.found, fault.count) == ("block_0_norm", "160000", 3)
+    assert (fault.layer, fault.found, fault.count) == ("block_0_norm", "160000 (mul)", 3)
     assert "max|x|" in fault.cure
 
 

@@ -1,6 +1,7 @@
 """The page that `verify` and `replay` write for `--report`: parity, faults and headroom."""
 
 from collections.abc import Iterator, Sequence
+from itertools import starmap
 
 from bundle_spec.manifest import Comparison, Figure
 from mlprogram import Trace
@@ -30,8 +31,8 @@ def _parity_sections(comparisons: Sequence[Comparison]) -> Iterator[Markup]:
             verdict("passed" if each["passed"] else "failed", passed=each["passed"]),
             each["subject"],
             each["reference"],
-            each["engine"],
-            tag("div", *(_figure(name, figure) for name, figure in each["figures"].items())),
+            tag("span", each["engine"], class_="whole"),
+            tag("div", *starmap(_figure, each["figures"].items()), class_="whole"),
         )
         for each in comparisons
     )
@@ -46,6 +47,7 @@ def _figure(name: str, figure: Figure) -> Markup:
         for words, bound in (("at least", least), ("at most", most))
         if bound is not None
     ]
-    holds = value is not None and (least is None or value >= least)
-    holds = holds and (most is None or value is None or value <= most)
+    holds = value is not None and (
+        figure.get("minimum", value) <= value <= figure.get("maximum", value)
+    )
     return tag("div", text if holds else verdict(text, passed=False), *bounds)

@@ -31,7 +31,7 @@ class Peak:
         return math.log2(self.limit) - math.log2(self.value) if self.value else math.inf
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Gauge:
     """The running record of one op, or of one input."""
 
@@ -55,7 +55,7 @@ class Sighting:
 @dataclass(slots=True)
 class _Fault:
     worst: Sighting
-    layer: str | None
+    gauge: Gauge
     calls: int = 0
 
 
@@ -77,9 +77,9 @@ class Trace:
         return [
             fault.worst.rule.finding(
                 f"{labels[package]}:{function}:{op}",
-                layer=fault.layer,
+                layer=fault.gauge.layer,
                 expected=fault.worst.expected,
-                found=fault.worst.found,
+                found=f"{fault.worst.found} ({fault.gauge.type})",
                 count=fault.calls,
             )
             for ((package, function), op, _), fault in self._faults.items()
@@ -100,7 +100,7 @@ class Trace:
                 limit=gauge.limit,
             )
             for (package, function), gauges in self._gauges.items()
-            for gauge in gauges.values()
+            for gauge in dict.fromkeys(gauges.values())  # an op's outputs share one
             if gauge.peak is not None
         ]
 
@@ -117,7 +117,7 @@ class Trace:
 
     def _record(self, site: Site, gauge: Gauge, sighting: Sighting) -> None:
         key = (site, gauge.name, sighting.rule.id)
-        fault = self._faults.setdefault(key, _Fault(sighting, gauge.layer))
+        fault = self._faults.setdefault(key, _Fault(sighting, gauge))
         fault.calls += 1
         if sighting.size > fault.worst.size:
             fault.worst = sighting

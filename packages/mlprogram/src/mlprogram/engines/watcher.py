@@ -29,10 +29,11 @@ class Watcher:
     def __init__(self, flow: Dataflow, trace: Trace, site: Site) -> None:
         self._trace = trace
         self._site = site
-        self._masks = flow.softmax_inputs
         self._products = {
             op: PartialSums(op, flow) for op in flow.ops if is_limited_product(op, flow)
         }
+        self._masked = flow.softmax_inputs - {op.outputs[0].name for op in self._products}
+        self._met_nan = False
         self._inputs = [
             each.name
             for each in flow.function.body.inputs
@@ -47,9 +48,10 @@ class Watcher:
 
     def given(self, inputs: Mapping[str, Array]) -> None:
         """Look at a call's inputs, before they are rounded."""
+        self._met_nan = False
         for name in self._inputs:
             if name in inputs:
-                peak = self._finite_peak(name, inputs[name])
+                peak = self._finite_peak(name, np.asarray(inputs[name], np.float64))
                 self._measure(name, peak)
                 if peak >= FP16_OVERFLOW:
                     self._record(name, _overflow(peak))
@@ -72,7 +74,11 @@ class Watcher:
         sightings = list(_out_of_range(op, arguments, exact))
         if not peak < FP16_OVERFLOW:
             peak = self._finite_peak(name, exact)
-            sightings += _not_finite(op, arguments, exact)
+            # A NaN that arose in fp32 is first seen at the cast that brings it in.
+            is_entry = op.type == "cast" and not self._met_nan
+            sightings += _not_finite(op, arguments, exact, is_entry=is_entry)
+        elif name in self._masked:
+            peak = float(exact.max(initial=0))
         if op in self._products:
             if (reached := self._products[op].reach(arguments, peak)) >= PRODUCT_LIMIT:
                 found = f"{reached:g}" + (" in a partial sum" if reached > peak else "")
@@ -85,11 +91,9 @@ class Watcher:
             self._record(name, sighting)
 
     def _finite_peak(self, name: str, values: Array) -> float:
-        """The largest finite magnitude. A mask may fall as far as it likes."""
-        counted = np.isfinite(values)
-        if name in self._masks:
-            counted &= values > -FP16_OVERFLOW
-        return float(np.abs(values, dtype=np.float64).max(initial=0, where=counted))
+        """The largest finite magnitude. A masked score may fall as far as it likes."""
+        high = max(_greatest(values), 0.0)
+        return high if name in self._masked else max(high, -_least(values))
 
     def _measure(self, name: str, peak: float) -> None:
         gauge = self._gauges[name]
@@ -97,6 +101,7 @@ class Watcher:
             gauge.peak = peak
 
     def _record(self, name: str, sighting: Sighting) -> None:
+        self._met_nan |= sighting.rule is faults.HIDDEN_NAN
         self._trace._record(self._site, self._gauges[name], sighting)
 
 
@@ -111,7 +116,7 @@ def _out_of_range(op: Op, arguments: Mapping[str, Any], exact: Array) -> Iterato
             yield Sighting(faults.SOFTPLUS_RANGE, f"an input of {high:g}", "at most 10.4", high)
     elif op.type == "reduce_log_sum_exp":
         least, most = LOG_SUM_EXP_RANGE
-        low, high = -_greatest(-exact), _greatest(exact)
+        low, high = _least(exact), _greatest(exact)
         if high > most or low < least:
             worst = high if high > most else low
             expected = f"between {least:.2f} and {most:.2f}"
@@ -122,7 +127,9 @@ def _out_of_range(op: Op, arguments: Mapping[str, Any], exact: Array) -> Iterato
         yield Sighting(faults.DIVISION_BY_ZERO, f"0 in {zeros} of {exact.size} values", size=zeros)
 
 
-def _not_finite(op: Op, arguments: Mapping[str, Any], exact: Array) -> Iterator[Sighting]:
+def _not_finite(
+    op: Op, arguments: Mapping[str, Any], exact: Array, *, is_entry: bool
+) -> Iterator[Sighting]:
     """Faults of an op that gave NaN or infinity even in fp32, unless it was handed them."""
     operands = [
         each
@@ -131,8 +138,7 @@ def _not_finite(op: Op, arguments: Mapping[str, Any], exact: Array) -> Iterator[
         if isinstance(each, np.ndarray) and each.dtype.kind == "f"
     ]
     nans, infinite = (int(np.count_nonzero(test(exact))) for test in (np.isnan, np.isinf))
-    # A cast is where a NaN enters fp16, so it is the first op that could report it.
-    if nans and (op.type == "cast" or not any(np.isnan(each).any() for each in operands)):
+    if nans and (is_entry or not any(np.isnan(each).any() for each in operands)):
         yield Sighting(faults.HIDDEN_NAN, f"NaN in {nans} of {exact.size} values", size=nans)
     if not infinite or op.type in ("log", "rsqrt", "inverse"):
         return
@@ -144,7 +150,14 @@ def _not_finite(op: Op, arguments: Mapping[str, Any], exact: Array) -> Iterator[
 
 
 def _greatest(values: Array) -> float:
-    return float(values.max(initial=-math.inf, where=np.isfinite(values)))
+    """Among the finite values. The plain maximum is tried first, being much the faster."""
+    high = float(values.max(initial=-math.inf))
+    return high if high < math.inf else _greatest(values[np.isfinite(values)])
+
+
+def _least(values: Array) -> float:
+    low = float(values.min(initial=math.inf))
+    return low if low > -math.inf else _least(values[np.isfinite(values)])
 
 
 def _zeros(x: Array, arguments: Mapping[str, Any]) -> int:

@@ -14,7 +14,7 @@ from mlprogram.reader.program import Argument, Constant, Op
 
 _VIEWS = RESHAPES | SLICES | {"cast", "tile"}
 _SUMS = ("reduce_mean", "reduce_sum")
-_COMPARISONS = frozenset(
+_TAKE_INFINITY = frozenset(
     [
         "clip",
         "equal",
@@ -25,6 +25,7 @@ _COMPARISONS = frozenset(
         "maximum",
         "minimum",
         "not_equal",
+        "pad",
         "threshold",
     ]
 )
@@ -236,7 +237,7 @@ def _infinite_constants(subject: Subject) -> Iterator[tuple[str, Array]]:
             if not scanned[argument.key]:
                 name = op.outputs[0].name if op.outputs else op.name
                 users = subject.readers.get(name, ()) if op.type == "const" else [op]
-                if any(user.type not in _COMPARISONS and "pad" not in user.type for user in users):
+                if any(user.type not in _TAKE_INFINITY for user in users):
                     yield name, argument.read()
 
 

@@ -83,7 +83,7 @@ def _fault_sections(faults: list[Finding]) -> Iterator[Markup]:
         )
         yield tag(
             "section",
-            tag("h3", verdict(rule, passed=False), " ", first.message),
+            tag("h3", verdict(rule, passed=False), ": ", first.message),
             tag("p", first.cure or "", " ", tag("a", "Source", href=first.source or "")),
             table(("Op", "Layer", "Found", "Expected", "Calls"), rows),
         )
@@ -97,12 +97,12 @@ def _headroom_sections(peaks: list[Peak], faulty: set[str]) -> Iterator[Markup]:
     yield tag(
         "p",
         "How many times each op's largest value could double before it overflows: at 32768 in a "
-        "product, at 65504 elsewhere. Point at a dot for its op.",
+        "product, at 65504 elsewhere. Masks are left out. Point at a dot for its op.",
     )
     for name, group in by_function.items():
         marked = {peak.op for peak in group if f"{name}:{peak.op}" in faulty}
         rows = (
-            (tag("code", p.op), p.type, p.layer or "", f"{p.value:.5g}", f"{p.headroom:.1f}")
+            (tag("code", p.op), p.type, p.layer or "", f"{p.value:.6g}", f"{p.headroom:.1f}")
             for p in sorted(group, key=lambda peak: peak.headroom)[:_TIGHTEST]
         )
         yield tag(

@@ -32,7 +32,7 @@ def _y(headroom: float) -> float:
 def _axes(peaks: Sequence[Peak]) -> Iterator[str]:
     size = f'width="{_RIGHT - _LEFT}" height="{_BOTTOM - _y(0):.1f}"'
     yield f'<rect class="over" x="{_LEFT}" y="{_y(0):.1f}" {size}/>'
-    yield f'<text x="{_LEFT}" y="12">doublings left</text>'
+    yield f'<text x="{_LEFT}" y="12">doublings left, from the first op to the last</text>'
     yield (
         f'<text x="{_RIGHT}" y="12" text-anchor="end"><tspan class="op">●</tspan> op  '
         f'<tspan class="tight">●</tspan> under {_TIGHT} doublings  '
@@ -60,6 +60,6 @@ def _dots(peaks: Sequence[Peak], faulty: Collection[str]) -> Iterator[str]:
         peak = peaks[index]
         kind = "fault" if not sound else "tight" if headroom < _TIGHT else "op"
         place = f'cx="{_x(index, len(peaks)):.1f}" cy="{_y(headroom):.1f}"'
-        about = ", ".join(filter(None, (peak.op, peak.type, peak.layer, f"peak {peak.value:.5g}")))
+        about = ", ".join(filter(None, (peak.op, peak.type, peak.layer, f"peak {peak.value:.6g}")))
         radius = 2.5 if kind == "op" else 4
         yield f'<circle class="{kind}" {place} r="{radius}"><title>{escape(about)}</title></circle>'
