@@ -217,6 +217,42 @@ def test_peaks_follow_the_program_and_give_headroom_to_each_ops_own_limit(tmp_pa
     assert trace.peaks[-1].headroom == 6
 
 
+def test_a_mask_does_not_count_against_headroom(tmp_path):
+    def body(x):
+        return mb.softmax(x=mb.add(x=x, y=np.array([0, -1e4] * 16, half), name="masked"))
+
+    trace = mlprogram.Trace()
+    run(Graph(body).save(tmp_path / "m.mlpackage"), 3, trace)
+    assert [peak.value for peak in trace.peaks if peak.op == "masked"] == [3]
+
+
+def test_a_nan_that_passes_through_fp32_is_reported_where_it_is_first_seen(tmp_path):
+    def body(x):
+        wide = mb.sqrt(x=mb.cast(x=mb.sqrt(x=mb.add(x=x, y=half(1)), name="root"), dtype="fp32"))
+        return mb.cast(x=mb.sqrt(x=mb.sub(x=wide, y=1.0)), dtype="fp16", name="entry")
+
+    path = Graph(body).save(tmp_path / "m.mlpackage")
+    assert [fault.where for fault in faults(path, -2)] == ["m.mlpackage:main:root"]
+    assert [fault.where for fault in faults(path, -0.5)] == ["m.mlpackage:main:entry"]
+
+
+def test_a_real_model_has_no_fault_until_its_audio_is_not_scaled_to_one(external_data):
+    (path,) = external_data("packages/silero-vad-fp16").glob("*.mlpackage")
+    trace = mlprogram.Trace()
+    model = mlprogram.load(path, trace=trace)
+    inputs = {name: np.zeros(feature.shape) for name, feature in model.signature.inputs.items()}
+    # A Mac gave 0.0419 on silence. With subnormals flushed, the answer would be 0.0237.
+    assert model.predict(inputs)["vad_output"].item() == pytest.approx(0.0419, abs=0.001)
+    audio = np.random.default_rng(0).uniform(-0.5, 0.5, inputs["audio_input"].shape)
+    model.predict(inputs | {"audio_input": audio})
+    assert trace.faults == []
+    model.predict(inputs | {"audio_input": audio * 1000})
+    assert (trace.faults[0].rule, trace.faults[0].layer) == (
+        "fp16-overflow",
+        "before encoder_layers_0",
+    )
+
+
 def test_one_trace_keeps_packages_and_functions_apart(norm):
     twin = shutil.copytree(norm, norm.parent.with_name("prefill") / norm.name)
     trace = mlprogram.Trace()

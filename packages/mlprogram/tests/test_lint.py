@@ -1,14 +1,18 @@
 """The lint: each rule and its near misses, grouping, waivers, and the share of multiply-adds."""
 
 import shutil
+from contextlib import suppress
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from lint_cases import CASES, EDGE_CASTS, EMBED, between_products, in_fp32, relu, stateful
 from lint_graphs import Graph, mb, project, tensor, types, weights
 
 import mlprogram
 from mlprogram import Waiver
 from mlprogram.linting.registry import CHECKS
+from mlprogram.reader.package import Package
 
 
 @pytest.fixture(scope="module")
@@ -144,6 +148,23 @@ def test_findings_come_gravest_first(saved):
     graph = Graph(body, [tensor(1, 32, dtype=types.fp32)], CASES["load-spec-version"][0][0].change)
     severities = [f.severity for f in mlprogram.lint(saved(graph), neural_engine=True)]
     assert severities == ["error", "warning", "note", "note"]
+
+
+@given(st.data())
+def test_an_op_that_lacks_an_operand_or_has_another_type_is_never_a_crash(saved, data):
+    graphs = [CASES[rule][0][0] for rule in ("fp16-unscaled-norm", "ane-conv-stride", "ane-fp32")]
+    source = saved(data.draw(st.sampled_from(graphs)))
+    package = Package(shutil.copytree(source, source.with_stem("changed"), dirs_exist_ok=True))
+    (block,) = package.spec.mlProgram.functions["main"].block_specializations.values()
+    op = data.draw(st.sampled_from([op for op in block.operations if op.type != "const"]))
+    del op.inputs[data.draw(st.sampled_from(sorted(op.inputs)))]
+    op.type = data.draw(
+        st.sampled_from([op.type, "conv", "linear", "matmul", "topk", "unheard_of"])
+    )
+    package.model_file.write_bytes(package.spec.SerializeToString())
+    for job in (mlprogram.assess, mlprogram.count_cost):
+        with suppress(mlprogram.PackageError):
+            assert job(package.path)
 
 
 def test_a_compiled_model_is_refused_with_the_way_out(tmp_path):

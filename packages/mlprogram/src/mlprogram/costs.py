@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mlprogram.arrays import SUB_BYTE_BITS, storage_dtype
-from mlprogram.dataflow import Dataflow
+from mlprogram.dataflow import Dataflow, reading
 from mlprogram.reader.package import Package, StrPath
 from mlprogram.reader.program import Constant, Op, Type
 
@@ -31,7 +31,11 @@ class Cost:
 def count_cost(path: StrPath) -> dict[str, Cost]:
     """The cost of each function of a `.mlpackage`. No weight is read."""
     package = Package(path)
-    return {name: _cost(Dataflow(package.function(name))) for name in package.description.functions}
+    costs = {}
+    for name in package.description.functions:
+        with reading(package.path, name):
+            costs[name] = _cost(Dataflow(package.function(name)))
+    return costs
 
 
 def _cost(flow: Dataflow) -> Cost:

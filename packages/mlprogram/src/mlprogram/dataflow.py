@@ -3,9 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 
+from mlprogram import ops
 from mlprogram.arrays import Array
+from mlprogram.errors import damaged
 from mlprogram.reader.program import Argument, Constant, Function, Op, Type
 
 RESHAPES = frozenset(
@@ -119,6 +123,16 @@ class Dataflow:
             return named[1]
         weights = (name for name in variables(op) if self.is_constant(name))
         return next((found[1] for name in weights if (found := _PARAMETER.fullmatch(name))), None)
+
+
+@contextmanager
+def reading(package: Path, function: str) -> Iterator[None]:
+    """A program can parse and still lack an operand, or have one of the wrong rank or type."""
+    try:
+        yield
+    except ops.FAILURES as error:
+        problem = f"function {function!r} has an op that does not fit its type ({error!r})"
+        raise damaged(package, problem) from error
 
 
 def variables(op: Op) -> Iterator[str]:

@@ -66,7 +66,7 @@ def _compile_with_core_ml(package: Path, source: Path, compiled: Path) -> None:
 def _compile_with_xcode(
     package: Path, source: Path, compiled: Path, system: str, version: str
 ) -> None:
-    if shutil.which("xcrun") is None or _xcrun("--find", "coremlcompiler").returncode:
+    if _xcrun("--find", "coremlcompiler").returncode:
         raise UnsupportedError(
             f"Compiling for {system} {version} needs Xcode's coremlcompiler, which the Command "
             "Line Tools lack. Install Xcode, and choose it with `sudo xcode-select --switch`."
@@ -85,19 +85,23 @@ def _xcrun(*arguments: str) -> subprocess.CompletedProcess[str]:
 def compiled_copy(package: Path) -> Path:
     """The package's `.mlmodelc` in the user's cache, compiled at first use.
 
-    The path is stable, so Core ML's own cache of device programs is hit too.
+    The path is stable, so Core ML's own cache of device programs is hit too. A package that has
+    changed loses its older copies.
     """
     cache = os.environ.get("MLPROGRAM_CACHE") or Path.home() / "Library/Caches/mlprogram"
-    destination = Path(cache, f"{_fingerprint(package)}.mlmodelc")
+    place = hashlib.sha256(os.fsencode(package.resolve())).hexdigest()[:16]
+    destination = Path(cache, f"{place}-{_fingerprint(package)}.mlmodelc")
     if not destination.is_dir():
         compile_package(package, destination)
+        for older in set(Path(cache).glob(f"{place}-*.mlmodelc")) - {destination}:
+            shutil.rmtree(older, ignore_errors=True)
     return destination
 
 
 def _fingerprint(package: Path) -> str:
     """Changes with the OS and with any file. Weights count by size and time: hashing is slow."""
-    digest = hashlib.sha256(repr((package.resolve(), macos_version())).encode())
+    digest = hashlib.sha256(repr(macos_version()).encode())
     for file in sorted(path for path in package.rglob("*") if path.is_file()):
         status = file.stat()
         digest.update(repr((file.name, status.st_size, status.st_ctime_ns)).encode())
-    return digest.hexdigest()[:32]
+    return digest.hexdigest()[:16]

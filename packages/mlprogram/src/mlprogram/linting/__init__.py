@@ -1,11 +1,12 @@
 """Known reasons why a package would not load, leave the Neural Engine or give wrong numbers."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
+from mlprogram.dataflow import reading
 from mlprogram.errors import UnsupportedError
 from mlprogram.findings import Finding, Severity
 from mlprogram.linting import loading, numerics, operations, sizes, states  # noqa: F401
@@ -85,8 +86,10 @@ def assess(
     functions = {}
     for function in package.description.functions:
         subject = Subject(package, function)
+        with reading(package.path, function):
+            hits = [(check, hit) for check in checks for hit in check.find(subject)]
         held: dict[str, set[Op]] = defaultdict(set)
-        for check, hit in _hits(subject, checks):
+        for check, hit in hits:
             reason = _reason(check.rule.id, hit, waivers)
             layer = subject.layers.get(hit.ops[0]) if hit.ops else None
             place = _Place(function, layer, hit.tensor, hit.found, hit.expected)
@@ -101,10 +104,6 @@ def assess(
     return Assessment(findings=tuple(findings), functions=functions)
 
 
-def _hits(subject: Subject, checks: Sequence[Check]) -> Iterator[tuple[Check, Hit]]:
-    return ((check, hit) for check in checks for hit in check.find(subject))
-
-
 def _reason(rule: str, hit: Hit, waivers: Sequence[Waiver]) -> str | None:
     fitting = (w for w in waivers if w.rule == rule and (not w.tensors or hit.tensor in w.tensors))
     return next((waiver.reason for waiver in fitting), None)
@@ -113,19 +112,23 @@ def _reason(rule: str, hit: Hit, waivers: Sequence[Waiver]) -> str | None:
 def _finding(package: Package, rule: str, reason: str | None, places: list[_Place]) -> Finding:
     first = places[0]
     tensors = tuple(dict.fromkeys(place.tensor for place in places if place.tensor is not None))
-    found = list(dict.fromkeys(place.found for place in places))
-    more = f"; and {len(found) - _EXAMPLES} more" if len(found) > _EXAMPLES else ""
     inside = "" if first.tensor is None else f":{first.function}:{first.tensor}"
     return CHECKS[rule].rule.finding(
         f"{package.path.absolute().name}{inside}",
         layer=first.layer,
-        expected="; ".join(dict.fromkeys(p.expected for p in places[:_EXAMPLES] if p.expected))
-        or None,
-        found="; ".join(found[:_EXAMPLES]) + more,
+        expected=_examples(place.expected for place in places),
+        found=_examples(place.found for place in places),
         count=len(tensors) or 1,
         tensors=tensors,
         waived=reason,
     )
+
+
+def _examples(texts: Iterable[str | None]) -> str | None:
+    distinct = list(dict.fromkeys(filter(None, texts)))
+    if len(distinct) > _EXAMPLES:
+        distinct[_EXAMPLES:] = [f"and {len(distinct) - _EXAMPLES} more"]
+    return "; ".join(distinct) or None
 
 
 def _eligibility(subject: Subject, held: Mapping[str, set[Op]]) -> Eligibility:

@@ -14,21 +14,10 @@ from mlprogram.reader.program import Argument, Constant, Op
 
 _VIEWS = RESHAPES | SLICES | {"cast", "tile"}
 _SUMS = ("reduce_mean", "reduce_sum")
-_TAKE_INFINITY = frozenset(
-    [
-        "clip",
-        "equal",
-        "greater",
-        "greater_equal",
-        "less",
-        "less_equal",
-        "maximum",
-        "minimum",
-        "not_equal",
-        "pad",
-        "threshold",
-    ]
-)
+_TAKE_INFINITY = {
+    "clip", "equal", "greater", "greater_equal", "less", "less_equal", "maximum", "minimum",
+    "not_equal", "pad", "threshold",
+}  # fmt: skip
 _MAX_TOPK_AXIS = 65536
 _NEARBY = 6  # ops between a maximum and the scale that is made from it
 

@@ -7,47 +7,14 @@ from mlprogram.dataflow import LOOKUPS, MOVES, variables
 from mlprogram.linting.registry import Hit, Subject, rule
 from mlprogram.reader.program import Op
 
-_NO_PATH = frozenset(
-    [
-        "acos",
-        "acosh",
-        "asin",
-        "asinh",
-        "atanh",
-        "band_part",
-        "cond",
-        "cosh",
-        "gru",
-        "list_gather",
-        "list_length",
-        "list_read",
-        "list_scatter",
-        "list_write",
-        "logical_and",
-        "logical_or",
-        "logical_xor",
-        "lstm",
-        "make_list",
-        "mod",
-        "non_zero",
-        "one_hot",
-        "random_bernoulli",
-        "random_categorical",
-        "random_normal",
-        "range_1d",
-        "reduce_prod",
-        "reverse_sequence",
-        "rnn",
-        "scatter",
-        "scatter_along_axis",
-        "scatter_nd",
-        "shape",
-        "sinh",
-        "sliding_windows",
-        "tan",
-        "while_loop",
-    ]
-)
+_NO_PATH = {
+    "acos", "acosh", "asin", "asinh", "atanh", "band_part", "cond", "cosh", "gru", "list_gather",
+    "list_length", "list_read", "list_scatter", "list_write", "logical_and", "logical_or",
+    "logical_xor", "lstm", "make_list", "mod", "non_zero", "one_hot", "random_bernoulli",
+    "random_categorical", "random_normal", "range_1d", "reduce_prod", "reverse_sequence", "rnn",
+    "scatter", "scatter_along_axis", "scatter_nd", "shape", "sinh", "sliding_windows", "tan",
+    "while_loop",
+}  # fmt: skip
 _CHIP_DEPENDENT = LOOKUPS | {"argsort", "cos", "sin", "topk"}
 _FIRST_CHIP = {"sin": "A15", "cos": "A15"}
 _MAX_KERNEL_WIDTH = 13
