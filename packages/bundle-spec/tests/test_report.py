@@ -14,7 +14,7 @@ MARKUP = '<img src=x> & "ё"'
 
 
 class Page(HTMLParser):
-    """The elements of a page as (tag, attributes), and each run of text with its element's class."""
+    """A page's elements as (tag, attributes), and its runs of text as (text, class)."""
 
     def __init__(self, html):
         super().__init__()
@@ -70,7 +70,8 @@ def test_the_page_has_the_parity_table_the_faults_and_a_dot_for_each_op(tmp_path
     )
     write_report(tmp_path / "new/report.html", title="toy", comparisons=[figures], trace=trace)
     page = read(tmp_path / "new/report.html")
-    assert {("cosine 0.9999", None), ("snr 12.5", "bad"), ("kl not finite", "bad")} < {*page.texts}
+    assert ("cosine 0.9999 (at least 0.999)", None) in page.texts
+    assert {("snr 12.5", "bad"), ("kl not finite", "bad")} < set(page.texts)
     for words in ("0 of 1 comparisons", "block_0_norm_mul", "90000", trace.faults[0].cure):
         assert page.says(words)
     *sound, fault = page.dots()

@@ -10,7 +10,7 @@ from mlprogram.dataflow import reading
 from mlprogram.errors import UnsupportedError
 from mlprogram.findings import Finding, Severity
 from mlprogram.linting import loading, numerics, operations, sizes, states  # noqa: F401
-from mlprogram.linting.registry import CHECKS, Check, Hit, Subject
+from mlprogram.linting.registry import CHECKS, Hit, Subject
 from mlprogram.reader.compiled import is_compiled
 from mlprogram.reader.package import Package, StrPath
 from mlprogram.reader.program import Op
