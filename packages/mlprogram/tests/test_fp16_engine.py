@@ -105,6 +105,10 @@ def dot(x):
     return mb.matmul(x=x, y=mb.sign(x=mb.abs(x=x)), transpose_y=True)
 
 
+def channels_first_dot(x):
+    return mb.einsum(values=(x, np.ones((1, 32, 1, 2), half)), equation="nchw,nwhu->nchu")
+
+
 LOG_SUM_EXP = Graph(lambda x: mb.reduce_log_sum_exp(x=x, axes=[-1]))
 UP_AND_DOWN = [2100] * 16 + [-2100] * 16
 SEESAW = [2100, -2100]
@@ -126,9 +130,11 @@ CASES = [
     ("fp16-division-by-zero", Graph(lambda x: mb.rsqrt(x=mb.square(x=x))), 1e-4, 1e-3),
     ("fp16-division-by-zero", Graph(lambda x: mb.real_div(x=half(1), y=x)), 0, 1e-4),
     ("fp16-log-of-zero", Graph(plain_log_softmax), [18] + [0] * 31, [17] + [0] * 31),
+    ("fp16-log-of-zero", Graph(lambda x: mb.reduce_log_sum(x=x, axes=[-1])), 0, [0, 1e-7]),
     ("ane-product-overflow", Graph(total), 1024, 1023),
     ("ane-product-overflow", Graph(total), UP_AND_DOWN, SEESAW),
     ("ane-product-overflow", Graph(dot), UP_AND_DOWN, SEESAW),
+    ("ane-product-overflow", Graph(channels_first_dot, [tensor(1, 1, 1, 32)]), UP_AND_DOWN, SEESAW),
     ("ane-product-overflow", convolve(2), 16384, 16376),
     ("ane-product-overflow", convolve(4), [2e4, 2e4, -2e4, -2e4], [2e4, -2e4]),
     ("ane-product-overflow", convolve(3, mb.conv_transpose), 11000, 10000),

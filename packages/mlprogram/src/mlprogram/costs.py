@@ -68,10 +68,9 @@ def byte_size(type: Type) -> int:
 
 
 def contraction(op: Op, flow: Dataflow) -> int | None:
-    """The length of the axis that a `linear` or `matmul` sums over."""
-    if op.type == "linear":
-        return flow.shape(op, "weight")[-1]
-    x = flow.shape(op, "x") or (None,)
+    """The length of the axis that a `linear`, `matmul` or `einsum` sums over."""
+    operand = {"einsum": "values", "linear": "weight", "matmul": "x"}[op.type]
+    x = flow.shape(op, operand) or (None,)
     return x[-2] if len(x) > 1 and flow.value(op, "transpose_x") else x[-1]
 
 
@@ -79,14 +78,12 @@ def _factors(op: Op, flow: Dataflow) -> tuple[int | None, ...]:
     """Lengths whose product is the op's multiply-adds."""
     result = (op.outputs[0].type.shape or ()) if op.outputs else ()
     match op.type:
-        case "linear" | "matmul":
+        case "einsum" | "linear" | "matmul":
             return (*result, contraction(op, flow))
         case "conv" | "conv_quantized":
             return (*result, *flow.shape(op, "weight")[1:])
         case "conv_transpose":
             return (*flow.shape(op, "x"), *flow.shape(op, "weight")[1:])
-        case "einsum":  # both forms that MIL allows sum over the first operand's last axis
-            return (*result, *flow.shape(op, "values")[-1:])
         case "scaled_dot_product_attention":
             keys, values = flow.shape(op, "key"), flow.shape(op, "value")
             return (*result[:-1], *keys[-2:-1], _product(keys[-1:]) + _product(values[-1:]))

@@ -16,6 +16,7 @@ RESHAPES = frozenset(
     {"expand_dims", "flatten2d", "identity", "reshape", "reshape_like", "squeeze", "transpose"}
 )
 SLICES = frozenset({"slice_by_index", "slice_by_size", "split"})
+CONVOLUTIONS = frozenset({"conv", "conv_transpose"})
 LOOKUPS = frozenset({"gather", "gather_along_axis", "gather_nd"})
 MOVES = RESHAPES | SLICES | {"concat", "reverse", "slice_update", "stack", "tile"}
 """Ops that only copy values from place to place."""
@@ -121,8 +122,9 @@ class Dataflow:
     def _own_layer(self, op: Op) -> str | None:
         if named := re.fullmatch(rf"(.+)_{re.escape(op.type)}(?:_\d+)?", op.name):
             return named[1]
-        weights = (name for name in variables(op) if self.is_constant(name))
-        return next((found[1] for name in weights if (found := _PARAMETER.fullmatch(name))), None)
+        # A weight comes first: the converter makes up a bias, and its name, where there is none.
+        constants = sorted(filter(self.is_constant, variables(op)), key=lambda n: ("bias" in n, n))
+        return next((found[1] for name in constants if (found := _PARAMETER.fullmatch(name))), None)
 
 
 @contextmanager

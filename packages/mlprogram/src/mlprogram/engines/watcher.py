@@ -22,7 +22,7 @@ SOFTPLUS_LIMIT = 10.4
 LOG_SUM_EXP_RANGE = (math.log(2.0**-25), math.log(FP16_MAX))
 """The logs of the sums that neither vanish nor overflow."""
 
-_DIVISORS = {"real_div": "y", "floor_div": "y", "inverse": "x", "rsqrt": "x", "pow": "x"}
+_DIVISORS = {"real_div": "y", "floor_div": "y", "pow": "x"}
 
 
 class Watcher:
@@ -142,8 +142,10 @@ def _not_finite(
         yield Sighting(faults.HIDDEN_NAN, f"NaN in {nans} of {exact.size} values", size=nans)
     if not infinite or op.type in ("log", "rsqrt", "inverse"):
         return
-    if op.type in _DIVISORS and not arguments[_DIVISORS[op.type]].all():
-        found = f"0 in {infinite} of {exact.size} values"
+    found = f"0 in {infinite} of {exact.size} values"
+    if op.type == "reduce_log_sum" and exact.min() < 0:
+        yield Sighting(faults.LOG_OF_ZERO, found, size=infinite)
+    elif op.type in _DIVISORS and not arguments[_DIVISORS[op.type]].all():
         yield Sighting(faults.DIVISION_BY_ZERO, found, size=infinite)
     elif all(np.isfinite(each).all() for each in operands):
         yield _overflow(math.inf)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from mlprogram import sources
-from mlprogram.dataflow import LOOKUPS, MOVES, variables
+from mlprogram.dataflow import CONVOLUTIONS, LOOKUPS, MOVES, variables
 from mlprogram.linting.registry import Hit, Subject, rule
 from mlprogram.reader.program import Op
 
@@ -160,7 +160,7 @@ def ane_block_palette(subject: Subject) -> Iterator[Hit]:
 
 
 def _convolutions(subject: Subject) -> Iterator[Op]:
-    return (op for op in subject.ops if op.type in ("conv", "conv_transpose"))
+    return (op for op in subject.ops if op.type in CONVOLUTIONS)
 
 
 def _has_block_scales(op: Op, subject: Subject) -> bool:

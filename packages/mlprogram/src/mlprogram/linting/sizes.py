@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from mlprogram import sources
 from mlprogram.costs import contraction
-from mlprogram.dataflow import LOOKUPS, SLICES, variables
+from mlprogram.dataflow import CONVOLUTIONS, LOOKUPS, SLICES, variables
 from mlprogram.linting.loading import range_inputs
 from mlprogram.linting.registry import Hit, Subject, rule
 
-MAX_PACKAGE_BYTES = 10**9
+_MAX_PACKAGE_BYTES = 10**9
 _MAX_WIDTH = 16384
 _MAX_CHANNELS = 65536
 _ROW_BYTES = 64
@@ -28,7 +28,7 @@ Shape = tuple[int | None, ...]
 )
 def ane_package_size(subject: Subject) -> Iterator[Hit]:
     size = sum(file.stat().st_size for file in subject.package.path.rglob("*") if file.is_file())
-    if size >= MAX_PACKAGE_BYTES:
+    if size >= _MAX_PACKAGE_BYTES:
         yield Hit(None, f"{size / 1e9:.2f} GB", "under 1 GB")
 
 
@@ -70,10 +70,10 @@ def ane_axis_limit(subject: Subject) -> Iterator[Hit]:
         if long and not _is_table(name, subject):
             yield _tensor_hit(name, subject, f"width or height {max(long)}", "at most 16384")
     for op in subject.ops:
-        if op.type in ("linear", "matmul"):
+        if op.type in ("einsum", "linear", "matmul"):
             if (length := contraction(op, subject) or 0) > _MAX_WIDTH:
                 yield subject.hit(op, f"a sum over {length} terms", "at most 16384")
-        elif op.type in ("conv", "conv_transpose"):
+        elif op.type in CONVOLUTIONS:
             outputs = () if subject.is_projection(op) else (op.outputs[0].type.shape or ())[1:2]
             count = max(filter(None, (*subject.shape(op, "x")[1:2], *outputs)), default=0)
             if count > _MAX_CHANNELS:
@@ -151,7 +151,7 @@ def _output_channels(subject: Subject) -> dict[str, set[int | None]]:
         inherited = {size for name in variables(op) for size in channels.get(name, ())}
         for output in op.outputs:
             shape = output.type.shape or ()
-            if op.type in ("conv", "conv_transpose"):
+            if op.type in CONVOLUTIONS:
                 channels[output.name] = {*shape[1:2]}
             elif subject.is_projection(op):
                 channels[output.name] = {*shape[-1:]}

@@ -1,0 +1,64 @@
+"""docs/lint.md and docs/debugging.md stay true. Run this file to rewrite the generated tables."""
+
+import re
+from pathlib import Path
+
+import pytest
+from lint_graphs import Graph, plain_norm
+
+from mlprogram.faults import FAULTS
+from mlprogram.linting.registry import CHECKS
+
+DOCS = Path(__file__).parents[3] / "docs"
+TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+SEVERITIES = ("error", "warning", "note")
+
+
+def read(page):
+    return (DOCS / page).read_text(encoding="utf-8")
+
+
+def table(name):
+    def cells(rule):
+        message = f"{rule.message[0].upper()}{rule.message[1:]}."
+        if rule.message.startswith(("log", "topk")):  # the names of ops
+            message = f"{rule.message}."
+        return [f"[`{rule.id}`]({rule.source})", message, rule.cure]
+
+    if name == "faults":
+        header, rows = ["Id", "Fault", "Cure"], [cells(rule) for rule in FAULTS.values()]
+    else:
+        header, rows = ["Id", "Severity", "Finding", "Cure"], []
+        checks = [check for id, check in sorted(CHECKS.items()) if id.startswith(f"{name}-")]
+        for check in sorted(checks, key=lambda check: SEVERITIES.index(check.rule.severity)):
+            id, *rest = cells(check.rule)
+            rows.append([id, check.rule.severity + " ◆" * check.obstacle, *rest])
+    lines = [header, ["---"] * len(header), *rows]
+    escaped = ([re.sub(r"([|*])", r"\\\1", cell) for cell in line] for line in lines)
+    return "".join(f"| {' | '.join(line)} |\n" for line in escaped)
+
+
+def with_current_tables(text):
+    return TABLE.sub(lambda found: found[1] + table(found[2]) + found[3], text)
+
+
+def test_the_tables_are_current_and_have_every_id():
+    text = read("lint.md")
+    assert text == with_current_tables(text), f"run `python {__file__}`"
+    assert set(re.findall(r"^\| \[`(.+?)`\]", text, re.MULTILINE)) == {*CHECKS, *FAULTS}
+
+
+@pytest.mark.parametrize("page", ["lint.md", "debugging.md"])
+def test_ids_in_the_prose_exist_and_the_example_runs(page, tmp_path, monkeypatch, capsys):
+    text = read(page)
+    assert set(re.findall(r'[`"]((?:ane|fp16|load)-[\w-]*\w)[`"]', text)) <= {*CHECKS, *FAULTS}
+
+    Graph(plain_norm).save(tmp_path / "Model.mlpackage")
+    monkeypatch.chdir(tmp_path)
+    (example,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    exec(example, {})
+    assert "Model.mlpackage:main:block_0_norm_mul" in capsys.readouterr().out
+
+
+if __name__ == "__main__":
+    (DOCS / "lint.md").write_text(with_current_tables(read("lint.md")), encoding="utf-8")
