@@ -1,0 +1,40 @@
+name: build from the real checkpoint
+
+on:
+  workflow_dispatch:
+    inputs:
+      model:
+        description: The bundle to build and verify
+        type: choice
+        options: [zenz, moss-tts, gemma-ru, omnivoice]
+      version:
+        description: The bundle's version
+        default: 1.0.0
+      repository:
+        description: owner/name on the Hub, to push to its staging branch (optional)
+      runner:
+        description: The runner's label. Gemma needs 16 GiB of memory and 20 GB of disk
+        default: ubuntu-latest
+
+permissions:
+  contents: read
+
+jobs:
+  build:
+    runs-on: ${{ inputs.runner }}
+    timeout-minutes: 180
+    env:
+      MODEL: ${{ inputs.model }}
+      VERSION: ${{ inputs.version }}
+      REPOSITORY: ${{ inputs.repository }}
+      UV_TORCH_BACKEND: cpu
+    steps:
+      - uses: actions/checkout@v4
+      - uses: astral-sh/setup-uv@v6
+      - run: uvx nox -s "build-$MODEL" -- --bundle-version "$VERSION"
+      - name: Push to the staging branch
+        if: inputs.repository != ''
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
+        run: |
+          ".nox/build-$MODEL/bin/coreml-bundle" push "dist/$MODEL" "$REPOSITORY" --revision staging

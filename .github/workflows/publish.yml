@@ -1,0 +1,40 @@
+name: publish a staged bundle
+
+on:
+  workflow_dispatch:
+    inputs:
+      repository:
+        description: owner/name on the Hub
+        required: true
+      compile:
+        description: Add .mlmodelc folders (the MOSS and OmniVoice apps load only those)
+        type: boolean
+        default: true
+      runner:
+        description: The runner's label. Use a Mac of your own to replay on a Neural Engine
+        default: macos-15
+
+permissions:
+  contents: read
+
+concurrency: publish-${{ inputs.repository }}
+
+jobs:
+  publish:
+    runs-on: ${{ inputs.runner }}
+    timeout-minutes: 180
+    env:
+      HF_TOKEN: ${{ secrets.HF_TOKEN }}
+      REPOSITORY: ${{ inputs.repository }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: astral-sh/setup-uv@v6
+        with:
+          python-version: "3.12"
+          activate-environment: true
+      - run: uv pip install --constraint constraints.txt ./packages/bundle-spec
+      - run: coreml-bundle pull "$REPOSITORY@staging" --out dist/staged
+      - if: inputs.compile
+        run: coreml-bundle compile dist/staged
+      - run: coreml-bundle replay dist/staged --engine coreml --repeat 100 --record
+      - run: coreml-bundle push dist/staged "$REPOSITORY"

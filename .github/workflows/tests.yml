@@ -1,0 +1,44 @@
+name: tests
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  tests:
+    strategy:
+      fail-fast: false
+      matrix:
+        # On macOS the `auto` engine is Core ML, and further tests compare it with `numpy`.
+        os: [ubuntu-latest, macos-15]
+        python: ["3.11", "3.12", "3.13"]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: astral-sh/setup-uv@v6
+        with:
+          python-version: ${{ matrix.python }}
+      - name: Install espeak-ng, and choose torch without CUDA
+        if: runner.os == 'Linux'
+        run: |
+          sudo apt-get update && sudo apt-get install --yes espeak-ng
+          echo UV_TORCH_BACKEND=cpu >> "$GITHUB_ENV"
+      - name: Install espeak-ng
+        if: runner.os == 'macOS'
+        run: brew install espeak-ng
+      - run: uvx nox -s tests
+      - run: uvx nox -s demo
+      - run: uvx nox -s install-check
+
+  lint:
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v4
+      - uses: astral-sh/setup-uv@v6
+      - run: uvx nox -s lint
