@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from mlprogram import ops
 from mlprogram.arrays import Array
 from mlprogram.errors import damaged
 from mlprogram.reader.program import Argument, Constant, Function, Op, Type
@@ -132,7 +131,7 @@ def reading(package: Path, function: str) -> Iterator[None]:
     """A program can parse and still lack an operand, or have one of the wrong rank or type."""
     try:
         yield
-    except ops.FAILURES as error:
+    except (LookupError, TypeError, ValueError) as error:
         problem = f"function {function!r} has an op that does not fit its type ({error!r})"
         raise damaged(package, problem) from error
 
