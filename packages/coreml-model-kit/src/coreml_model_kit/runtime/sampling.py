@@ -53,7 +53,7 @@ class Sampler:
         if not np.isfinite(best := scores.max()):
             raise Error("The model's logits are NaN or infinite. Try --compute-units cpuOnly.")
         if self.temperature == 0:
-            return scores.argmax(keepdims=True), np.ones(1)
+            return np.array([scores.argmax()]), np.ones(1)
 
         count = min(self.top_k or len(scores), len(scores))
         ids = np.flatnonzero(scores >= np.partition(scores, -count)[-count])

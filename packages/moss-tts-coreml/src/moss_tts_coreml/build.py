@@ -1,0 +1,72 @@
+"""Checkpoints to bundle."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from bundle_spec import Draft
+from bundle_spec.manifest import Precision
+from coreml_model_kit.building import FIRST_VERSION, new_bundle, require_compiled
+from coreml_model_kit.install import require_converter
+from coreml_model_kit.sources import Location
+from moss_tts_coreml import contract
+from moss_tts_coreml.upstream import CHECKPOINT, CODEC
+
+if TYPE_CHECKING:
+    from coreml_model_kit.converter.package import Function
+
+_log = logging.getLogger(__name__)
+
+
+def build(
+    out: Location,
+    *,
+    checkpoint: Location | None = None,
+    codec: Location | None = None,
+    stand_in: bool = False,
+    version: str = FIRST_VERSION,
+) -> Path:
+    """Write the bundle to `out`. On a Mac with Xcode, the graphs are compiled too."""
+    require_converter(contract.NAME)
+
+    from moss_tts_coreml.checkpoint import read_codec_weights, read_configs, read_speech_weights
+    from moss_tts_coreml.converter.codec_decoder import codec_decoder
+    from moss_tts_coreml.converter.codec_encoder import codec_encoder
+    from moss_tts_coreml.converter.documents import write_documents
+    from moss_tts_coreml.converter.global_decoder import global_decoder
+    from moss_tts_coreml.converter.local_decoder import local_decoder
+    from moss_tts_coreml.converter.tokenizer import write_tokenizer
+
+    with (
+        CHECKPOINT.open(checkpoint, stand_in=stand_in) as speech_source,
+        CODEC.open(codec, stand_in=stand_in) as codec_source,
+        new_bundle(
+            out, contract.NAME, version, {CHECKPOINT.role: speech_source, CODEC.role: codec_source}
+        ) as draft,
+    ):
+        speech_config, codec_config = read_configs(speech_source.folder, codec_source.folder)
+        write_tokenizer(draft, speech_source.folder, speech_config.vocab_size)
+        speech = speech_config, read_speech_weights(speech_source.folder, speech_config)
+        audio = codec_config, read_codec_weights(codec_source.folder, codec_config)
+        _add(draft, contract.GLOBAL_DECODER, global_decoder(*speech), "mixed")
+        _add(draft, contract.LOCAL_DECODER, local_decoder(*speech), "float32")
+        _add(draft, contract.CODEC_ENCODER, codec_encoder(*audio), "float32")
+        _add(draft, contract.CODEC_DECODER, codec_decoder(*audio), "mixed")
+        write_documents(draft, speech_config, codec_config)
+        require_compiled(draft)
+    return Path(out)
+
+
+def _add(draft: Draft, name: str, function: "Function", precision: Precision) -> None:
+    from coreml_model_kit.converter.package import save_package
+
+    _log.info("Writing %s", path := f"{name}.mlpackage")
+    save_package(draft.path(path), function)
+    draft.add_graph(
+        name,
+        path,
+        role=contract.ROLES[name],
+        compute_units=contract.COMPUTE_UNITS,
+        precision=precision,
+        compression="none",
+    )

@@ -1,0 +1,1 @@
+"""From the two checkpoints to the packages and files of the bundle."""

@@ -1,0 +1,144 @@
+"""What the bundle says about itself: the app's config, the scripts, the licence and the sizes."""
+
+import dataclasses
+from importlib import metadata, resources
+
+from bundle_spec import Draft
+from bundle_spec.manifest import License, Link, Place, Tensor
+from coreml_model_kit.errors import InstallError
+from moss_tts_coreml import contract
+from moss_tts_coreml.architecture import CodecConfig, SpeechConfig
+from moss_tts_coreml.contract import (
+    AUDIO,
+    CODEC_DECODER,
+    CODEC_ENCODER,
+    CODES,
+    GLOBAL_DECODER,
+    LOCAL_DECODER,
+    Sizes,
+    Token,
+)
+
+_DESCRIPTION = (
+    "MOSS-TTS-Nano as Core ML graphs: streaming 48 kHz stereo speech, with voice cloning from a "
+    "recording. The host tokenizes and samples. Clone only voices that you have permission to use."
+)
+_CREDIT = "MOSS-TTS-Nano and MOSS-Audio-Tokenizer-Nano by the OpenMOSS team, under Apache-2.0."
+_FRONT = '''\
+"""`moss-tts-coreml {command}` for the bundle in this folder. See requirements-runtime.txt."""
+
+import sys
+from importlib.metadata import entry_points
+from pathlib import Path
+
+from moss_tts_coreml import Pipeline
+
+__all__ = ["Pipeline"]
+
+if __name__ == "__main__":
+    (program,) = entry_points(group="console_scripts", name="moss-tts-coreml")
+    program.load()(["{command}", str(Path(__file__).resolve().parent), *sys.argv[1:]])
+'''
+_FRONTS = {"run_coreml.py": "speak", "benchmark_coreml.py": "benchmark"}
+_REQUIREMENTS = """\
+# The versions that this bundle was built with. The scripts here also need {name},
+# which is on no package index. From a checkout of its repository:
+#     uv pip install -r path/to/requirements-runtime.txt ./packages/{name}
+"""
+_PINNED = ("coremltools", "numpy", "sentencepiece", "soundfile", "soxr")
+
+# For each size in `config.json`, the axes that must equal it.
+_AXES = {
+    "channels": [(CODEC_ENCODER, AUDIO, 1), (CODEC_DECODER, AUDIO, 1)],
+    "samples_per_frame": [(CODEC_ENCODER, AUDIO, 2), (CODEC_DECODER, AUDIO, 2)],
+    "codebooks": [(CODEC_ENCODER, CODES, 2), (CODEC_DECODER, CODES, 2)],
+    "codebook_size": [(LOCAL_DECODER, contract.AUDIO_LOGITS, 1)],
+    "hidden_size": [
+        (GLOBAL_DECODER, contract.HIDDEN, 1),
+        (LOCAL_DECODER, contract.GLOBAL_HIDDEN, 1),
+    ],
+    "context_length": [
+        (GLOBAL_DECODER, contract.KEY_CACHE, 3),
+        (GLOBAL_DECODER, contract.VALUE_CACHE, 3),
+    ],
+    "prefill_limit": [(GLOBAL_DECODER, contract.INPUT_IDS, 1)],
+    "sample_rate": [],
+}
+
+
+def write_documents(draft: Draft, speech: SpeechConfig, codec: CodecConfig) -> None:
+    sizes = Sizes(
+        sample_rate=codec.sample_rate,
+        channels=codec.channels,
+        samples_per_frame=codec.samples_per_frame,
+        codebooks=speech.n_vq,
+        codebook_size=speech.codebook_size,
+        hidden_size=speech.n_embd,
+        context_length=contract.CONTEXT,
+        prefill_limit=contract.PREFILL_LIMIT,
+    )
+    draft.manifest["description"] = _DESCRIPTION
+    _write_config(draft, sizes)
+    _write_scripts(draft)
+    _write_license(draft)
+    _declare_relations(draft, sizes, speech.vocab_size)
+
+
+def _write_config(draft: Draft, sizes: Sizes) -> None:
+    """The contracts come from the saved packages, so they cannot drift from them."""
+    document = {
+        "model_type": contract.MODEL_TYPE,
+        **dataclasses.asdict(sizes),
+        "special_tokens": {token.name.lower(): token.value for token in Token},
+        "graphs": {
+            name: {
+                "precision": graph["precision"],
+                "compute_units": graph["compute_units"],
+                **graph["functions"]["main"],
+            }
+            for name, graph in draft.manifest["graphs"].items()
+        },
+        "sources": draft.manifest["sources"],
+    }
+    schema = resources.files("moss_tts_coreml") / "schemas/config.schema.json"
+    draft.write_json(contract.CONFIG, document, schema=schema)
+
+
+def _write_scripts(draft: Draft) -> None:
+    for name, command in _FRONTS.items():
+        draft.write_text(name, _FRONT.format(command=command))
+    pins = "".join(f"{name}=={metadata.version(name)}\n" for name in _PINNED)
+    draft.write_text("requirements-runtime.txt", _REQUIREMENTS.format(name=contract.NAME) + pins)
+
+
+def _write_license(draft: Draft) -> None:
+    """The codec's repository has no licence file. This package's own is the same text."""
+    text = metadata.distribution(contract.NAME).read_text("licenses/LICENSE")
+    if text is None:
+        raise InstallError(f"{contract.NAME} is installed without its LICENSE. Install it again.")
+    draft.write_text("LICENSE", text)
+    sources = ", ".join(source["location"] for source in draft.manifest["sources"].values())
+    changes = "Changes: converted to Core ML, with two of the graphs' weights rounded to fp16."
+    draft.write_text("NOTICE", f"{_CREDIT}\n\nConverted from: {sources}\n{changes}\n")
+    draft.manifest["licenses"] = [
+        License(id="Apache-2.0", files=["LICENSE", "NOTICE"], credit=_CREDIT)
+    ]
+
+
+def _declare_relations(draft: Draft, sizes: Sizes, vocab_size: int) -> None:
+    for name, axes in _AXES.items():
+        places = (Place(graph=graph, tensor=tensor, axis=axis) for graph, tensor, axis in axes)
+        stated = Place(file=contract.CONFIG, pointer=f"/{name}")
+        draft.add_dimension(name, getattr(sizes, name), stated, *places)
+    draft.add_dimension("vocabulary", vocab_size)
+    draft.manifest["tokenizers"][contract.TOKENIZER]["vocabulary"] = "vocabulary"
+    draft.manifest["links"] = [
+        Link(
+            source=Tensor(graph=GLOBAL_DECODER, tensor=contract.HIDDEN),
+            target=Tensor(graph=LOCAL_DECODER, tensor=contract.GLOBAL_HIDDEN),
+        ),
+        Link(
+            source=Tensor(graph=CODEC_ENCODER, tensor=CODES),
+            target=Tensor(graph=CODEC_DECODER, tensor=CODES),
+        ),
+    ]

@@ -1,0 +1,62 @@
+"""Speaks fixed sentences, and checks that they come out as speech."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from bundle_spec.session import ComputeUnitsChoice
+from coreml_model_kit.runtime.audio import AudioError, write_audio
+from coreml_model_kit.runtime.speech import Speech, SpeechError
+from coreml_model_kit.sources import Location
+from coreml_model_kit.speech_evaluation import DEFAULT_WHISPER, Case, Evaluation, evaluate_speech
+from mlprogram import Engine
+from moss_tts_coreml import contract
+from moss_tts_coreml.runtime.pipeline import Pipeline
+
+_GREETING = "Hello from Core ML."
+_CLONED = "The weather is nice today."
+_LONG = (
+    "The ferry left the harbour just after sunrise, with a dozen people and a crate of lemons on "
+    "board. By noon the wind had turned, and the captain chose the longer way around the island. "
+    "Nobody complained, because the cook had made soup, and the view was better on that side. "
+    "They reached the village in the evening, where the children were already waiting on the pier. "
+    "It took an hour to carry everything up the hill, and then it was time to go home."
+)
+
+
+def evaluate(
+    bundle: Location,
+    *,
+    reference: Path | None = None,
+    seed: int = 0,
+    whisper: str | None = DEFAULT_WHISPER,
+    record: bool = False,
+    samples: Path | None = None,
+    engine: Engine = "auto",
+    compute_units: ComputeUnitsChoice = None,
+) -> Evaluation:
+    """The cloned voice is that of `reference`, or else of the model's own greeting."""
+    pipeline = Pipeline(bundle, engine=engine, compute_units=compute_units)
+    speak = partial(pipeline.synthesize, seed=seed)
+    voice = None if reference is None else pipeline.encode_reference(reference)
+
+    def clone(text: str) -> Speech:
+        if voice is not None:
+            return speak(text, reference=voice)
+        with tempfile.TemporaryDirectory() as folder:
+            path, greeting = Path(folder, "hello.wav"), speak(_GREETING).audio
+            write_audio(path, [greeting], rate=pipeline.sample_rate, channels=pipeline.channels)
+            try:
+                return speak(text, reference=path)
+            except AudioError as error:
+                raise SpeechError("The greeting is too quiet to clone.") from error
+
+    cases = [Case("hello", _GREETING, speak), Case("voice-clone", _CLONED, clone)]
+    return evaluate_speech(
+        pipeline._session,
+        [*cases, Case("long", _LONG, speak)],
+        distribution=contract.NAME,
+        whisper=whisper,
+        record=record,
+        samples=samples,
+    )

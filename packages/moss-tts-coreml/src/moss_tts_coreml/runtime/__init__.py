@@ -1,0 +1,1 @@
+"""Text to speech, from a bundle. It takes every size from the bundle, and needs no torch."""

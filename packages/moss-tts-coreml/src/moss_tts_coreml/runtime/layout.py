@@ -1,0 +1,64 @@
+"""Opens a bundle of ours, or the published one, which is compiled and has no `bundle.json`."""
+
+import dataclasses
+from typing import cast
+
+import mlprogram
+from bundle_spec import BundleError, Draft, Session
+from bundle_spec.session import ComputeUnitsChoice
+from coreml_model_kit.sources import Location
+from mlprogram.engines import uses_core_ml
+from mlprogram.engines.coreml import COMPUTE_UNIT_NAMES
+from moss_tts_coreml import contract
+from moss_tts_coreml.contract import Sizes
+
+
+def open_bundle(
+    bundle: Location, engine: mlprogram.Engine, compute_units: ComputeUnitsChoice
+) -> Session:
+    session = Session(bundle, engine=engine, compute_units=compute_units, layout=_published)
+    for name in (contract.GLOBAL_DECODER, contract.LOCAL_DECODER, contract.CODEC_DECODER):
+        if not session.has_graph(name):
+            raise BundleError(
+                f"{session.path}: expected a MOSS-TTS bundle, with {name}.mlpackage or .mlmodelc."
+            )
+        if not uses_core_ml(engine) and not session.file(f"{name}.mlpackage").is_dir():
+            raise mlprogram.UnsupportedError(
+                f"{session.path}: {name} is here only as a .mlmodelc, which needs Core ML on a "
+                f"Mac. `{contract.NAME} build` makes a bundle that runs anywhere."
+            )
+    return session
+
+
+def choose_units(
+    compute_units: ComputeUnitsChoice, compute_unit: contract.ComputeUnitName | None
+) -> ComputeUnitsChoice:
+    """Compute units, from either spelling."""
+    if compute_unit is None:
+        return compute_units
+    units = {name: ours for ours, name in COMPUTE_UNIT_NAMES.items()}
+    if compute_unit not in units or compute_units is not None:
+        raise mlprogram.InputError(
+            f"compute_unit: expected one of {', '.join(units)}, and no compute_units beside it; "
+            f"found {compute_unit!r}."
+        )
+    return cast(mlprogram.ComputeUnits, units[compute_unit])
+
+
+def read_sizes(session: Session) -> Sizes:
+    """Only the keys that the Swift SDK reads. The published config's others are not ours."""
+    path, config = session.file(contract.CONFIG), session.read_json(contract.CONFIG)
+    if not isinstance(config, dict) or config.get("model_type") != contract.MODEL_TYPE:
+        raise BundleError(f"{path}: expected model_type {contract.MODEL_TYPE}.")
+    sizes = {field.name: config.get(field.name) for field in dataclasses.fields(Sizes)}
+    for key, value in sizes.items():
+        if not isinstance(value, int) or value < 1:
+            raise BundleError(f"{path}: expected a positive integer {key}, found {value}.")
+    return Sizes(**{key: config[key] for key in sizes})
+
+
+def _published(draft: Draft) -> None:
+    for name, role in contract.ROLES.items():
+        for path in (f"{name}.mlmodelc", f"{name}.mlpackage"):
+            if (draft.folder / path).is_dir():
+                draft.add_graph(name, path, role=role, compute_units=contract.COMPUTE_UNITS)

@@ -1,0 +1,241 @@
+"""Compares each package with an uncached torch model.
+
+Every graph gets the reference's own inputs. Left to run freely, two correct models would part at
+the first near tie.
+"""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from bundle_spec import Probe, Session, metrics
+from bundle_spec.manifest import Comparison
+from bundle_spec.probes import Tolerance
+from bundle_spec.session import ComputeUnitsChoice
+from coreml_model_kit.errors import CheckpointError
+from coreml_model_kit.install import require_extra
+from coreml_model_kit.runtime.sampling import seeded
+from coreml_model_kit.sources import Location
+from coreml_model_kit.verify.job import Evidence, Verification, run_verification
+from coreml_model_kit.verify.parity import Bound, compare
+from mlprogram import Engine, InputError
+from mlprogram.arrays import Array
+from moss_tts_coreml import contract
+from moss_tts_coreml.contract import AUDIO, AUDIO_LOGITS, CODES, HIDDEN, TEXT_LOGITS, Sizes, Token
+from moss_tts_coreml.runtime import calls
+from moss_tts_coreml.runtime.generation import Settings
+from moss_tts_coreml.runtime.layout import read_sizes
+from moss_tts_coreml.runtime.prompt import Prompter, audio_rows
+from moss_tts_coreml.runtime.voice import as_frames
+from moss_tts_coreml.upstream import CHECKPOINT, CODEC
+
+if TYPE_CHECKING:
+    from moss_tts_coreml.reference.codec import Codec
+    from moss_tts_coreml.reference.speech import SpeechModel
+
+# By the engine's arithmetic. The published bundle measured cosines of 0.99998 for its fp32 local
+# decoder, whose state is fp16, and 0.9998 for fp16 on a Mac's CPU. The SNR catches a wrong gain.
+THRESHOLDS = {
+    "fp32": {"min_cosine": Bound(minimum=0.9999), "snr_db": Bound(minimum=35)},
+    "fp16": {"min_cosine": Bound(minimum=0.999), "snr_db": Bound(minimum=25)},
+}
+NEAR_TIE = 5e-4
+"""Where the best two cosines are this close, fp16 state may change a code, and those after it."""
+
+_ON_A_DEVICE = Tolerance(min_cosine=0.999)
+_CLEAR_ON_A_DEVICE = 10 * NEAR_TIE
+_TEXTS = ("The weather is nice today.", "你好，世界！It costs $3.50 — naïve café 🙂")
+_SPOKEN_FRAMES = 16
+_LOCAL_FRAMES = 4
+_PROBE_FRAMES = 3
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Call:
+    """A call's inputs, and the reference's value for one of its outputs, without the batch axis."""
+
+    inputs: calls.Inputs
+    output: str
+    expected: Array
+    tolerance: Tolerance | None = None
+
+
+def verify(
+    bundle: Location,
+    *,
+    checkpoint: Location | None = None,
+    codec: Location | None = None,
+    frames: int | None = None,
+    engine: Engine = "auto",
+    compute_units: ComputeUnitsChoice = None,
+    record: bool = True,
+    report: Path | None = None,
+) -> Verification:
+    """Compare a full context, and `frames` of audio: by default, more than the longest window."""
+    require_extra(contract.NAME, "verify", "torch", "safetensors", "ml_dtypes")
+    if frames is not None and not 1 <= frames <= 10_000:
+        raise InputError(f"--frames: expected 1 to 10000, found {frames}.")
+    job = partial(_compare, checkpoint=checkpoint, codec=codec, frames=frames)
+    return run_verification(
+        bundle, job, engine=engine, compute_units=compute_units, record=record, report=report
+    )
+
+
+def _compare(
+    session: Session, *, checkpoint: Location | None, codec: Location | None, frames: int | None
+) -> Evidence:
+    from moss_tts_coreml import reference
+
+    sizes = read_sizes(session)
+    with (
+        CHECKPOINT.reopen(session.manifest, checkpoint) as speech_source,
+        CODEC.reopen(session.manifest, codec) as codec_source,
+    ):
+        speech, upstream_codec = reference.load(speech_source.folder, codec_source.folder)
+    _check_sizes(sizes, speech, upstream_codec)
+
+    _log.info("Running the reference")
+    spoken, local_calls = _speak(speech)
+    windows = (math.ceil(stage.window / stage.tokens) for stage in upstream_codec.config.stages)
+    codes = np.resize(spoken, (frames or max(windows) + 5, sizes.codebooks))
+    audio = as_frames(upstream_codec.decode(codes), sizes)
+    encoded, margins = upstream_codec.encode(np.concatenate(audio))
+    scripts = {
+        contract.GLOBAL_DECODER: _global_calls(speech, sizes, spoken),
+        contract.LOCAL_DECODER: local_calls,
+        contract.CODEC_ENCODER: [
+            _Call(calls.encoder_inputs(audio[n], n), CODES, encoded[n, None], _clear(margins[n]))
+            for n in range(len(codes))
+        ],
+        contract.CODEC_DECODER: [
+            _Call(calls.decoder_inputs(codes[n], n), AUDIO, audio[n].T) for n in range(len(codes))
+        ],
+    }
+
+    comparisons: list[Comparison] = []
+    for graph, script in scripts.items():
+        _log.info("Comparing %s", graph)
+        engine, outputs = _run(session, graph, script)
+        row = partial(compare, reference=reference.NAME, engine=engine)
+        for name, (found, expected) in outputs.items():
+            if name == CODES:
+                figures = code_figures(found[:, 0], encoded, margins)
+                bounds = {"worst_margin": Bound(maximum=NEAR_TIE)}
+            else:
+                figures = _value_figures(name, found, expected)
+                bounds = THRESHOLDS["fp16" if engine in ("coreml", "numpy-fp16") else "fp32"]
+            comparisons.append(row(f"{graph} {name}", figures, bounds))
+
+    prompter = Prompter(session.file(contract.TOKENIZER), sizes)
+    cases = [(text, voice) for text in _TEXTS for voice in (None, spoken)]
+    same = np.mean([np.array_equal(prompter.rows(*c), speech.prompt(*c)) for c in cases])
+    comparisons.append(row("prompt", {"same_rows": float(same)}, {"same_rows": Bound(minimum=1)}))
+    return comparisons, [_probe(graph, script, sizes) for graph, script in scripts.items()]
+
+
+def code_figures(found: Array, expected: Array, margins: Array) -> dict[str, float]:
+    """All: [frames, codebooks]. Only a frame's first difference counts: the rest follow from it."""
+    differs = found != expected
+    is_first = differs & (differs.cumsum(axis=1) == 1)
+    return {
+        "frames": len(found),
+        "agreement": metrics.agreement(found, expected),
+        "worst_margin": float(margins[is_first].max(initial=0)),
+    }
+
+
+def _value_figures(name: str, found: Array, expected: Array) -> dict[str, float]:
+    """Both: [calls, ...]. The cosine of a silent frame, or of two logits, would say little."""
+    is_pooled = name in (AUDIO, TEXT_LOGITS)
+    pairs = [(found, expected)] if is_pooled else zip(found, expected, strict=True)
+    return {
+        "calls": len(found),
+        "min_cosine": float(np.min([metrics.cosine(*pair) for pair in pairs])),
+        "snr_db": metrics.snr_db(found, expected),
+    }
+
+
+def _check_sizes(sizes: Sizes, speech: "SpeechModel", codec: "Codec") -> None:
+    for name, found in {
+        "hidden_size": speech.config.n_embd,
+        "codebooks": speech.config.n_vq,
+        "codebook_size": speech.config.codebook_size,
+        "channels": codec.config.channels,
+        "samples_per_frame": codec.config.samples_per_frame,
+    }.items():
+        if found != getattr(sizes, name):
+            raise CheckpointError(
+                f"Expected checkpoints with {name} {getattr(sizes, name)}, found {found}. "
+                "The bundle was not built from them."
+            )
+
+
+def _speak(speech: "SpeechModel") -> tuple[Array, list[_Call]]:
+    """Frames that the reference samples, so that a trained model is compared on speech."""
+    rows, random, (_, sampler) = speech.prompt(_TEXTS[0], None), seeded(0), Settings().samplers()
+    script = []
+    for frame in range(_SPOKEN_FRAMES):
+        hidden, chosen = speech.hidden(rows)[-1], list[int]()
+        for _ in range(speech.config.n_vq):
+            text_logits, audio_logits = speech.frame_logits(hidden, chosen)
+            chosen.append(sampler.draw(audio_logits[-1], random))
+        codes = np.array(chosen)
+        rows = np.concatenate([rows, audio_rows(Token.AUDIO_ASSISTANT_SLOT, codes[None])])
+        for step, logits in enumerate([text_logits, *audio_logits] * (frame < _LOCAL_FRAMES)):
+            output = AUDIO_LOGITS if step else TEXT_LOGITS
+            script.append(_Call(calls.local_inputs(hidden, step, codes), output, logits))
+    return rows[-_SPOKEN_FRAMES:, 1:], script
+
+
+def _global_calls(speech: "SpeechModel", sizes: Sizes, spoken: Array) -> list[_Call]:
+    """A prompt of two prefills, single steps, then blocks up to the context's last row."""
+    limit, context = sizes.prefill_limit, sizes.context_length
+    prompt = speech.prompt(_TEXTS[0], np.resize(spoken, (limit, sizes.codebooks)))
+    frames = np.resize(spoken, (context - len(prompt), sizes.codebooks))
+    rows = np.concatenate([prompt, audio_rows(Token.AUDIO_ASSISTANT_SLOT, frames)])
+    steps = range(len(prompt), len(prompt) + len(spoken))
+    ends = sorted({*range(limit, context, limit), *steps, context - 1, context})
+    hidden = speech.hidden(rows)
+    return [
+        _Call(calls.global_inputs(rows[start:end], start), HIDDEN, hidden[end - 1])
+        for start, end in zip([0, *ends], ends, strict=False)
+    ]
+
+
+def _clear(margins: Array) -> Tolerance:
+    """A device must match a frame's codes up to the first choice that is close."""
+    return Tolerance(min_agreement=float(np.cumprod(margins > _CLEAR_ON_A_DEVICE).mean()))
+
+
+def _run(
+    session: Session, graph: str, script: Sequence[_Call]
+) -> tuple[str, Mapping[str, tuple[Array, Array]]]:
+    """The engine's name, and for each output what came out and what was expected, call by call."""
+    model = session.model(graph)
+    state, pairs = model.make_state(), dict[str, list[tuple[Array, Array]]]()
+    for call in script:
+        found = model.predict(call.inputs, state=state)[call.output][0]
+        pairs.setdefault(call.output, []).append((found, call.expected))
+    session.release(graph)
+    stacked = {name: np.array(each) for name, each in pairs.items()}
+    return model.engine, {name: (both[:, 0], both[:, 1]) for name, both in stacked.items()}
+
+
+def _probe(graph: str, script: Sequence[_Call], sizes: Sizes) -> Probe:
+    description, count = {
+        contract.GLOBAL_DECODER: ("A prompt in two prefills, then two steps.", 4),
+        contract.LOCAL_DECODER: ("Two whole frames on one state.", 2 * (1 + sizes.codebooks)),
+    }.get(graph, ("The first frames of an utterance.", _PROBE_FRAMES))
+    probe = Probe(graph, description)
+    for call in script[:count]:
+        expected = {call.output: (call.expected[None], call.tolerance or _ON_A_DEVICE)}
+        probe.call(graph, call.inputs, state="cache", expected=expected)
+    return probe
