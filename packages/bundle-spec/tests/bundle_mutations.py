@@ -131,12 +131,14 @@ def _forget_origin(root, _):
 
 FILES = {
     "file deleted": Mutation("file-missing", remove("config.json"), "manifest-reference"),
+    # https://github.com/FluidInference/FluidAudio/issues/649
     "tokenizer left out": Mutation("file-missing", remove("tokenizer.json"), "manifest-reference"),
     "sidecar deleted": Mutation("file-missing", remove("rope.npy"), "manifest-reference"),
     "schema deleted": Mutation("file-missing", remove("schemas"), "manifest-reference"),
     "probe deleted": Mutation("file-missing", remove(PROBE), "manifest-reference"),
     "licence deleted": Mutation("file-missing", remove("LICENSE"), "license-missing"),
     "notice emptied": Mutation("file-size", write("NOTICE", ""), "license-missing"),
+    # https://github.com/FluidInference/FluidAudio/issues/514
     "model renamed": Mutation(
         "file-missing", rename("decode.mlmodelc", "ctc.mlmodelc"), "graph-undeclared"
     ),
@@ -161,11 +163,13 @@ FILES = {
     ),
     "wrong listed size": field("file-size", "/files/LICENSE/size", 1),
     "wrong listed hash": field("file-hash", "/files/LICENSE/sha256", "0" * 64),
+    # https://github.com/huggingface/swift-coreml-transformers/issues/15
     "model is a pointer": deep("file-lfs-pointer", write(f"head.mlpackage/{MODEL}", LFS_POINTER)),
     "weights are a pointer": deep(
         "file-lfs-pointer", write(f"head.mlpackage/{WEIGHTS}", LFS_POINTER)
     ),
     "sidecar is a pointer": deep("file-lfs-pointer", write("embed.bin", LFS_POINTER)),
+    # https://github.com/apple/ml-stable-diffusion/issues/5
     "weights are a link": deep("file-symlink", link(f"head.mlpackage/{WEIGHTS}")),
     "package is a link": deep("file-symlink", link("head.mlpackage")),
     "manifest is a link": deep("file-symlink", link("bundle.json")),
@@ -247,7 +251,9 @@ GRAPHS = {
     "iOS too low": field("minimum-os", "/minimum_os/ios", "17.4"),
     "macOS too low": field("minimum-os", "/minimum_os/macos", "9"),
     "required format absent": field("format-missing", "/required_formats", ["mlmodelc"]),
+    # https://github.com/soniqo/speech-swift/issues/313
     "compiled only": deep("package-missing", _drop_package),
+    # https://github.com/exPHAT/SwiftWhisper/issues/15
     "compiled weights deleted": deep("graph-damaged", remove("decode.mlmodelc/weights")),
     "compiled weights cut": deep(
         "graph-damaged", lambda root, _: shorten(root / "decode.mlmodelc/weights/weight.bin", 1000)
@@ -276,6 +282,7 @@ GRAPHS = {
 }
 
 RELATIONS = {
+    # https://github.com/Anemll/Anemll/issues/54
     "context doubled": deep("dimension-differs", _double_context),
     "config disagrees": field("dimension-differs", "/width", 64, "config.json"),
     "config lacks the value": field("dimension-differs", "/block", GONE, "config.json"),

@@ -74,7 +74,9 @@ def hub(loopback_hub, tmp_path_factory, monkeypatch):
     def client():
         # No proxy from the environment, and no certificates to load for plain HTTP.
         hooks = {"request": [only_loopback, _http.hf_request_event_hook]}
-        return _http.httpx2.Client(event_hooks=hooks, trust_env=False, verify=False)
+        return _http.httpx2.Client(
+            event_hooks=hooks, follow_redirects=True, trust_env=False, verify=False
+        )
 
     huggingface_hub.set_client_factory(client)
     yield loopback_hub

@@ -114,6 +114,11 @@ class _Handler(BaseHTTPRequestHandler):
         line = f"{self.command} {urlsplit(self.path).path}"
         ranged = f" {self.headers['Range']}" if "Range" in self.headers else ""
         self.hub.requests.append(unquote(line) + ranged)
+        if "/resolve/" in line and _is_large(line):  # as the Hub sends these on to its storage
+            self.send_response(302)
+            self.send_header("Location", self.path.replace("/resolve/", "/stored/", 1))
+            self.end_headers()
+            return
         action = self.hub.action_for(unquote(line))
         if action == "drop":
             return
@@ -142,7 +147,7 @@ class _Handler(BaseHTTPRequestHandler):
             f"GET {api}/revision/(.+)": self.info,
             f"GET {api}/tree/(.+)": self.tree,
             f"GET {api}/refs": self.refs,
-            f"GET /{_REPOSITORY}/resolve/([^/]+)/(.+)": self.download,
+            f"GET /{_REPOSITORY}/(?:resolve|stored)/([^/]+)/(.+)": self.download,
             f"POST {api}/branch/(.+)": self.branch,
             f"POST {api}/tag/(.+)": self.tag,
             f"POST {api}/preupload/(.+)": self.preupload,

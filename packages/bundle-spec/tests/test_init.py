@@ -125,6 +125,10 @@ def test_a_folder_with_no_manifest_is_checked_as_far_as_it_can_be(cli, undeclare
     assert (cli("init", undeclared).code, (undeclared / "bundle.json").exists()) == (2, False)
 
 
+def test_a_lone_model_is_not_taken_for_a_bundle(cli, toy):
+    assert "Give the folder it is in" in cli("validate", toy / "head.mlpackage").err
+
+
 def test_a_folder_with_no_model_is_no_bundle(cli, tmp_path):
     assert rules(validate(tmp_path), "error") == {"graph-none"}
     assert (cli("init", tmp_path).code, list(tmp_path.iterdir())) == (2, [])

@@ -87,6 +87,12 @@ def test_a_folder_that_is_not_a_bundle_is_never_replaced(tmp_path, name):
     assert contents(tmp_path / "out") == {name: b"{}"}
 
 
+def test_a_build_into_the_current_folder_says_to_enter_it_again(root, monkeypatch, caplog):
+    monkeypatch.chdir(root)
+    build(".")
+    assert (validate("."), "Enter it again" in caplog.text) == ([], True)
+
+
 def new_draft(root):
     return create(root, name="toy", version="2.0.0")
 

@@ -49,11 +49,15 @@ def replacing(root: Path) -> Iterator[Path]:
     new.mkdir()
     try:
         yield new
+        is_inside = Path.cwd().is_relative_to(root)
         if not root.exists():
             new.rename(root)
         elif not _exchange(new, root):
             root.rename(beside(root, "old"))
             new.rename(root)
+        if is_inside:
+            os.chdir(root)
+            _log.warning("The folder you are in was replaced. Enter it again: cd %s", root)
     finally:
         _restore(root)
         shutil.rmtree(new, ignore_errors=True)

@@ -19,6 +19,10 @@ def locate(bundle: StrPath) -> Path:
     if not path.is_dir():
         found = "it is a file" if path.exists() else "there is no such folder"
         raise BundleError(f"{bundle}: expected a bundle, but {found}.")
+    if path.suffix in (".mlpackage", ".mlmodelc") and not (path / MANIFEST).exists():
+        raise BundleError(
+            f"{bundle}: expected a bundle, found one model. Give the folder it is in."
+        )
     return path
 
 

@@ -49,6 +49,8 @@ def init(
     with edit(folder, manifest=new_manifest(root.name, "0.1.0")) as draft:
         manifest = draft.manifest
         present, listed = measure.list_files(root), set(manifest["files"])
+        if is_new and not any(map(model_folder, present)):
+            raise BundleError(f"{folder}: expected a .mlpackage or .mlmodelc in it, found none.")
         remeasure(root, manifest, present)
         built = set(map(model_folder, listed)) - {None}
         for path in () if is_new else set(present) - listed:
@@ -56,8 +58,6 @@ def init(
                 manifest["files"][path]["added"] = True
         for _, error in survey(manifest, present, lambda relative: root / relative):
             raise error
-        if is_new and not manifest["graphs"]:
-            raise BundleError(f"{folder}: expected a .mlpackage or .mlmodelc in it, found none.")
         manifest["name"] = name or manifest["name"]
         manifest["version"] = version or manifest["version"]
         texts = [p for p in present if p.rpartition("/")[2].lower().startswith(LICENSE_NAMES)]

@@ -37,7 +37,6 @@ def create(
     manifest = new_manifest(name, version)
     _check(manifest, root)
     with folders.locked(root), folders.replacing(root) as new:
-        _finish_edit(root)
         old = replaceable(root)
         draft = Draft(new, manifest)
         kept = _copy_kept(root, old, draft, keep)
@@ -79,7 +78,11 @@ def edit(bundle: StrPath, *, manifest: Manifest | None = None) -> Iterator[Draft
 
 
 def replaceable(root: Path) -> Manifest | None:
-    """The bundle at `root`, or None if nothing is there. Anything else must not be replaced."""
+    """The bundle at `root`, or None if nothing is there. Anything else must not be replaced.
+
+    Hold the lock: an edit that was cut off is finished first, so that it cannot land on the new.
+    """
+    _finish_edit(root)
     if not root.exists() or (root.is_dir() and {p.name for p in root.iterdir()} <= {".DS_Store"}):
         return None
     reason = ""

@@ -21,6 +21,7 @@ _ADDRESS = re.compile(rf"({_NAME}/{_NAME})(?:@(\S+))?")
 _WAITS = (1, 3, 9)  # seconds before each new try
 _LONGEST_WAIT = 300
 _TIMEOUT = 10
+_UNCOMPRESSED = {"Accept-Encoding": "identity"}  # so that a range counts the file's own bytes
 
 
 def is_address(text: str) -> bool:
@@ -123,7 +124,7 @@ class Remote:
                     hf_hub_url(self.repository, relative, revision=commit),
                     part,
                     resume_size=part.tell(),
-                    headers=build_hf_headers(library_name="bundle-spec"),
+                    headers=build_hf_headers(library_name="bundle-spec") | _UNCOMPRESSED,
                     expected_size=file.size,
                     displayed_filename=ascii(relative)[1:-1],
                 )
