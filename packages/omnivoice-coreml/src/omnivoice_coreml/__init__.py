@@ -1,0 +1,1 @@
+"""OmniVoice, the masked-diffusion speech model, as a Core ML bundle."""

@@ -1,0 +1,1 @@
+"""From a checkpoint to graphs and documents. Needs the `build` extra."""

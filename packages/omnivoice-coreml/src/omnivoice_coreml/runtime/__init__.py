@@ -1,0 +1,1 @@
+"""Speaks with a bundle. It takes its sizes from the bundle, and needs no torch."""
