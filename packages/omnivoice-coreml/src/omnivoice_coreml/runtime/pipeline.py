@@ -1,0 +1,143 @@
+"""The runtime's public face."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from typing import TypedDict, Unpack
+
+import numpy as np
+
+from bundle_spec.session import ComputeUnitsChoice
+from coreml_model_kit.runtime.sampling import seeded
+from coreml_model_kit.runtime.speech import Chunk, Recorder, Speech
+from coreml_model_kit.sources import Location
+from mlprogram import Engine, InputError
+from omnivoice_coreml import contract
+from omnivoice_coreml.runtime.duration import Reference
+from omnivoice_coreml.runtime.finishing import Finisher
+from omnivoice_coreml.runtime.graphs import Graphs
+from omnivoice_coreml.runtime.layout import Settings, open_bundle
+from omnivoice_coreml.runtime.parts import Part, Planner, choose_pace
+from omnivoice_coreml.runtime.prompt import Prompter, Style, clean_text
+from omnivoice_coreml.runtime.sampler import MAX_STEPS, unmask
+from omnivoice_coreml.runtime.style import resolve_instruct, resolve_language
+from omnivoice_coreml.runtime.voices import Voice, find_voice, voice_files
+
+DEFAULT_QUALITY: contract.Quality = "normal"
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `Pipeline.stream`."""
+
+    voice: Location | None
+    instruct: str | None
+    language: str | None
+    quality: str | int
+    speed: float
+    duration: float | None
+
+
+class Pipeline:
+    """Speaks text with one bundle. It is not for several threads at once.
+
+    A function is loaded when first needed. At most `max_loaded` stay loaded: by default, one of
+    each graph.
+    """
+
+    channels = 1
+
+    def __init__(
+        self,
+        bundle: Location,
+        *,
+        engine: Engine = "auto",
+        compute_units: ComputeUnitsChoice = None,
+        max_loaded: int = 2,
+    ) -> None:
+        if max_loaded < 1:
+            raise InputError(f"Expected max_loaded to be at least 1, found {max_loaded}.")
+        self._session = open_bundle(bundle, engine, compute_units, max_loaded)
+        self._settings = Settings.read(self._session.path)
+        self._graphs = Graphs(self._session, self._settings)
+        self.sample_rate = self._settings.sample_rate
+
+    @cached_property
+    def engine(self) -> str:
+        return self._session.model(contract.DECODER).engine
+
+    @property
+    def voices(self) -> list[str]:
+        return list(voice_files(self._session.path / contract.VOICES))
+
+    def estimate_frames(
+        self, text: str, *, voice: Location | None = None, speed: float = 1.0
+    ) -> int:
+        """Upstream's estimate for the whole text, at 25 frames a second. It runs no graph."""
+        text = clean_text(text)
+        return choose_pace(self._settings, text, _reference(self._voice(voice)), speed, None)(text)
+
+    def synthesize(self, text: str, *, seed: int = 0, **options: Unpack[Options]) -> Speech:
+        """The chunks of `stream`, joined."""
+        recorder = Recorder(engine=self.engine, seed=seed, sample_rate=self.sample_rate)
+        return recorder.collect(self.stream(text, seed=seed, **options))
+
+    def stream(
+        self,
+        text: str,
+        *,
+        seed: int = 0,
+        voice: Location | None = None,
+        instruct: str | None = None,
+        language: str | None = None,
+        quality: str | int = DEFAULT_QUALITY,
+        speed: float = 1.0,
+        duration: float | None = None,
+    ) -> Iterator[Chunk]:
+        """One chunk for each part of the text. Bad input is refused at the call.
+
+        `voice` is a name in the bundle, or the path of a voice's file. Without one, the model
+        picks a speaker, whom `instruct` can describe. `quality` is a level, or a number of steps.
+        `duration` is in seconds, and wins over `speed`.
+        """
+        text, random, steps = clean_text(text), seeded(seed), self._steps(quality)
+        style = Style(resolve_language(language), resolve_instruct(instruct, text))
+        speaker = self._voice(voice)
+        reference = _reference(speaker)
+        pace = choose_pace(self._settings, text, reference, speed, duration)
+        planner = Planner(self._settings, self._prompter, style)
+        if reference:
+            planner.require_room(str(voice), reference)
+        return self._speak(planner.plan(text, pace, reference), speaker, steps, random)
+
+    def _speak(
+        self, parts: Sequence[Part], voice: Voice | None, steps: int, random: np.random.Generator
+    ) -> Iterator[Chunk]:
+        finisher = Finisher(self.sample_rate, len(parts), voice.rms if voice else None)
+        speaker = voice.codes if voice else None
+        for index, part in enumerate(parts):
+            predict = partial(self._graphs.step, part.bucket, part.text_ids, speaker)
+            codes = unmask(predict, part.frames, steps, self._settings, random)
+            if speaker is None:
+                speaker = codes
+            audio = finisher.add(self._graphs.decode(codes))
+            yield Chunk(audio=audio[:, None], codes=codes.T.copy(), part=index, parts=len(parts))
+
+    @cached_property
+    def _prompter(self) -> Prompter:
+        return Prompter(self._session.file(contract.TOKENIZER), self._settings.special_tokens)
+
+    def _voice(self, voice: Location | None) -> Voice | None:
+        return None if voice is None else find_voice(self._session.path, voice, self._settings)
+
+    def _steps(self, quality: str | int) -> int:
+        levels = self._settings.quality_steps
+        counts = {str(steps): steps for steps in range(1, MAX_STEPS + 1)} | levels
+        if str(quality) not in counts:
+            known = ", ".join(f"{name} ({steps})" for name, steps in levels.items())
+            raise InputError(
+                f"--quality: expected {known}, or 1 to {MAX_STEPS} steps; found {quality!r}."
+            )
+        return counts[str(quality)]
+
+
+def _reference(voice: Voice | None) -> Reference | None:
+    return (voice.text, voice.frames) if voice else None

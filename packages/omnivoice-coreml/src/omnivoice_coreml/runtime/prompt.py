@@ -1,0 +1,82 @@
+"""What comes before the target in the conditional sequence."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+
+from bundle_spec import BundleError
+from bundle_spec.textfile import read_text
+from coreml_model_kit.runtime.plain_text import require_speakable, to_plain_text
+from omnivoice_coreml import contract
+from omnivoice_coreml.runtime.style import HAN
+
+NONVERBAL_TAGS = (
+    "laughter",
+    "sigh",
+    "confirmation-en",
+    *(f"question-{sound}" for sound in ("en", "ah", "oh", "ei", "yi")),
+    *(f"surprise-{sound}" for sound in ("ah", "oh", "wa", "yo")),
+    "dissatisfaction-hnn",
+)
+
+
+@dataclass(frozen=True)
+class Style:
+    """A language id and a voice description, both resolved."""
+
+    language: str | None = None
+    instruct: str | None = None
+
+
+def clean_text(text: str) -> str:
+    """One line of plain text. Upstream would delete a line break, and so glue two words."""
+    *lines, last = require_speakable(to_plain_text(text)).split("\n")
+    return " ".join([*map(with_final_stop, lines), last])
+
+
+def with_final_stop(text: str) -> str:
+    if unicodedata.category(text[-1]).startswith("P"):
+        return text
+    return text + ("。" if re.search(HAN, text) else ".")
+
+
+def join_texts(transcript: str | None, text: str) -> str:
+    """A voice's transcript and the text to speak, tidied as in training."""
+    joined = f"{transcript.strip()} {text.strip()}" if transcript else text.strip()
+    joined = joined.translate(str.maketrans("（）", "()", "\r\n"))
+    return re.sub(rf"(?<={HAN})\s+|\s+(?={HAN})", "", re.sub("[ \t]+", " ", joined))
+
+
+class Prompter:
+    def __init__(self, path: Path, special_tokens: dict[str, int]) -> None:
+        from tokenizers import Tokenizer
+
+        source = read_text(path)
+        try:
+            self._tokenizer = Tokenizer.from_str(source)
+        except Exception as error:  # tokenizers raises bare Exceptions
+            raise BundleError(f"{path}: not a tokenizer ({error}). Download it again.") from error
+        self._special = special_tokens
+        # A tag is tokenized apart from its neighbours, as in training. A control token that a
+        # user typed is cut after its first character, so that it stays text.
+        typed = [token.content for token in self._tokenizer.get_added_tokens_decoder().values()]
+        cuts = [rf"\[(?:{'|'.join(NONVERBAL_TAGS)})\]"]
+        cuts += [f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in typed]
+        self._cuts = re.compile(f"({'|'.join(cuts)})")
+
+    def encode(self, text: str) -> list[int]:
+        pieces = filter(None, self._cuts.split(text))
+        encode = self._tokenizer.encode
+        return [id for piece in pieces for id in encode(piece, add_special_tokens=False).ids]
+
+    def ids(self, text: str, style: Style, transcript: str | None = None) -> list[int]:
+        """Every text position. With a `transcript`, the voice's codes are to follow."""
+        ids = [self._special[contract.DENOISE]] if transcript else []
+        for (start, end), content in (
+            (contract.LANGUAGE_MARKS, style.language or "None"),
+            (contract.INSTRUCT_MARKS, style.instruct or "None"),
+            (contract.TEXT_MARKS, join_texts(transcript, text)),
+        ):
+            ids += [self._special[start], *self.encode(content), self._special[end]]
+        return ids

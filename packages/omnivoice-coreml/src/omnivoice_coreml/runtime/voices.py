@@ -1,0 +1,81 @@
+"""A voice is a few seconds of speech as codes, with what is said in them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bundle_spec import BundleError
+from coreml_model_kit.runtime.plain_text import is_speakable
+from coreml_model_kit.sources import Location
+from mlprogram import InputError
+from mlprogram.arrays import Array
+from omnivoice_coreml import contract
+from omnivoice_coreml.runtime.layout import Settings, read_document
+from omnivoice_coreml.runtime.style import suggest
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Voice:
+    """`codes` is int32 [codebooks, frames]."""
+
+    name: str
+    text: str
+    rms: float
+    codes: Array
+    source: Mapping[str, Any]
+
+    @classmethod
+    def read(cls, path: Path, *, codebooks: int, mask_id: int) -> "Voice":
+        document = read_document(path, contract.VOICE_SCHEMA)
+        rows = document["tokens"]
+        if len(rows) != codebooks or len(set(map(len, rows))) > 1:
+            raise BundleError(
+                f"{path}#/tokens: expected {codebooks} lists of one length, "
+                f"found lengths {[len(row) for row in rows[:16]]}."
+            )
+        if (highest := max(map(max, rows))) >= mask_id:
+            raise BundleError(f"{path}#/tokens: expected codes below {mask_id}, found {highest}.")
+        if not is_speakable(document["text"]):
+            raise BundleError(f"{path}#/text: expected the words that are said in the voice.")
+        return cls(
+            name=path.stem,
+            text=document["text"],
+            rms=document["rms"],
+            codes=np.array(rows, np.int32),
+            source=document["source"],
+        )
+
+    @property
+    def frames(self) -> int:
+        return self.codes.shape[1]
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "text": self.text,
+            "rms": self.rms,
+            "tokens": self.codes.tolist(),
+            "source": dict(self.source),
+        }
+
+
+def voice_files(folder: Path) -> dict[str, Path]:
+    """The voices in a folder, by name. A Mac leaves `._` files on other file systems."""
+    paths = (path for path in folder.glob("*.json") if not path.name.startswith("."))
+    return dict(sorted((path.stem, path) for path in paths))
+
+
+def find_voice(bundle: Path, voice: Location, settings: Settings) -> Voice:
+    """One of the bundle's by its name, or any by the path of its file."""
+    files = voice_files(bundle / contract.VOICES)
+    path = files.get(str(voice), Path(voice).expanduser())
+    if path.suffix != ".json":
+        known = f"It has: {', '.join(files)}." if files else "It has none."
+        raise InputError(
+            f"{bundle}: no voice {str(voice)[:40]!r}.{suggest(str(voice), files)} {known} "
+            "`voice add` makes one from a recording or a description."
+        )
+    return Voice.read(path, codebooks=settings.codebooks, mask_id=settings.mask_id)
