@@ -1,6 +1,6 @@
 """Write a random checkpoint with the names and shapes of k2-fsa/OmniVoice: 3.3 GB.
 
-    python packages/omnivoice-coreml/scripts/write_real_size_checkpoint.py FOLDER
+    python packages/omnivoice-coreml/scripts/random_checkpoint.py FOLDER
 
 It is for measuring time, memory and size. Its tokenizer is the stand-in's, which needs several
 times as many tokens for a text; pass --tokenizer to time real prompts.

@@ -1,0 +1,158 @@
+"""Checkpoint to bundle."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Sequence
+from numbers import Integral
+from pathlib import Path
+
+from bundle_spec import Draft
+from bundle_spec.textfile import read_text
+from coreml_model_kit.building import FIRST_VERSION, new_bundle, require_compiled
+from coreml_model_kit.install import require_converter
+from coreml_model_kit.sources import Location
+from mlprogram import InputError
+from omnivoice_coreml import contract
+from omnivoice_coreml.contract import DECODER, PACKAGES, STEP, Bucket
+from omnivoice_coreml.runtime.layout import Settings
+from omnivoice_coreml.runtime.parts import Planner
+from omnivoice_coreml.runtime.prompt import Prompter, Style
+from omnivoice_coreml.runtime.voices import Voice, voice_files
+from omnivoice_coreml.upstream import CHECKPOINT
+
+MAX_FRAMES = 768  # upstream itself splits a text that takes longer than 30 s
+VOICE_SECONDS = (2, 30)
+
+_OTHER_BUNDLE = dataclasses.replace(CHECKPOINT, role="voices", files=[contract.voice_file("*")])
+
+_log = logging.getLogger(__name__)
+
+
+def build(
+    out: Location,
+    *,
+    checkpoint: Location | None = None,
+    stand_in: bool = False,
+    buckets: Sequence[int] | None = None,
+    longest_voice: float | None = None,
+    voices: Location | None = None,
+    license_files: Sequence[Location] = (),
+    version: str = FIRST_VERSION,
+) -> Path:
+    """Write the bundle to `out`. Voices and licence texts that are already there stay.
+
+    `buckets` are target lengths in frames. Each leaves room for a voice of `longest_voice`
+    seconds: by default 5, or the longest in the bundle. `voices` is another bundle, a folder of
+    voices or one voice's file, to import from.
+    """
+    targets = _targets(buckets, stand_in)
+    if longest_voice is not None and not VOICE_SECONDS[0] <= longest_voice <= VOICE_SECONDS[1]:
+        shortest, longest = VOICE_SECONDS
+        raise InputError(
+            f"--longest-voice: expected {shortest} to {longest} seconds, found {longest_voice}."
+        )
+    require_converter(contract.NAME)
+
+    from coreml_model_kit.checkpoint import Tensors
+    from coreml_model_kit.converter.package import save_package
+    from omnivoice_coreml.converter import documents, licenses
+    from omnivoice_coreml.converter.checkpoint import CodecConfig, Config
+    from omnivoice_coreml.converter.decoder import Decoder
+    from omnivoice_coreml.converter.step import Step
+    from omnivoice_coreml.converter.tokenizer import copy_tokenizer
+
+    imported = {} if voices is None else _find_voices(voices)
+    keep = [contract.VOICES, licenses.BOSON, licenses.LLAMA]
+    with (
+        CHECKPOINT.open(checkpoint, stand_in=stand_in) as source,
+        new_bundle(out, contract.NAME, version, {CHECKPOINT.role: source}, keep=keep) as draft,
+    ):
+        codec_folder = source.folder / contract.CODEC_FOLDER
+        model = Config.read(source.folder)
+        codec = CodecConfig.read(codec_folder, model)
+        licenses.write_licenses(draft, source, license_files)
+        special_tokens = copy_tokenizer(draft, source.folder, model.vocab_size)
+        prompter = Prompter(draft.path(contract.TOKENIZER), special_tokens)
+        kept = _gather_voices(draft, imported, model.num_audio_codebook, model.mask_id)
+
+        seconds = longest_voice or contract.DEFAULT_LONGEST_VOICE
+        frames = math.ceil(seconds * codec.sample_rate / codec.samples_per_frame)
+        rooms = [contract.voice_positions(frames)]
+        if longest_voice is None:
+            rooms += [voice.frames + len(prompter.encode(voice.text)) for voice in kept]
+        contents = documents.Contents(
+            model=model,
+            codec=codec,
+            buckets=[Bucket.holding(target, max(rooms)) for target in targets],
+            special_tokens=special_tokens,
+            voices=[voice.name for voice in kept],
+        )
+        documents.write_config(draft, contents)
+        planner = Planner(Settings.read(draft.folder), prompter, Style())
+        for voice in kept:
+            planner.require_room(voice.name, (voice.text, voice.frames))
+
+        _log.info("Reading the weights")
+        decoder = Decoder(codec, Tensors(codec_folder), model.num_audio_codebook)
+        step = Step(model, Tensors(source.folder))
+        for graph, functions in (
+            (DECODER, {contract.decoder_function(n): decoder.function(n) for n in targets}),
+            (STEP, {bucket.function: step.function(bucket) for bucket in contents.buckets}),
+        ):
+            _log.info("Writing %s: %s", PACKAGES[graph], ", ".join(functions))
+            # The graphs are written as they should be saved, and the passes would take minutes.
+            save_package(draft.path(PACKAGES[graph]), functions, optimize=False)
+        documents.declare_graphs(draft, contents)
+        require_compiled(draft)
+    return Path(out)
+
+
+def _targets(buckets: Sequence[int] | None, stand_in: bool) -> list[int]:
+    if buckets is None:
+        buckets = contract.STAND_IN_BUCKETS if stand_in else contract.DEFAULT_BUCKETS
+    allowed = range(contract.ALIGNMENT, MAX_FRAMES + 1, contract.ALIGNMENT)
+    if not len(buckets) or not all(isinstance(n, Integral) and n in allowed for n in buckets):
+        raise InputError(
+            f"--buckets: expected frame counts that are multiples of {contract.ALIGNMENT}, "
+            f"up to {MAX_FRAMES}; found {list(buckets)}."
+        )
+    return sorted(set(map(int, buckets)))
+
+
+def _find_voices(location: Location) -> dict[str, Path]:
+    path = Path(location).expanduser()
+    if path.is_file():
+        return {path.stem: path}
+    if not path.is_dir():
+        with _OTHER_BUNDLE.open(location) as other:  # fetches the voices alone
+            path = other.folder
+    is_bundle = (path / contract.VOICES).is_dir() or (path / contract.CONFIG).exists()
+    if not (files := voice_files(path / contract.VOICES if is_bundle else path)):
+        raise InputError(f"--voices: {location} has no {contract.voice_file('<name>')}.")
+    return files
+
+
+def _gather_voices(
+    draft: Draft, imported: dict[str, Path], codebooks: int, mask_id: int
+) -> list[Voice]:
+    """Those that the draft kept, and then the imported. None takes the place of another."""
+    voices: dict[str, Voice] = {}
+    kept = voice_files(draft.folder / contract.VOICES)
+    for name, path in [*kept.items(), *imported.items()]:
+        voice = Voice.read(path, codebooks=codebooks, mask_id=mask_id)
+        relative, key = contract.voice_file(name), name.casefold()  # as a Mac compares names
+        if voice.source.get("stand_in") and not draft.manifest["stand_in"]:
+            _log.warning("The voice %s is left out: a stand-in made it.", name)
+            if path == kept.get(name):
+                path.unlink()
+        elif key in voices:
+            if voices[key].document() != voice.document():
+                _log.warning("%s is not imported: the bundle has another voice %s.", path, name)
+        else:
+            voices[key] = voice
+            schema = f"schemas/{contract.VOICE_SCHEMA.name}"
+            draft.path(schema).write_bytes(contract.VOICE_SCHEMA.read_bytes())
+            draft.write_text(relative, read_text(path))
+            draft.use_schema(relative, schema)
+    return sorted(voices.values(), key=lambda voice: voice.name)

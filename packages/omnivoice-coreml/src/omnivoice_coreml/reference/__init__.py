@@ -1,0 +1,1 @@
+"""Upstream's model and codec, run by transformers in fp32. Needs the `verify` extra."""

@@ -1,0 +1,218 @@
+"""Compares every function with transformers.
+
+One flipped near tie changes all that follows, so whole utterances cannot be compared in fp16.
+Instead upstream leads, and at each step the bundle gets upstream's codes so far.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from bundle_spec import Probe, Session, metrics
+from bundle_spec.probes import Tolerance
+from bundle_spec.session import ComputeUnitsChoice
+from coreml_model_kit.install import require_extra
+from coreml_model_kit.runtime.sampling import seeded
+from coreml_model_kit.runtime.speech import SpeechError
+from coreml_model_kit.sources import Location
+from coreml_model_kit.verify.job import Evidence, Verification, run_verification
+from coreml_model_kit.verify.parity import NEAR_TIE, Bound, compare
+from mlprogram import Engine, InputError
+from mlprogram.arrays import Array
+from omnivoice_coreml import contract
+from omnivoice_coreml.contract import DECODER, STEP, Bucket
+from omnivoice_coreml.runtime.graphs import Graphs, decoder_inputs, step_inputs
+from omnivoice_coreml.runtime.layout import Settings, require_graphs
+from omnivoice_coreml.runtime.prompt import Prompter, Style
+from omnivoice_coreml.runtime.sampler import MAX_STEPS, unmask
+from omnivoice_coreml.upstream import CHECKPOINT
+
+if TYPE_CHECKING:
+    from omnivoice_coreml.reference.codec import Codec
+    from omnivoice_coreml.reference.model import Model
+
+# By the precision in which an engine computes. The weights are fp16 on all of them.
+THRESHOLDS = {
+    "fp32": {
+        STEP: {"top1_or_tie": Bound(minimum=0.999), "mean_score_error": Bound(maximum=0.03)},
+        DECODER: {"worst_snr_db": Bound(minimum=50)},
+    },
+    "fp16": {
+        STEP: {"top1_or_tie": Bound(minimum=0.99), "mean_score_error": Bound(maximum=0.1)},
+        DECODER: {"worst_snr_db": Bound(minimum=40)},
+    },
+}
+DEFAULT_STEPS = 3
+
+_PROBE_TOLERANCES = {
+    contract.TOKENS: Tolerance(min_agreement=0.8),
+    contract.SCORES: Tolerance(min_cosine=0.995),
+    contract.AUDIO: Tolerance(min_cosine=0.999),
+}
+_PADDING = 5  # frames
+_STORY = (
+    "The ferry left at dawn. Fog lay on the water, and the gulls kept close to the harbour wall. "
+    "By noon the island had come into view, with its white houses and its single road. Nobody was "
+    "waiting at the pier, so we carried our bags up the hill and knocked at the first door we saw."
+)
+_TOKENIZER_TEXTS = (_STORY, "Café às sete.", "明天早上八点见。", "आज बहुत भीड़ थी।", "Поезд: 20 мин 🎉")
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Call:
+    """A step's inputs, and upstream's answer."""
+
+    bucket: Bucket
+    text_ids: Sequence[int]
+    voice: Array | None
+    codes: Array
+    log_probabilities: Array  # [codebooks, frames, values]
+
+
+def verify(
+    bundle: Location,
+    *,
+    checkpoint: Location | None = None,
+    steps: int = DEFAULT_STEPS,
+    engine: Engine = "auto",
+    compute_units: ComputeUnitsChoice = None,
+    record: bool = True,
+    report: Path | None = None,
+) -> Verification:
+    """Compare `steps` steps in each bucket, and each length of the decoder, full and padded."""
+    require_extra(contract.NAME, "verify")
+    if not 1 <= steps <= MAX_STEPS:
+        raise InputError(f"--steps: expected 1 to {MAX_STEPS}, found {steps}.")
+    job = partial(_compare, checkpoint=checkpoint, steps=steps)
+    return run_verification(
+        bundle, job, engine=engine, compute_units=compute_units, record=record, report=report
+    )
+
+
+def _compare(session: Session, *, checkpoint: Location | None, steps: int) -> Evidence:
+    from omnivoice_coreml.reference import codec, model
+
+    require_graphs(session)
+    settings = Settings.read(session.path)
+    prompter = Prompter(session.file(contract.TOKENIZER), settings.special_tokens)
+    with CHECKPOINT.reopen(session.manifest, checkpoint) as source:
+        upstream, upstream_codec = model.Model(source.folder), codec.Codec(source.folder)
+    engine = session.model(DECODER).engine
+    bounds = THRESHOLDS["fp32" if engine in ("numpy", "onnx") else "fp16"]
+
+    calls = _lead(upstream, prompter, settings, steps)
+    step, step_probe, speech = _compare_steps(session, settings, calls)
+    decoder, decoder_probe = _compare_decoder(session, settings, upstream_codec, speech)
+    encode = partial(upstream.tokenizer.encode, add_special_tokens=False)
+    same = [prompter.encode(text) == encode(text) for text in _TOKENIZER_TEXTS]
+    same += [encode(token) == [id] for token, id in settings.special_tokens.items()]
+    comparisons = [
+        compare(STEP, step, bounds[STEP], reference=model.NAME, engine=engine),
+        compare(DECODER, decoder, bounds[DECODER], reference=codec.NAME, engine=engine),
+        compare(
+            "tokenizer",
+            {"same_ids": float(np.mean(same))},
+            {"same_ids": Bound(minimum=1)},
+            reference=model.NAME,
+            engine=engine,
+        ),
+    ]
+    return comparisons, [step_probe, decoder_probe]
+
+
+def _lead(upstream: "Model", prompter: Prompter, settings: Settings, steps: int) -> Iterator[_Call]:
+    """Upstream fills the smallest bucket with no voice, then speaks in that voice in each one."""
+    even = dataclasses.replace(settings, t_shift=1.0)  # so that a few steps see every stage
+    random = seeded(0)
+
+    def speak(
+        bucket: Bucket, frames: int, transcript: str | None, voice: Array | None
+    ) -> tuple[str, Array, list[_Call]]:
+        text, style = _STORY[: frames // 2].rpartition(" ")[0], Style("en")
+        ids = prompter.ids(text, style, transcript)
+        ids = ids[: bucket.cond - frames - (0 if voice is None else voice.shape[1])]
+        calls = []
+
+        def predict(codes: Array) -> tuple[Array, Array]:
+            expected = upstream.log_probabilities(ids, voice, codes)
+            calls.append(_Call(bucket, ids, voice, codes.copy(), expected))
+            return expected.argmax(-1), expected.max(-1)
+
+        return text, unmask(predict, frames, steps, even, random), calls
+
+    smallest = settings.buckets[0]
+    transcript, voice, calls = speak(smallest, smallest.target, None, None)
+    yield from calls
+    for bucket in settings.buckets:
+        _log.info("Comparing %s", bucket.function)
+        yield from speak(bucket, bucket.target - _PADDING, transcript, voice[:, : bucket.voice_room // 2])[2]
+
+
+def _compare_steps(
+    session: Session, settings: Settings, calls: Iterator[_Call]
+) -> tuple[dict[str, float], Probe, Array]:
+    """The figures, a probe, and upstream's last codes."""
+    graphs, gaps, errors = Graphs(session, settings), [], []
+    probe, loaded = Probe(STEP, "Steps of a short utterance, which fills the smallest bucket."), None
+    for call in calls:
+        if call.bucket != loaded:
+            session.release()
+            loaded = call.bucket
+        expected, is_open = call.log_probabilities, call.codes == settings.mask_id
+        best, best_scores = expected.argmax(-1), expected.max(-1)
+        try:
+            tokens, scores = graphs.step(call.bucket, call.text_ids, call.voice, call.codes)
+        except SpeechError:  # not finite: a failed check here, not an error
+            tokens, scores = np.zeros_like(best), np.full_like(best_scores, np.nan)
+        chosen = np.take_along_axis(expected, tokens[..., None], -1)[..., 0]
+        gaps.append((best_scores - chosen)[is_open])
+        errors.append(np.abs(scores - best_scores)[is_open])
+        if call.voice is None:
+            inputs = step_inputs(call.bucket, call.text_ids, None, call.codes, settings.mask_id)
+            outputs = {contract.TOKENS: best, contract.SCORES: best_scores}
+            probe.call(STEP, inputs, function=call.bucket.function, expected=_expect(outputs))
+    gap = np.concatenate(gaps)
+    figures = {
+        "cells": len(gap),
+        "top1": float(np.mean(gap == 0)),
+        # The worst call's, so that one wrong function cannot hide among the others.
+        "top1_or_tie": float(np.min([np.mean(each <= NEAR_TIE) for each in gaps])),
+        "mean_score_error": float(np.max([each.mean() for each in errors])),
+        "worst_gap": float(gap.max()),
+    }
+    return figures, probe, np.where(is_open, best, call.codes)
+
+
+def _compare_decoder(
+    session: Session, settings: Settings, upstream: "Codec", speech: Array
+) -> tuple[dict[str, float], Probe]:
+    graphs, ratios = Graphs(session, settings), []
+    probe = Probe(DECODER, "The shortest function, with padding.")
+    for length in settings.decoder_frames:
+        function = contract.decoder_function(length)
+        _log.info("Comparing %s", function)
+        session.release()
+        for frames in (length, length - _PADDING):
+            codes = speech.take(range(frames), axis=1, mode="wrap")
+            expected = upstream.decode(codes)
+            try:
+                ratios.append(metrics.snr_db(graphs.decode(codes, length), expected))
+            except SpeechError:
+                ratios.append(np.nan)
+        if length == settings.decoder_frames[0]:
+            outputs = {contract.AUDIO: np.pad(expected, (0, _PADDING * settings.samples_per_frame))}
+            inputs = decoder_inputs(length, codes)
+            probe.call(DECODER, inputs, function=function, expected=_expect(outputs))
+    return {"worst_snr_db": float(np.min(ratios))}, probe
+
+
+def _expect(outputs: dict[str, Array]) -> dict[str, tuple[Array, Tolerance]]:
+    return {name: (array[None], _PROBE_TOLERANCES[name]) for name, array in outputs.items()}

@@ -1,0 +1,198 @@
+"""Adds voices to a bundle, from recordings or from descriptions, and takes them out."""
+
+import logging
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import bundle_spec
+from bundle_spec import Draft
+from bundle_spec.manifest import read_manifest
+from bundle_spec.session import ComputeUnitsChoice
+from bundle_spec.textfile import read_json
+from coreml_model_kit.install import require_extra
+from coreml_model_kit.runtime.audio import read_audio
+from coreml_model_kit.sources import Location
+from mlprogram import Engine, InputError
+from mlprogram.arrays import Array
+from omnivoice_coreml import contract
+from omnivoice_coreml.runtime import silence
+from omnivoice_coreml.runtime.finishing import NORMAL_RMS
+from omnivoice_coreml.runtime.layout import Settings
+from omnivoice_coreml.runtime.parts import Planner
+from omnivoice_coreml.runtime.pipeline import Pipeline
+from omnivoice_coreml.runtime.prompt import Prompter, Style, clean_text, with_final_stop
+from omnivoice_coreml.runtime.style import resolve_language, suggest
+from omnivoice_coreml.runtime.voices import Voice, voice_files
+from omnivoice_coreml.upstream import CHECKPOINT
+
+DEFAULTS = {
+    "f1": ("female, young adult", 1),
+    "f2": ("female, middle-aged", 2),
+    "m1": ("male, young adult", 3),
+    "m2": ("male, middle-aged", 4),
+}
+"""Each default voice's description and seed."""
+
+DESIGN_TEXT = "The morning train crossed the river just as the town began to wake."
+DESIGN_STEPS = 32
+
+_LONGEST_RECORDING = 60  # seconds, pauses included
+_PAUSE_BLOCKS, _LEAD_BLOCKS, _TRAIL_BLOCKS = 20, 10, 20
+
+_log = logging.getLogger(__name__)
+
+
+class Voices:
+    """The voices of the bundle in a folder. A voice is replaced only when that is asked for."""
+
+    def __init__(
+        self, bundle: Location, *, engine: Engine = "auto", compute_units: ComputeUnitsChoice = None
+    ) -> None:
+        self._path = Path(bundle).expanduser()
+        self._manifest = read_manifest(self._path)
+        self._pipeline = Pipeline(self._path, engine=engine, compute_units=compute_units)
+        self._settings = Settings.read(self._path)
+        self._prompter = Prompter(self._path / contract.TOKENIZER, self._settings.special_tokens)
+
+    def add_recording(
+        self,
+        name: str,
+        recording: Path,
+        transcript: str,
+        *,
+        source: Mapping[str, str],
+        checkpoint: Location | None = None,
+        replace: bool = False,
+    ) -> Voice:
+        """The bundle has no encoder, so this runs the checkpoint's in torch."""
+        require_extra(contract.NAME, "verify")
+        name, text = self._free_name(name, replace), with_final_stop(clean_text(transcript))
+        rate, hop = self._settings.sample_rate, self._settings.samples_per_frame
+        audio = read_audio(recording, rate=rate, channels=1, max_seconds=_LONGEST_RECORDING)[:, 0]
+        speech, rms = prepare_recording(audio, rate, hop)
+        if len(speech) < rate / 2:
+            raise InputError(f"{recording}: expected 3 to 10 s of speech, found under half of one.")
+        self._require_room(name, text, len(speech) // hop)
+
+        from omnivoice_coreml.reference.codec import Codec
+
+        with CHECKPOINT.reopen(self._manifest, checkpoint) as upstream:
+            codes = Codec(upstream.folder).encode(speech)
+        seconds = [0, round(len(audio) / rate, 2)]
+        origin = {"kind": "recording", "file": recording.name, "clip_seconds": seconds, **source}
+        return self._store(name, text, rms, codes, origin, replace)
+
+    def add_design(
+        self,
+        name: str,
+        instruct: str,
+        *,
+        text: str | None = None,
+        language: str | None = None,
+        seed: int = 0,
+        replace: bool = False,
+    ) -> Voice:
+        """One take by a speaker who fits `instruct`. Its codes are the voice, so no torch runs."""
+        name, language = self._free_name(name, replace), resolve_language(language)
+        if text is None:
+            if language not in (None, "en"):
+                raise InputError(f"--language {language}: give a --text of about 4 s in it too.")
+            text, language = DESIGN_TEXT, "en"
+        text = with_final_stop(clean_text(text))
+        self._require_room(name, text, self._pipeline.estimate_frames(text))
+        _log.info("Designing %s", name)
+        speech = self._pipeline.synthesize(
+            text, instruct=instruct, language=language, quality=DESIGN_STEPS, seed=seed
+        )
+        origin = {
+            "kind": "designed",
+            "instruct": instruct,
+            "language": language,
+            "text": text,
+            "steps": DESIGN_STEPS,
+            "seed": seed,
+            "license": "Made by OmniVoice, whose weights are licensed under CC-BY-NC-4.0.",
+        }
+        # These codes were not raised to a normal level, so speech from them is not to be lowered.
+        return self._store(name, text, NORMAL_RMS, speech.codes.T, origin, replace)
+
+    def add_defaults(
+        self, *, text: str | None = None, language: str | None = None, replace: bool = False
+    ) -> list[Voice]:
+        added = []
+        for name, (instruct, seed) in DEFAULTS.items():
+            if name in self._pipeline.voices and not replace:
+                _log.info("Keeping the bundle's %s", name)
+                continue
+            added.append(
+                self.add_design(
+                    name, instruct, text=text, language=language, seed=seed, replace=replace
+                )
+            )
+        return added
+
+    def remove(self, name: str) -> None:
+        with self._editing() as (draft, names):
+            if name not in names:
+                raise InputError(f"{self._path}: no voice {name!r}.{suggest(name, names)}")
+            names.remove(name)
+            draft.remove(contract.voice_file(name))
+
+    def _free_name(self, name: str, replace: bool) -> str:
+        name = unicodedata.normalize("NFC", name)
+        is_plain = all(c in "-_" or unicodedata.category(c)[0] in "LMN" for c in name)
+        if not (is_plain and re.fullmatch(r"\w.{0,39}", name)):
+            raise InputError(f"Expected a name of up to 40 letters, digits, - or _; found {name!r}.")
+        for taken in self._pipeline.voices:
+            # On a Mac, names that differ only in case are one file.
+            if taken.casefold() == name.casefold() and not (replace and taken == name):
+                raise InputError(
+                    f"{self._path}: it has a voice {taken}. Choose another name, or give that "
+                    "one with --replace."
+                )
+        return name
+
+    def _require_room(self, name: str, text: str, frames: int) -> None:
+        Planner(self._settings, self._prompter, Style()).require_room(name, (text, frames))
+        if frames + len(self._prompter.encode(text)) > self._settings.voice_room:
+            _log.warning(
+                "%s is longer than the buckets were sized for, so it will speak in shorter parts. "
+                "A rebuild makes room for it.",
+                name,
+            )
+
+    def _store(
+        self, name: str, text: str, rms: float, codes: Array, source: dict[str, Any], replace: bool
+    ) -> Voice:
+        if self._manifest.get("stand_in"):
+            source["stand_in"] = True
+        voice = Voice(name=name, text=text, rms=rms, codes=codes, source=source)
+        with self._editing() as (draft, names):
+            names.add(self._free_name(name, replace))  # again, now that no one else can write
+            relative = contract.voice_file(name)
+            draft.write_json(relative, voice.document(), schema=contract.VOICE_SCHEMA)
+        return voice
+
+    @contextmanager
+    def _editing(self) -> Iterator[tuple[Draft, set[str]]]:
+        """A draft, and the names that `omnivoice.json` is to list afterwards."""
+        with bundle_spec.edit(self._path) as draft:
+            names = set(voice_files(self._path / contract.VOICES))
+            yield draft, names
+            config = read_json(self._path / contract.CONFIG)
+            draft.write_json(contract.CONFIG, config | {"voices": sorted(names)})
+
+
+def prepare_recording(audio: Array, rate: int, samples_per_frame: int) -> tuple[Array, float]:
+    """As upstream: a normal level, short pauses and whole frames. Also the RMS that it had."""
+    rms = float(np.sqrt(np.mean(np.square(audio))))
+    blocks = silence.to_blocks(audio * NORMAL_RMS / rms if rms < NORMAL_RMS else audio, rate)
+    blocks = silence.shorten_pauses(blocks, _PAUSE_BLOCKS)
+    speech = silence.from_blocks(silence.trim(blocks, lead=_LEAD_BLOCKS, trail=_TRAIL_BLOCKS))
+    return speech[: len(speech) // samples_per_frame * samples_per_frame], rms
