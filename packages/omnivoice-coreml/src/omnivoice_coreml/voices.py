@@ -23,12 +23,12 @@ from mlprogram.arrays import Array
 from omnivoice_coreml import contract
 from omnivoice_coreml.runtime import silence
 from omnivoice_coreml.runtime.finishing import NORMAL_RMS
-from omnivoice_coreml.runtime.layout import Settings
+from omnivoice_coreml.runtime.layout import Settings, open_bundle
 from omnivoice_coreml.runtime.parts import Planner
 from omnivoice_coreml.runtime.pipeline import Pipeline
 from omnivoice_coreml.runtime.prompt import Prompter, Style, clean_text, with_final_stop
 from omnivoice_coreml.runtime.style import resolve_language, suggest
-from omnivoice_coreml.runtime.voices import Voice, voice_files
+from omnivoice_coreml.runtime.voices import Voice, find_voice, voice_files
 from omnivoice_coreml.upstream import CHECKPOINT
 
 DEFAULTS = {
@@ -187,6 +187,12 @@ class Voices:
             yield draft, names
             config = read_json(self._path / contract.CONFIG)
             draft.write_json(contract.CONFIG, config | {"voices": sorted(names)})
+
+
+def list_voices(bundle: Location) -> list[Voice]:
+    path = open_bundle(bundle).path
+    settings = Settings.read(path)
+    return [find_voice(path, name, settings) for name in voice_files(path / contract.VOICES)]
 
 
 def prepare_recording(audio: Array, rate: int, samples_per_frame: int) -> tuple[Array, float]:

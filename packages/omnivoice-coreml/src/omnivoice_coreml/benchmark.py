@@ -1,0 +1,111 @@
+"""The real-time factor at each quality level, with load time and memory, in a fresh process."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+from statistics import median
+
+import bundle_spec
+from bundle_spec.manifest import read_manifest
+from bundle_spec.session import ComputeUnitsChoice
+from coreml_model_kit.measuring import describe_machine, in_fresh_process, peak_memory_mib, timed
+from coreml_model_kit.sources import Location
+from mlprogram import Engine, InputError
+from omnivoice_coreml.runtime.layout import Settings, open_bundle
+from omnivoice_coreml.runtime.pipeline import Pipeline
+
+RESULTS = "benchmark.json"
+
+_TEXT = "By noon the island had come into view, with its white houses, its single road and its pier."
+_SECONDS = 7.0
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timings:
+    """Medians. `real_time_factor` is `elapsed_s` over `audio_s`."""
+
+    quality: str
+    steps: int
+    audio_s: float
+    elapsed_s: float
+    real_time_factor: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Benchmark:
+    """`load_s` runs up to the end of a first take of one step, which loads both graphs."""
+
+    machine: str
+    digest: str
+    engine: str
+    voice: str | None
+    load_s: float
+    peak_memory_mib: float
+    qualities: list[Timings]
+
+
+def benchmark(
+    bundle: Location,
+    *,
+    voice: str | None = None,
+    runs: int = 3,
+    record: bool = False,
+    engine: Engine = "auto",
+    compute_units: ComputeUnitsChoice = None,
+) -> Benchmark:
+    """Seven seconds of speech in `voice`, by default the bundle's first."""
+    if runs < 1:
+        raise InputError(f"--runs: expected at least 1, found {runs}.")
+    session = open_bundle(bundle, engine, compute_units)
+    if record:
+        read_manifest(session.path)  # a folder that cannot record says so before the work
+    _log.info("Timing %g s of speech at each quality level", _SECONDS)
+    result = in_fresh_process(_measure, session.path, voice, runs, engine, compute_units)
+    if record:
+        with bundle_spec.edit(session.path) as draft:
+            draft.write_json(RESULTS, dataclasses.asdict(result))
+    return result
+
+
+def _measure(
+    bundle: Location, voice: str | None, runs: int, engine: Engine, units: ComputeUnitsChoice
+) -> Benchmark:
+    logging.disable()  # the caller has given the bundle's notices
+    session = open_bundle(bundle)
+    # Room for both graphs in a few buckets, in case a bundle with small ones splits the text.
+    pipeline, opening = timed(
+        lambda: Pipeline(bundle, engine=engine, compute_units=units, max_loaded=6)
+    )
+    voice = voice or next(iter(pipeline.voices), None)
+
+    def take(steps: int) -> tuple[float, float]:
+        speech, seconds = timed(
+            lambda: pipeline.synthesize(
+                _TEXT, voice=voice, language="en", duration=_SECONDS, quality=steps
+            )
+        )
+        return speech.report.audio_s, seconds
+
+    load, timings = opening + take(1)[1], []
+    for quality, steps in Settings.read(session.path).quality_steps.items():
+        audio, elapsed = map(median, zip(*(take(steps) for _ in range(runs)), strict=True))
+        timings.append(
+            Timings(
+                quality=quality,
+                steps=steps,
+                audio_s=audio,
+                elapsed_s=elapsed,
+                real_time_factor=elapsed / audio,
+            )
+        )
+    return Benchmark(
+        machine=describe_machine(),
+        digest=session.digest,
+        engine=pipeline.engine,
+        voice=voice,
+        load_s=load,
+        peak_memory_mib=peak_memory_mib(),
+        qualities=timings,
+    )

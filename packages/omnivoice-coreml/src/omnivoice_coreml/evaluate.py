@@ -1,0 +1,45 @@
+"""Speaks fixed sentences in each way that the bundle can, and checks that they are speech."""
+
+from functools import partial
+from pathlib import Path
+
+from bundle_spec.session import ComputeUnitsChoice
+from coreml_model_kit.sources import Location
+from coreml_model_kit.speech_evaluation import DEFAULT_WHISPER, Case, Evaluation, evaluate_speech
+from mlprogram import Engine
+from omnivoice_coreml import contract
+from omnivoice_coreml.runtime.layout import open_bundle
+from omnivoice_coreml.runtime.pipeline import DEFAULT_QUALITY, Pipeline
+
+_SHORT = "The ferry leaves at dawn, so pack your bag tonight."
+_PORTUGUESE = "A padaria da esquina só abre às sete, mas a fila começa antes."
+_LONG = (
+    "Fog lay on the water, and the gulls kept close to the harbour wall. By noon the island had "
+    "come into view, with its white houses and its single road. Nobody was waiting at the pier, "
+    "so we carried our bags up the hill. An old woman opened the first door, and asked us in."
+)
+
+
+def evaluate(
+    bundle: Location,
+    *,
+    quality: str | int = DEFAULT_QUALITY,
+    whisper: str | None = DEFAULT_WHISPER,
+    record: bool = False,
+    samples: Path | None = None,
+    engine: Engine = "auto",
+    compute_units: ComputeUnitsChoice = None,
+) -> Evaluation:
+    session = open_bundle(bundle)
+    pipeline = Pipeline(session.path, engine=engine, compute_units=compute_units)
+    speak = partial(pipeline.synthesize, quality=quality, language="en")
+    cases = [
+        Case("plain", _SHORT, speak),
+        Case("designed", _SHORT, partial(speak, instruct="female, british accent")),
+        Case("portuguese", _PORTUGUESE, partial(speak, language="pt"), language="pt"),
+        Case("long", _LONG, speak),  # too long for one bucket
+        *(Case(f"voice-{name}", _SHORT, partial(speak, voice=name)) for name in pipeline.voices),
+    ]
+    return evaluate_speech(
+        session, cases, distribution=contract.NAME, whisper=whisper, record=record, samples=samples
+    )
