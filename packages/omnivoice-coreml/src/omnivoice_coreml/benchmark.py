@@ -16,7 +16,9 @@ from omnivoice_coreml.runtime.pipeline import Pipeline
 
 RESULTS = "benchmark.json"
 
-_TEXT = "By noon the island had come into view, with its white houses, its single road and its pier."
+_TEXT = (
+    "By noon the island had come into view, with its white houses, its single road and its pier."
+)
 _SECONDS = 7.0
 
 _log = logging.getLogger(__name__)

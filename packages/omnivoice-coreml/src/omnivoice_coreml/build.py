@@ -101,8 +101,7 @@ def build(
             (STEP, {bucket.function: step.function(bucket) for bucket in contents.buckets}),
         ):
             _log.info("Writing %s: %s", PACKAGES[graph], ", ".join(functions))
-            # The graphs are written as they should be saved, and the passes would take minutes.
-            save_package(draft.path(PACKAGES[graph]), functions, optimize=False)
+            save_package(draft.path(PACKAGES[graph]), functions)
         documents.declare_graphs(draft, contents)
         require_compiled(draft)
     return Path(out)

@@ -9,7 +9,6 @@ import typer
 import omnivoice_coreml
 from bundle_spec import console
 from bundle_spec.console import BundleArgument, ComputeUnitsOption, EngineOption, JsonOption
-from bundle_spec.textfile import read_text
 from coreml_model_kit import commands, speech_commands
 from coreml_model_kit.building import FIRST_VERSION
 from coreml_model_kit.runtime.speech import Recorder
@@ -205,7 +204,8 @@ def add_voice(
     bundle: FolderArgument,
     name: Annotated[str, typer.Argument(help="For voices/NAME.json.")],
     recording: Annotated[
-        Path | None, typer.Option(metavar="WAV", help="3 to 10 s of speech. Needs the verify extra.")
+        Path | None,
+        typer.Option(metavar="WAV", help="3 to 10 s of speech. Needs the verify extra."),
     ] = None,
     instruct: InstructOption = None,
     text: Annotated[

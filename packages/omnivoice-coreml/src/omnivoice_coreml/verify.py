@@ -61,7 +61,13 @@ _STORY = (
     "By noon the island had come into view, with its white houses and its single road. Nobody was "
     "waiting at the pier, so we carried our bags up the hill and knocked at the first door we saw."
 )
-_TOKENIZER_TEXTS = (_STORY, "Café às sete.", "明天早上八点见。", "आज बहुत भीड़ थी।", "Поезд: 20 мин 🎉")
+_TOKENIZER_TEXTS = (
+    _STORY,
+    "Café às sete.",
+    "明天早上八点见。",
+    "आज बहुत भीड़ थी।",
+    "Поезд: 20 мин 🎉",
+)
 
 _log = logging.getLogger(__name__)
 
@@ -153,7 +159,9 @@ def _lead(upstream: "Model", prompter: Prompter, settings: Settings, steps: int)
     yield from calls
     for bucket in settings.buckets:
         _log.info("Comparing %s", bucket.function)
-        yield from speak(bucket, bucket.target - _PADDING, transcript, voice[:, : bucket.voice_room // 2])[2]
+        yield from speak(
+            bucket, bucket.target - _PADDING, transcript, voice[:, : bucket.voice_room // 2]
+        )[2]
 
 
 def _compare_steps(
@@ -161,7 +169,10 @@ def _compare_steps(
 ) -> tuple[dict[str, float], Probe, Array]:
     """The figures, a probe, and upstream's last codes."""
     graphs, gaps, errors = Graphs(session, settings), [], []
-    probe, loaded = Probe(STEP, "Steps of a short utterance, which fills the smallest bucket."), None
+    probe, loaded = (
+        Probe(STEP, "Steps of a short utterance, which fills the smallest bucket."),
+        None,
+    )
     for call in calls:
         if call.bucket != loaded:
             session.release()

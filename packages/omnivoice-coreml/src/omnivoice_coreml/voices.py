@@ -148,7 +148,9 @@ class Voices:
         name = unicodedata.normalize("NFC", name)
         is_plain = all(c in "-_" or unicodedata.category(c)[0] in "LMN" for c in name)
         if not (is_plain and re.fullmatch(r"\w.{0,39}", name)):
-            raise InputError(f"Expected a name of up to 40 letters, digits, - or _; found {name!r}.")
+            raise InputError(
+                f"Expected a name of up to 40 letters, digits, - or _; found {name!r}."
+            )
         for taken in self._pipeline.voices:
             # On a Mac, names that differ only in case are one file.
             if taken.casefold() == name.casefold() and not (replace and taken == name):

@@ -1,4 +1,4 @@
-"""What the bundle says about itself: the app's config, the graphs, and the sizes that must agree."""
+"""What the bundle says about itself: the app's config, the graphs, and their sizes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -100,7 +100,9 @@ def _step_bucket(index: int, bucket: Bucket) -> manifest.Bucket:
     cond, target = (
         Place(file=CONFIG, pointer=f"/step_buckets/{index}/{key}") for key in ("cond", "target")
     )
-    inputs = _axes(STEP, 2, contract.INPUT_IDS) + _axes(STEP, 1, contract.AUDIO_MASK, contract.VALID)
+    inputs = _axes(STEP, 2, contract.INPUT_IDS) + _axes(
+        STEP, 1, contract.AUDIO_MASK, contract.VALID
+    )
     outputs = _axes(STEP, 2, contract.TOKENS, contract.SCORES)
     dimensions = {
         "cond": Dimension(value=bucket.cond, places=[cond]),

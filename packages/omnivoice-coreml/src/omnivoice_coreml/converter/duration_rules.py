@@ -13,9 +13,12 @@ _SCRIPTS = {
     "kana": (2.2, "309F 30FF"),
     "ethiopic": (3.0, "137F 139F AB2F"),
     "yi": (3.0, "A4CF"),
-    "indic": (1.8, "097F 09FF 0A7F 0AFF 0B7F 0BFF 0C7F 0CFF 0D7F 0DFF 0FFF 194F 19DF 1A1F 1AAF "
-"1B7F 1BBF 1BFF 1C4F 1C7F 1CCF 1CFF A82F A8DF A8FF A92F A95F A9DF AA5F AADF "
-"AAFF ABFF"),
+    "indic": (
+        1.8,
+        "097F 09FF 0A7F 0AFF 0B7F 0BFF 0C7F 0CFF 0D7F 0DFF 0FFF 194F 19DF 1A1F 1AAF "
+        "1B7F 1BBF 1BFF 1C4F 1C7F 1CCF 1CFF A82F A8DF A8FF A92F A95F A9DF AA5F AADF "
+        "AAFF ABFF",
+    ),
     "thai_lao": (1.5, "0EFF"),
     "khmer_myanmar": (1.8, "109F 17FF 19FF A9FF AA7F"),
     "arabic": (1.5, "077F 089F 08FF FDFF FEFF"),
@@ -25,8 +28,10 @@ _SCRIPTS = {
     "greek": (1.0, "03FF"),
     "armenian": (1.0, "058F"),
     "georgian": (1.0, "10FF 1CBF"),
-    "default": (1.0, "13FF 167F 169F 16FF 171F 173F 175F 177F 18AF 18FF 1DFF A4FF A63F A6FF A87F "
-"ABBF FE6F"),
+    "default": (
+        1.0,
+        "13FF 167F 169F 16FF 171F 173F 175F 177F 18AF 18FF 1DFF A4FF A63F A6FF A87F ABBF FE6F",
+    ),
 }
 
 

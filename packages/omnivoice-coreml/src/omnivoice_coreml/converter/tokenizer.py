@@ -30,6 +30,8 @@ def copy_tokenizer(draft: Draft, folder: Path, vocab_size: int) -> dict[str, int
         )
     draft.write_text(TOKENIZER, source)
     draft.write_text(_SETTINGS, read_text(require_file(folder / _SETTINGS)))
-    draft.manifest["tokenizers"] = {TOKENIZER: {"format": "huggingface", "vocabulary": "vocabulary"}}
+    draft.manifest["tokenizers"] = {
+        TOKENIZER: {"format": "huggingface", "vocabulary": "vocabulary"}
+    }
     draft.add_dimension("vocabulary", vocab_size)
     return {token: ids[token] for token in SPECIAL_TOKENS}

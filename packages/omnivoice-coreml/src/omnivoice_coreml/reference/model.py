@@ -37,7 +37,9 @@ class Model:
         self.tokenizer = transformers.Qwen2Tokenizer.from_pretrained(folder)
 
     @torch.inference_mode()
-    def log_probabilities(self, text_ids: Sequence[int], voice: Array | None, codes: Array) -> Array:
+    def log_probabilities(
+        self, text_ids: Sequence[int], voice: Array | None, codes: Array
+    ) -> Array:
         """Guided, from two unpadded passes: [codebooks, frames, values]. The mask's is -inf."""
         target = self._embed(codes)
         prompt = [self._llm.embed_tokens(torch.tensor(text_ids))]

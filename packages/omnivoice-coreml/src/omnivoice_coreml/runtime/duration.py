@@ -30,7 +30,9 @@ class DurationRules:
         fallback, low = self._table["fallback_reference"], self._table["low_threshold"]
         said, took = reference or (fallback["text"], fallback["frames"])
         frames = self.weigh(text) / (self.weigh(said) / took)
-        return low * (frames / low) ** (1 / self._table["boost_strength"]) if frames < low else frames
+        return (
+            low * (frames / low) ** (1 / self._table["boost_strength"]) if frames < low else frames
+        )
 
     def frames(self, text: str, reference: Reference | None = None, speed: float = 1.0) -> int:
         return max(1, int(self.estimate(text, reference) / speed))

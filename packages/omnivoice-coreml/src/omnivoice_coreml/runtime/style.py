@@ -48,7 +48,10 @@ _TRAITS = {
     ],
 }
 _ITEMS = {
-    word: (trait, words) for trait, choices in _TRAITS.items() for words in choices for word in words
+    word: (trait, words)
+    for trait, choices in _TRAITS.items()
+    for words in choices
+    for word in words
 }
 
 
@@ -88,7 +91,9 @@ def resolve_language(language: str | None) -> str | None:
     word = re.split("[-_ ]", key)[0]
     near = [word] if word in known else [name for name in known if word in name.split()]
     near += difflib.get_close_matches(key[:40], known)
-    ids = sorted(dict.fromkeys(known[each] for each in near), key=lambda id: "standard" not in names[id])
+    ids = sorted(
+        dict.fromkeys(known[each] for each in near), key=lambda id: "standard" not in names[id]
+    )
     hint = f" Near matches: {', '.join(f'{id} ({names[id]})' for id in ids[:5])}." if ids else ""
     raise InputError(
         f"--language: expected one of {len(names)} ids or English names, found {key[:40]!r}.{hint}"
