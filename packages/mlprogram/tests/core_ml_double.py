@@ -54,8 +54,10 @@ class FakeMac:
         (compiled / "analytics").mkdir()
         for name in ("coremldata.bin", "analytics/coremldata.bin"):
             (compiled / name).write_text(str(source))
-        (compiled / "model.mil").write_text("program(1.3)\n{\n}\n")
-        (compiled / "metadata.json").write_text(json.dumps([_metadata(mlprogram.describe(source))]))
+        description = mlprogram.describe(source)
+        functions = "".join(f"func {n}<ios18>() {{\n}} -> ();\n" for n in description.functions)
+        (compiled / "model.mil").write_text(f"program(1.3)\n{{\n{functions}}}\n")
+        (compiled / "metadata.json").write_text(json.dumps([_metadata(description)]))
         return str(compiled)
 
 

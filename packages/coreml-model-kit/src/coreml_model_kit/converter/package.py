@@ -50,8 +50,14 @@ class Function:
     forward: Callable[[Mapping[str, Tensor], Mapping[str, State]], Mapping[str, Tensor]]
 
 
-def save_package(path: Path, functions: Function | Mapping[str, Function]) -> None:
-    """Write a package. Several functions share their weights, and the first is the default."""
+def save_package(
+    path: Path, functions: Function | Mapping[str, Function], *, optimize: bool = True
+) -> None:
+    """Write a package. Several functions share their weights, and the first is the default.
+
+    Without `optimize` the ops are saved as written, several times faster. That suits a graph with
+    no state, no dead or constant-only op, and no negative index into a gather.
+    """
     several = not isinstance(functions, Function)
     named = {"main": functions} if isinstance(functions, Function) else functions
     mil.Builder.name_count.clear()  # or names would depend on earlier graphs in this process
@@ -66,7 +72,8 @@ def save_package(path: Path, functions: Function | Mapping[str, Function]) -> No
     # coremltools checks the whole program after each of 120 passes, which is much of a
     # conversion's time. Checking the result is enough.
     validate, program.validate = program.validate, lambda **_: None
-    passes = ct.PassPipeline()
+
+    passes = ct.PassPipeline() if optimize else ct.PassPipeline.EMPTY
     passes.remove_passes(_UNWANTED_PASSES)
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
@@ -107,9 +114,16 @@ def _write(function: Function, *, share_weights: bool) -> tuple[Any, set[str]]:
             {name: Tensor(written.inputs[name]) for name in function.inputs},
             {name: State(written.inputs[name]) for name in function.states},
         )
-        written.set_outputs(
-            [mil.Builder.identity(x=value.variable, name=name) for name, value in outputs.items()]
-        )
+        results: list[Any] = []
+        for name, value in outputs.items():
+            # Renamed where it can be: an identity after an argmax is an int32 op, and the Neural
+            # Engine's compiler has rejected a whole program for one of those.
+            variable = value.variable
+            if variable.op is None or variable.child_ops or any(variable is r for r in results):
+                variable = mil.Builder.identity(x=variable, name=name)
+            variable.set_name(name)
+            results.append(variable)
+        written.set_outputs(results)
     written.set_input_types(tuple(types))  # without it, every range silently becomes 1..2
     return written, {*placeholders, *outputs}
 
