@@ -16,6 +16,7 @@ from mlprogram import InputError
         ("今天\n下雨", "今天下雨"),
         ("\ufeffzero\u200bwidth\x00 \x1b[31mred\x1b[0m soft\xadly", "zerowidth red softly"),
         ("и\u0306 カ\u3099", "й ガ"),
+        ("ｶﾞｲﾄﾞ｡", "ガイド。"),
         ("1984. A cold year.", "1984.\nA cold year."),
     ],
 )

@@ -20,6 +20,7 @@ _INVISIBLE = regex.compile(r"\x1b\[[\d;]*+[A-Za-z]|(?![\n\t\u200c\u200d])[\p{Cc}
 _PRODUCT = regex.compile(r"(?<=\d)\*(?=\d)")  # 2*3*4 is not emphasis
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}、。，！？ー]"
 _WRAP_WITHOUT_SPACE = regex.compile(rf"(?<={_UNSPACED})\n(?={_UNSPACED})")
+_HALF_WIDTH_KANA = regex.compile(r"[\uff61-\uff9f]+")
 _TASK_BOX = regex.compile(r"^\[[ xX]\] ")
 
 
@@ -34,6 +35,7 @@ def to_plain_text(text: str) -> str:
     if regex.search(r"\p{Cs}", text):
         raise InputError("The text is not valid Unicode. Pass it as UTF-8.")
     text = _PRODUCT.sub(r"\\*", _INVISIBLE.sub("", _LINE_BREAK.sub("\n", text)))
+    text = _HALF_WIDTH_KANA.sub(lambda run: unicodedata.normalize("NFKC", run[0]), text)
     # These two rules would take indented prose for code, and swallow a line like "[Ann]: Hello".
     parser = MarkdownIt("js-default").disable(["code", "reference"])
     blocks = (_INVISIBLE.sub("", block) for block in _blocks(parser.parse(text)))
