@@ -16,13 +16,15 @@ from coreml_model_kit.converter.state import State
 from coreml_model_kit.converter.tensor import DType, Tensor
 from mlprogram.arrays import Shape
 
-# These fold a neighbour into the weights. That stores a copy for each function, and undoes
-# scaling that is there to keep fp16 from overflowing.
 _UNWANTED_PASSES = {
+    # These fold a neighbour into the weights. That stores a copy for each function, and undoes
+    # scaling that is there to keep fp16 from overflowing.
     "common::fuse_conv_batchnorm",
     "common::fuse_conv_scale",
     "common::fuse_linear_bias",
     "common::fuse_matmul_weight_bias",
+    # Quadratic in the number of ops, and only of use to a traced graph.
+    "common::reduce_transposes",
 }
 _TARGET = ct.target.iOS18  # the first with state and with several functions in one package
 
