@@ -34,11 +34,7 @@ class FakeXcode:
                 if len(self.targets) >= self.successes:
                     return exits(1, "coremlc: error: Failed to parse\nthe model specification.")
                 self.targets.append((platform, version))
-                compiled = Path(folder, f"{Path(source).stem}.mlmodelc")
-                shutil.move(self.mac.compile(source), compiled)
-                names = Package(source).description.functions
-                functions = "".join(f"func {name}<ios18>() {{\n}} -> ();\n" for name in names)
-                (compiled / "model.mil").write_text(f"program(1.3)\n{{\n{functions}}}\n")
+                shutil.move(self.mac.compile(source), Path(folder, f"{Path(source).stem}.mlmodelc"))
                 return exits(0)
         raise AssertionError(command)
 
