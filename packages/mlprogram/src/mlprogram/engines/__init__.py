@@ -6,10 +6,6 @@ from typing import Literal, get_args
 
 from mlprogram.engines.base import ComputeUnits, Model
 from mlprogram.engines.coreml import CoreMLModel
-from mlprogram.engines.fp16 import Fp16Model
-from mlprogram.engines.interpreter import NumpyModel
-from mlprogram.engines.onnx import OnnxModel
-from mlprogram.engines.onnx import runtime as onnx_runtime
 from mlprogram.errors import InputError, UnsupportedError
 from mlprogram.reader.compiled import is_compiled
 from mlprogram.reader.package import Package, StrPath, describe
@@ -48,10 +44,18 @@ def load(
             f"{path}: only Core ML, on a Mac, runs a compiled model. Use its .mlpackage."
         )
     package = Package(path)
-    name = _function_name(path, package.description, function)
+    return _portable(package, _function_name(path, package.description, function), engine, trace)
+
+
+def _portable(package: Package, name: str, engine: Engine, trace: Trace | None) -> Model:
+    # Imported here, so that a command that runs nothing starts sooner.
+    from mlprogram.engines.fp16 import Fp16Model
+    from mlprogram.engines.interpreter import NumpyModel
+    from mlprogram.engines.onnx import OnnxModel, runtime
+
     if engine == "numpy-fp16":
         return Fp16Model(package, name, trace)
-    if engine == "onnx" or (engine == "auto" and onnx_runtime.is_available()):
+    if engine == "onnx" or (engine == "auto" and runtime.is_available()):
         return OnnxModel(package, name)
     return NumpyModel(package, name)
 

@@ -1,0 +1,1 @@
+"""This project beside its peers, at the real size. docs/performance.md has the method."""

@@ -1,0 +1,48 @@
+"""The timed comparisons as an SVG bar chart."""
+
+from html import escape
+
+from benchmarks.results import Result
+
+_LEFT, _UNIT, _TOP, _PITCH = 400, 300, 44, 26  # pixels; a bar of `_UNIT` is the peer's time
+_LONGEST = 1.5
+_COLOURS = {"met": "#2a7f62", "missed": "#c2571a", "reported": "#7a8494"}
+
+
+def draw(results: list[Result]) -> str:
+    shown = [
+        (result, result.ratio)
+        for result in results
+        if result.ratio and result.measure.endswith("seconds") and (result.goal or 1) <= 1
+    ]
+    width, height = _LEFT + _LONGEST * _UNIT + 90, _TOP + _PITCH * len(shown) + 12
+    parts = [
+        f'<rect width="{width}" height="{height}" fill="white"/>',
+        _text(12, 22, "Our time as a share of the peer's. Shorter is faster; a tick is the goal."),
+        _text(_LEFT + _UNIT, _TOP - 8, "peer", "middle"),
+        f'<path d="M{_LEFT + _UNIT} {_TOP - 4}V{height - 8}" stroke="#aab" stroke-dasharray="3"/>',
+    ]
+    for index, (result, ratio) in enumerate(shown):
+        top, length = _TOP + _PITCH * index, min(ratio, _LONGEST) * _UNIT
+        box = f'x="{_LEFT}" y="{top}" width="{length:.1f}" height="18"'
+        label = f"{ratio:.2g}" + (" missed" if result.verdict == "missed" else "")
+        parts += [
+            _text(_LEFT - 10, top + 14, f"{result.work} / {result.beside}", "end"),
+            f'<rect {box} fill="{_COLOURS[result.verdict]}"/>',
+            _text(_LEFT + _LONGEST * _UNIT + 8, top + 14, label),
+        ]
+        if result.goal:
+            parts.append(
+                f'<path d="M{_LEFT + result.goal * _UNIT:.1f} {top - 2}v22" stroke="#111"/>'
+            )
+    size = f'width="{width:.0f}" height="{height}"'
+    opening = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
+    )
+    return "\n".join([opening, *parts, "</svg>\n"])
+
+
+def _text(x: float, y: float, text: str, anchor: str = "start") -> str:
+    return (
+        f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{escape(text, quote=False)}</text>'
+    )
