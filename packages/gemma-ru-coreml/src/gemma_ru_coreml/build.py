@@ -1,0 +1,179 @@
+"""Checkpoint to bundle."""
+
+import logging
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, get_args
+
+from bundle_spec import Draft
+from coreml_model_kit.building import FIRST_VERSION, new_bundle
+from coreml_model_kit.install import require_converter
+from coreml_model_kit.sources import Location
+from gemma_ru_coreml import contract
+from gemma_ru_coreml.contract import Compression, HeadWeights, Layout, PrefillChunks, Role
+from gemma_ru_coreml.runtime.document import read_document
+from gemma_ru_coreml.runtime.prompt import read_prompt
+from gemma_ru_coreml.upstream import ADAPTER, CHECKPOINT, GOLDEN_TEXT
+from mlprogram import InputError
+
+if TYPE_CHECKING:
+    from gemma_ru_coreml.converter.checkpoint import Weights
+    from gemma_ru_coreml.converter.documents import Contents
+
+_STATE_WIDTH_STEP = 32
+
+_log = logging.getLogger(__name__)
+
+
+def build(
+    out: Location,
+    *,
+    checkpoint: Location | None = None,
+    stand_in: bool = False,
+    adapter: Location | None = None,
+    prompt_file: Location | None = None,
+    vocab_size: int | Literal["full"] | None = None,
+    corpus: Location | None = None,
+    keep_ids: Location | None = None,
+    context: int = contract.DEFAULT_CONTEXT,
+    prefill_length: int | None = None,
+    prefill_chunks: PrefillChunks = "all",
+    compression: Compression = "pal8",
+    head: HeadWeights | None = None,
+    version: str = FIRST_VERSION,
+) -> Path:
+    """Write the bundle to `out`.
+
+    By default it keeps 49,344 tokens and prefills 512 at a time, or all that there are. The head
+    is int4, or fp16 with `compression="none"`.
+    """
+    if prefill_length is None:
+        prefill_length = min(context, contract.DEFAULT_PREFILL_LENGTH)
+    layout = Layout(
+        context=context,
+        prefill_length=prefill_length,
+        prefill_chunks=prefill_chunks,
+        compression=compression,
+        head=head or ("fp16" if compression == "none" else "int4"),
+    )
+    _check_layout(layout)
+    if keep_ids is not None and (vocab_size is not None or corpus is not None):
+        raise InputError("--keep-ids fixes the vocabulary. Leave out --vocab-size and --corpus.")
+    if isinstance(vocab_size, str) and vocab_size != "full":
+        raise InputError(f"--vocab-size: expected a number or full, found {vocab_size!r}.")
+    prompt = read_prompt(prompt_file)
+    lines = read_document(Path(corpus)).normalized.splitlines() if corpus else []
+    require_converter(contract.NAME)
+
+    from gemma_ru_coreml.converter import prune, sidecars
+    from gemma_ru_coreml.converter.checkpoint import Weights
+    from gemma_ru_coreml.converter.config import Config
+    from gemma_ru_coreml.converter.documents import Contents, write_documents
+    from gemma_ru_coreml.converter.relations import declare_relations
+    from gemma_ru_coreml.converter.tokenizer import Vocabulary
+
+    with (
+        ADAPTER.open(adapter) if adapter is not None else nullcontext() as tuning,
+        CHECKPOINT.open(checkpoint, stand_in=stand_in) as source,
+    ):
+        config = Config.read(source.folder)
+        if context > (most := config.max_position_embeddings):
+            raise InputError(f"--context: expected at most {most} for this model, found {context}.")
+        weights = Weights(source.folder, config, tuning.folder if tuning else None)
+        vocabulary = Vocabulary(source.folder, config.vocab_size)
+        if keep_ids is not None:
+            kept = prune.read_kept(vocabulary, Path(keep_ids))
+        else:
+            size = contract.DEFAULT_VOCAB_SIZE if vocab_size is None else vocab_size
+            needed = [*prompt.split(contract.TEXT_SLOT), GOLDEN_TEXT]
+            limit = config.vocab_size if size == "full" else int(size)
+            kept = prune.choose(vocabulary, limit, needed=needed, corpus=lines)
+        contents = Contents(
+            config=config, layout=layout, vocabulary=vocabulary, kept=kept, prompt=prompt
+        )
+        _give_notices(contents, is_tuned=tuning is not None)
+
+        sources = {CHECKPOINT.role: source} | ({ADAPTER.role: tuning} if tuning else {})
+        with new_bundle(out, contract.NAME, version, sources) as draft:
+            _log.info("Writing the tokenizer and the tables, for %d tokens", len(kept))
+            vocabulary.write_pruned(draft, kept.tolist())
+            sidecars.write_id_maps(draft, kept, config.vocab_size)
+            sidecars.write_embeddings(draft, weights, kept, layout)
+            sidecars.write_rope(draft, config, context)
+            for index in range(contract.CHUNKS):
+                _write_chunk(draft, weights, contents, index)
+            _write_head(draft, weights, contents)
+            write_documents(draft, contents)
+            declare_relations(draft, contents)
+    return Path(out)
+
+
+def _check_layout(layout: Layout) -> None:
+    choices = (
+        ("prefill-chunks", layout.prefill_chunks, PrefillChunks),
+        ("compression", layout.compression, Compression),
+        ("head", layout.head, HeadWeights),
+    )
+    for flag, value, kind in choices:
+        if value not in get_args(kind):
+            raise InputError(f"--{flag}: expected {' or '.join(get_args(kind))}, found {value!r}.")
+    sizes = (
+        ("context", layout.context, contract.MAX_CONTEXT),
+        ("prefill-length", layout.prefill_length, layout.context),
+    )
+    for flag, size, most in sizes:
+        if not 2 <= size <= most:
+            raise InputError(f"--{flag}: expected 2 to {most}, found {size}.")
+
+
+def _give_notices(contents: "Contents", *, is_tuned: bool) -> None:
+    if not is_tuned:
+        _log.warning("No --adapter: %s for proofreading.", contract.NOT_FINE_TUNED)
+    for width in contents.config.head_dim.values():
+        if width % _STATE_WIDTH_STEP:  # https://github.com/apple/coremltools/issues/2631
+            _log.warning(
+                "A state will be %d wide. The Neural Engine needs a multiple of %d.",
+                width,
+                _STATE_WIDTH_STEP,
+            )
+
+
+def _write_chunk(draft: Draft, weights: "Weights", contents: "Contents", index: int) -> None:
+    """Its weights are compressed once for both packages, and are all that is in memory."""
+    from coreml_model_kit.converter.package import save_package
+    from gemma_ru_coreml.converter.chunk import Chunk
+    from gemma_ru_coreml.converter.gemma4 import Gemma4
+
+    config, layout = contents.config, contents.layout
+    chunk = Chunk(config, config.chunks()[index], layout.context)
+    roles: list[Role] = ["decode"]
+    if chunk.is_stateful or layout.prefill_chunks == "all":
+        roles.append("prefill")
+    _log.info("Writing chunk %d: layers %d to %d", index + 1, chunk.layers[0], chunk.layers[-1])
+    model = Gemma4(config, weights.chunk(chunk.layers, layout.compression))
+    for role in roles:
+        path = layout.chunk_path(role, index)
+        save_package(draft.path(path), chunk.function(model, layout.tokens(role)))
+        compression = "palette8" if layout.compression == "pal8" else "none"
+        _declare(draft, contract.graph_name(role, index), path, role, compression)
+
+
+def _write_head(draft: Draft, weights: "Weights", contents: "Contents") -> None:
+    from coreml_model_kit.converter.package import save_package
+    from gemma_ru_coreml.converter.head import head
+
+    path, form = contents.layout.head_path, contents.layout.head
+    _log.info("Writing the head")
+    save_package(draft.path(path), head(weights.rows(contract.LM_HEAD, contents.kept), form))
+    _declare(draft, contract.HEAD, path, contract.HEAD, "none" if form == "fp16" else form)
+
+
+def _declare(draft: Draft, name: str, path: str, role: str, compression: str) -> None:
+    draft.add_graph(
+        name,
+        path,
+        role=role,
+        compute_units=contract.COMPUTE_UNITS,
+        precision="float16",
+        compression=compression,
+    )

@@ -1,0 +1,314 @@
+"""`gemma-ru-coreml`: argument parsing and printing only."""
+
+import difflib
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+import gemma_ru_coreml
+from bundle_spec import console
+from bundle_spec.console import BundleArgument, ComputeUnitsOption, EngineOption, JsonOption
+from coreml_model_kit import commands
+from coreml_model_kit.building import FIRST_VERSION
+from gemma_ru_coreml import Message, Proofreading, contract
+from gemma_ru_coreml import benchmark as timing
+from gemma_ru_coreml import evaluate as scoring
+from gemma_ru_coreml.contract import Compression, HeadWeights, PrefillChunks
+from gemma_ru_coreml.runtime.decoder import Prefill
+from gemma_ru_coreml.runtime.document import Document, read_document
+from gemma_ru_coreml.runtime.flags import parse_flag, read_flags
+from gemma_ru_coreml.runtime.proofreader import line_of
+from gemma_ru_coreml.verify import DEFAULT_POSITIONS
+from mlprogram import InputError
+
+app = console.App(
+    "Gemma 4 as a Russian proofreader, as a Core ML bundle.", "coreml_model_kit", "gemma_ru_coreml"
+)
+
+TextArgument = Annotated[str | None, typer.Argument(help="Default: --file, or else stdin.")]
+FileOption = Annotated[Path | None, typer.Option(help="Read the text from this file.")]
+EncodingOption = Annotated[
+    str | None,
+    typer.Option(help="Of the text. Default: as its byte order mark says, UTF-8 or Windows-1251."),
+]
+PrefillOption = Annotated[
+    Prefill, typer.Option(help="Whether a prompt goes in blocks. auto: if it is long.")
+]
+_MOST_NOTICES = 10
+_CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")
+_log = logging.getLogger(__name__)
+
+
+@app.command()
+def build(
+    out: commands.OutOption,
+    checkpoint: commands.CheckpointOption = None,
+    stand_in: commands.StandInOption = False,
+    adapter: Annotated[
+        str | None, typer.Option(metavar="DIR_OR_HUB_ID", help="A PEFT LoRA to merge.")
+    ] = None,
+    prompt_file: Annotated[
+        Path | None, typer.Option(help="The wording that it was trained with, around {text}.")
+    ] = None,
+    vocab_size: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N|full", help=f"Tokens to keep. [default: {contract.DEFAULT_VOCAB_SIZE}]"
+        ),
+    ] = None,
+    corpus: Annotated[Path | None, typer.Option(help="Prefer the tokens of this text.")] = None,
+    keep_ids: Annotated[
+        Path | None, typer.Option(help="Reuse a prune: its new2old.npy, or its bundle.")
+    ] = None,
+    context: Annotated[
+        int, typer.Option(help="Tokens of prompt and answer together.")
+    ] = contract.DEFAULT_CONTEXT,
+    prefill_length: Annotated[
+        int | None,
+        typer.Option(
+            help=f"Tokens in a prefill call. [default: {contract.DEFAULT_PREFILL_LENGTH}]"
+        ),
+    ] = None,
+    prefill_chunks: Annotated[
+        PrefillChunks, typer.Option(help="stateful: leave out those that write no cache.")
+    ] = "all",
+    compression: Annotated[
+        Compression, typer.Option(help="none: fp16 weights and tables, too large for a phone.")
+    ] = "pal8",
+    head: Annotated[
+        HeadWeights | None, typer.Option(help="Default: int4, or fp16 without compression.")
+    ] = None,
+    version: commands.VersionOption = FIRST_VERSION,
+    as_json: JsonOption = False,
+) -> None:
+    """Convert a checkpoint into a bundle."""
+    bundle = gemma_ru_coreml.build(
+        out,
+        checkpoint=checkpoint,
+        stand_in=stand_in,
+        adapter=adapter,
+        prompt_file=prompt_file,
+        vocab_size=_parse_size(vocab_size),
+        corpus=corpus,
+        keep_ids=keep_ids,
+        context=context,
+        prefill_length=prefill_length,
+        prefill_chunks=prefill_chunks,
+        compression=compression,
+        head=head,
+        version=version,
+    )
+    commands.print_built(bundle, as_json=as_json)
+
+
+@app.command()
+def verify(
+    bundle: BundleArgument,
+    checkpoint: commands.SourceOption = None,
+    adapter: commands.SourceOption = None,
+    text: Annotated[Path | None, typer.Option(metavar="FILE", help="Compare on this text.")] = None,
+    positions: Annotated[int, typer.Option(help="Single steps to compare.")] = DEFAULT_POSITIONS,
+    record: commands.RecordOption = True,
+    report: commands.ReportOption = None,
+    engine: EngineOption = "auto",
+    compute_units: ComputeUnitsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Compare every package with transformers."""
+    result = gemma_ru_coreml.verify(
+        bundle,
+        checkpoint=checkpoint,
+        adapter=adapter,
+        text=text,
+        positions=positions,
+        engine=engine,
+        compute_units=console.parse_compute_units(compute_units),
+        record=record,
+        report=report,
+    )
+    commands.print_verification(result, as_json=as_json)
+
+
+@app.command()
+def proofread(
+    bundle: BundleArgument,
+    text: TextArgument = None,
+    file: FileOption = None,
+    flag: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="WORD|START:END",
+            help="What may change; repeat it. Default: words that a dictionary does not know.",
+        ),
+    ] = None,
+    flags_file: Annotated[
+        Path | None, typer.Option(help="Flags, one on each line or as a JSON list.")
+    ] = None,
+    diff: Annotated[bool, typer.Option("--diff", help="Print a unified diff.")] = False,
+    encoding: EncodingOption = None,
+    prefill: PrefillOption = "auto",
+    engine: EngineOption = "auto",
+    compute_units: ComputeUnitsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Correct the flagged words. Every other byte comes back as it was."""
+    if diff and as_json:
+        raise InputError("Give --diff or --json, not both.")
+    pipeline = _open(bundle, prefill, engine, compute_units)
+    document = _read(text, file, encoding)
+    flags = [*map(parse_flag, flag or ()), *(read_flags(flags_file) if flags_file else ())]
+    result = pipeline.proofread(document.text, flags=flags if flag or flags_file else None)
+    if as_json:
+        console.print_json(result)
+        return
+    _give_notices(document.text, result)
+    if diff:
+        sys.stdout.writelines(_diff(document.text, result.text, str(file or "text")))
+    elif text not in (None, "-"):
+        print(result.text)
+    elif sys.stdout.isatty():
+        print(result.text, end="")
+    else:
+        sys.stdout.buffer.write(document.encode(result.text))
+
+
+@app.command()
+def chat(
+    bundle: BundleArgument,
+    text: Annotated[
+        str | None, typer.Argument(help="Default: --file, stdin, or a conversation in a terminal.")
+    ] = None,
+    file: FileOption = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="Default: what the context holds.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
+    top_k: Annotated[int | None, typer.Option(help="0 keeps every token.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="These three default to upstream's.")] = None,
+    seed: Annotated[int, typer.Option(help="The same seed gives the same reply.")] = 0,
+    encoding: EncodingOption = None,
+    prefill: PrefillOption = "auto",
+    engine: EngineOption = "auto",
+    compute_units: ComputeUnitsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Talk to the model, and stream its reply."""
+    pipeline = _open(bundle, prefill, engine, compute_units)
+    is_conversation = text is None and file is None and sys.stdin.isatty()
+    messages = [Message(role="system", content=system)] if system else []
+    for said in _typed_lines() if is_conversation else [_read(text, file, encoding).normalized]:
+        messages.append(Message(role="user", content=said))
+        reply = pipeline.chat(
+            messages,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            on_text=None if as_json else _stream,
+        )
+        messages.append(Message(role="assistant", content=reply.text))
+        if as_json:
+            console.print_json(reply, indent=None)
+        else:
+            print()
+        if reply.stop_reason != "end":
+            _log.warning("The reply was cut short (%s).", reply.stop_reason)
+
+
+@app.command()
+def evaluate(
+    bundle: BundleArgument,
+    sources: Annotated[Path, typer.Argument(help="Sentences as typed, one on each line.")],
+    corrections: Annotated[Path, typer.Argument(help="The same lines, corrected.")],
+    flagger: Annotated[
+        scoring.Flagger, typer.Option(help="oracle: flag what the corrections change.")
+    ] = "dictionary",
+    limit: Annotated[int | None, typer.Option(min=1, help="Only the first lines.")] = None,
+    prefill: PrefillOption = "auto",
+    engine: EngineOption = "auto",
+    compute_units: ComputeUnitsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure word-level precision, recall and F1."""
+    pipeline = _open(bundle, prefill, engine, compute_units)
+    result = scoring.evaluate(pipeline, sources, corrections, flagger=flagger, limit=limit)
+    if as_json:
+        console.print_json(result)
+    else:
+        commands.print_records([result])
+
+
+@app.command()
+def benchmark(
+    bundle: BundleArgument,
+    tokens: Annotated[int, typer.Option(min=1, help="Steps to time.")] = timing.DEFAULT_TOKENS,
+    runs: Annotated[int, typer.Option(min=1, help="Prefill blocks to time.")] = 3,
+    engine: EngineOption = "auto",
+    compute_units: ComputeUnitsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure load time, memory, and tokens a second."""
+    units = console.parse_compute_units(compute_units)
+    result = timing.benchmark(bundle, tokens=tokens, runs=runs, engine=engine, compute_units=units)
+    if as_json:
+        console.print_json(result)
+    else:
+        print(result.machine)
+        commands.print_records([result.timings])
+
+
+def _open(
+    bundle: str, prefill: Prefill, engine: EngineOption, compute_units: str | None
+) -> gemma_ru_coreml.Pipeline:
+    units = console.parse_compute_units(compute_units)
+    return gemma_ru_coreml.Pipeline(bundle, prefill=prefill, engine=engine, compute_units=units)
+
+
+def _parse_size(text: str | None) -> int | Literal["full"] | None:
+    try:
+        return None if text is None else "full" if text == "full" else int(text)
+    except ValueError as error:
+        raise InputError(f"--vocab-size: expected a number or full, found {text!r}.") from error
+
+
+def _read(text: str | None, file: Path | None, encoding: str | None) -> Document:
+    if text is not None and file is not None:
+        raise InputError("Give a text or --file, not both.")
+    if text is None or text == "-":
+        return read_document(file or Path("-"), encoding)
+    return Document(text)
+
+
+def _give_notices(text: str, result: Proofreading) -> None:
+    for start, _ in result.skipped[:_MOST_NOTICES]:
+        _log.warning("Line %d: not corrected, as the model strayed from it.", line_of(text, start))
+    for edit in result.dropped[:_MOST_NOTICES]:
+        line = line_of(text, edit.start)
+        _log.info("Line %d: dropped the edit «%s» → «%s».", line, edit.original, edit.replacement)
+    if max(len(result.skipped), len(result.dropped)) > _MOST_NOTICES:
+        _log.info("There are more of these. --json lists them all.")
+
+
+def _diff(before: str, after: str, name: str) -> Iterator[str]:
+    old, new = (re.findall(r"[^\n]*\n|[^\n]+", text) for text in (before, after))
+    for line in difflib.unified_diff(old, new, name, name):
+        yield line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
+
+
+def _typed_lines() -> Iterator[str]:
+    while True:
+        print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line
+
+
+def _stream(piece: str) -> None:
+    """The model's text stays text: it cannot send the terminal a command."""
+    print(_CONTROL.sub(lambda found: console.printable(found[0]), piece), end="", flush=True)

@@ -1,0 +1,138 @@
+"""The names, shapes and paths that the converter, the runtime and apps agree on."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mlprogram import ComputeUnits
+
+NAME = "gemma-ru-coreml"
+
+CONFIG = "model_config.json"
+CONFIG_SCHEMA = "schemas/model_config.schema.json"
+TOKENIZER_FOLDER = "pruned_vocab/tokenizer"
+TOKENIZER = f"{TOKENIZER_FOLDER}/tokenizer.json"
+OLD_TO_NEW = "pruned_vocab/old2new.npy"
+NEW_TO_OLD = "pruned_vocab/new2old.npy"
+
+CHUNKS = 4
+HEAD = "head"
+COMPUTE_UNITS: ComputeUnits = "cpuAndNeuralEngine"
+
+TOKEN_EMBEDDING = "token_embedding"
+PER_LAYER_EMBEDDING = "per_layer_embedding"
+PER_LAYER_INPUTS = "per_layer_inputs"
+HIDDEN = "hidden_states"
+HIDDEN_OUT = "hidden_states_out"
+POSITION = "position"
+LOGITS = "logits"
+
+MASKED = -1e4
+"""What a mask holds for a key that a token must not see. It holds 0 for the others."""
+
+TABLES = {TOKEN_EMBEDDING: "embed_tokens", PER_LAYER_EMBEDDING: "embed_tokens_per_layer"}
+"""The inputs that are rows of a table, with that table's name in the checkpoint."""
+
+BEGIN, TURN_START, TURN_END = "<bos>", "<|turn>", "<turn|>"
+SPACE = "▁"
+BYTE_TOKENS = tuple(f"<0x{byte:02X}>" for byte in range(256))
+ROLES = {"system": "system", "user": "user", "assistant": "model"}
+"""How a turn names each role."""
+
+NOT_FINE_TUNED = "base model, not fine-tuned"
+TEXT_SLOT = "{text}"
+DEFAULT_PROMPT = f"Исправь опечатки. Ответь только исправленным текстом.\n\n{TEXT_SLOT}"
+
+DEFAULT_CONTEXT = 2048
+MAX_CONTEXT = 16384  # the longest axis that most Neural Engines take
+DEFAULT_PREFILL_LENGTH = 512
+DEFAULT_VOCAB_SIZE = 49_344
+
+# How checkpoints and adapters name their tensors: from the whole model, or from the text one.
+TEXT_PREFIXES = ("model.language_model.", "model.")
+TOWERS = ("model.vision_tower.", "model.audio_tower.", "model.embed_vision.", "model.embed_audio.")
+LM_HEAD = "lm_head.weight"
+ADAPTER_PREFIX = "base_model.model."
+
+Role = Literal["decode", "prefill"]
+Compression = Literal["pal8", "none"]
+HeadWeights = Literal["int4", "int8", "fp16"]
+PrefillChunks = Literal["all", "stateful"]
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One kind of layer, and the names of the tensors that each kind has for itself."""
+
+    name: Literal["sliding", "full"]
+
+    @property
+    def layer_type(self) -> str:
+        return f"{self.name}_attention"
+
+    @property
+    def mask(self) -> str:
+        return f"mask_{self.name}"
+
+    @property
+    def rotation(self) -> tuple[str, str]:
+        return f"cos_{self.name}", f"sin_{self.name}"
+
+    @property
+    def cache(self) -> str:
+        return f"kv_cache_{self.name}"
+
+    @property
+    def shared(self) -> tuple[str, str]:
+        return f"shared_keys_{self.name}", f"shared_values_{self.name}"
+
+
+SLIDING, FULL = KINDS = Attention("sliding"), Attention("full")
+
+
+def graph_name(role: Role, index: int) -> str:
+    return f"{role}{index + 1}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """The choices of one build, and the paths that follow from them."""
+
+    context: int
+    prefill_length: int
+    prefill_chunks: PrefillChunks
+    compression: Compression
+    head: HeadWeights
+
+    def tokens(self, role: Role) -> int:
+        """How many a call takes."""
+        return 1 if role == "decode" else self.prefill_length
+
+    def chunk_path(self, role: Role, index: int) -> str:
+        block = f"_t{self.prefill_length}" if role == "prefill" else ""
+        weights = "fp16" if self.compression == "none" else self.compression
+        return f"{role}_{role[:3]}{index + 1}_s{self.context}{block}_v2_{weights}.mlpackage"
+
+    @property
+    def head_path(self) -> str:
+        return f"pruned_vocab/lmhead/lmhead_{self.head}.mlpackage"
+
+    def table_paths(self, tensor: str) -> dict[str, str]:
+        """The files for one of `TABLES`: its `values` and, if they are int8, its `scales`."""
+        stem = f"pruned_vocab/sidecars/{TABLES[tensor]}"
+        if self.compression == "none":
+            return {"values": f"{stem}_fp16.bin"}
+        return {"values": f"{stem}_q8.bin", "scales": f"{stem}_scales.bin"}
+
+
+def rope_path(tensor: str) -> str:
+    return f"sidecars/{tensor}.npy"
+
+
+def text_name(stored: str) -> str:
+    """A checkpoint's name for a tensor, less the text model's prefix."""
+    return next((stored.removeprefix(p) for p in TEXT_PREFIXES if stored.startswith(p)), stored)
+
+
+def input_for(output: str) -> str:
+    """The input of later graphs that an output feeds."""
+    return HIDDEN if output == HIDDEN_OUT else output

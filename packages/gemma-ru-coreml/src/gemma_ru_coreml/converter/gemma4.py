@@ -1,0 +1,103 @@
+"""The network that the decode and the prefill graphs share. T is the number of tokens in a call."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from coreml_model_kit.converter import layers
+from coreml_model_kit.converter.builder import scope
+from coreml_model_kit.converter.tensor import Tensor, constant, op
+from coreml_model_kit.converter.weights import Weight
+from gemma_ru_coreml.converter.config import Config
+
+KeysAndValues = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Surroundings:
+    """What a layer needs besides the hidden states.
+
+    A layer with a cache calls `store` with its new rows [1, kv heads, T, size], and gets the whole
+    context's. A layer without one has them in `shared`.
+    """
+
+    mask: Tensor  # [1, 1, T, context]
+    cos: Tensor  # [1, 1, T, size]
+    sin: Tensor
+    per_layer_inputs: Tensor  # [1, layers, T, width]
+    store: Callable[[int, Tensor, Tensor], KeysAndValues]
+    shared: KeysAndValues | None
+
+
+@dataclass(frozen=True)
+class Gemma4:
+    config: Config
+    weights: Mapping[str, Weight]
+
+    def embed(self, tokens: Tensor, per_layer: Tensor) -> tuple[Tensor, Tensor]:
+        """Rows of the two tables -> hidden [1, T, hidden] and inputs [1, layers, T, width]."""
+        width = self.config.hidden_size_per_layer_input
+        shape = (1, -1, len(self.config.kinds), width)
+        with scope("embed"):
+            # Upstream scales the rows up before this projection and down after it.
+            projected = self._linear("per_layer_model_projection", tokens).reshape(*shape)
+            projected = self._norm("per_layer_projection_norm", projected)
+            inputs = (projected + per_layer.reshape(*shape) * width**0.5) * 0.5**0.5
+            return tokens * self.config.hidden_size**0.5, inputs.transpose(0, 2, 1, 3)
+
+    def layer(self, layer: int, h: Tensor, around: Surroundings) -> Tensor:
+        """h: [1, T, hidden] -> the same."""
+        name = f"layers.{layer}"
+        with scope(f"{name}.self_attn"):
+            y = self._attention(layer, self._norm(f"{name}.input_layernorm", h), around)
+            h = h + self._norm(f"{name}.post_attention_layernorm", y)
+        with scope(f"{name}.mlp"):
+            x = self._norm(f"{name}.pre_feedforward_layernorm", h)
+            y = self._gate(f"{name}.mlp.gate_proj", x) * self._linear(f"{name}.mlp.up_proj", x)
+            y = self._linear(f"{name}.mlp.down_proj", y)
+            h = h + self._norm(f"{name}.post_feedforward_layernorm", y)
+        with scope(f"{name}.per_layer"):
+            y = self._gate(f"{name}.per_layer_input_gate", h) * around.per_layer_inputs[:, layer]
+            y = self._linear(f"{name}.per_layer_projection", y)
+            h = h + self._norm(f"{name}.post_per_layer_input_norm", y)
+            return h * constant(self.weights[f"{name}.layer_scalar"])
+
+    def final_norm(self, h: Tensor) -> Tensor:
+        with scope("norm"):
+            return self._norm("norm", h)
+
+    def _attention(self, layer: int, x: Tensor, around: Surroundings) -> Tensor:
+        name = f"layers.{layer}.self_attn"
+        heads, groups = self.config.num_attention_heads, self.config.num_key_value_heads
+
+        def rotated(part: str, count: int) -> Tensor:
+            split = layers.split_heads(self._linear(f"{name}.{part}_proj", x), count)
+            return layers.rope(self._norm(f"{name}.{part}_norm", split), around.cos, around.sin)
+
+        q = rotated("q", heads)  # [1, heads, T, size]
+        if around.shared is None:
+            v = layers.split_heads(self._linear(f"{name}.v_proj", x), groups)
+            v = layers.rms_norm(v, None, self.config.rms_norm_eps)
+            k, v = around.store(layer, rotated("k", groups), v)
+        else:
+            k, v = around.shared  # [1, kv heads, context, size]
+
+        # Heads that share keys become rows of one product, so the cache is never repeated.
+        # Gemma 4 does not scale the scores.
+        context, size = k.shape[2:]
+        scores = op("matmul", x=q.reshape(1, groups, -1, size), y=k, transpose_y=True)
+        weights = op("softmax", x=scores.reshape(1, heads, -1, context) + around.mask, axis=-1)
+        y = (weights.reshape(1, groups, -1, context) @ v).reshape(1, heads, -1, size)
+        return self._linear(f"{name}.o_proj", layers.merge_heads(y))
+
+    def _gate(self, name: str, x: Tensor) -> Tensor:
+        return layers.gelu(self._linear(name, x), tanh=True)
+
+    def _linear(self, name: str, x: Tensor) -> Tensor:
+        return layers.linear(x, self.weights[f"{name}.weight"])
+
+    def _norm(self, name: str, x: Tensor) -> Tensor:
+        """By w, where Gemma 3 had 1 + w."""
+        weight = np.asarray(self.weights[f"{name}.weight"])
+        return layers.rms_norm(x, weight, self.config.rms_norm_eps)

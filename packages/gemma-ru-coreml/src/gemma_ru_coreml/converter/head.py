@@ -1,0 +1,32 @@
+"""The head over the pruned vocabulary.
+
+Its logits are not capped. The cap keeps their order, and the Neural Engine's tanh is a table
+that could make the best two equal.
+"""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from coreml_model_kit.converter import layers
+from coreml_model_kit.converter.builder import scope
+from coreml_model_kit.converter.package import Function, Input
+from coreml_model_kit.converter.state import State
+from coreml_model_kit.converter.tensor import Tensor
+from coreml_model_kit.converter.weights import Weight, quantize, to_fp16
+from gemma_ru_coreml.contract import HIDDEN, LM_HEAD, LOGITS, HeadWeights
+from mlprogram.arrays import Array
+
+_BITS = {"int4": 4, "int8": 8}
+
+
+def head(rows: Iterable[Array], weights: HeadWeights) -> Function:
+    """`rows` are blocks of the kept rows of the table."""
+    table = np.concatenate([to_fp16(block, LM_HEAD) for block in rows])
+    weight: Weight = table if weights == "fp16" else quantize(table, _BITS[weights])
+
+    def forward(inputs: Mapping[str, Tensor], _: Mapping[str, State]) -> dict[str, Tensor]:
+        with scope("lm_head"):
+            return {LOGITS: layers.linear(inputs[HIDDEN], weight)}
+
+    return Function(inputs={HIDDEN: Input("fp16", (1, 1, table.shape[1]))}, forward=forward)

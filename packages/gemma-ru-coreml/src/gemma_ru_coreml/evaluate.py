@@ -1,0 +1,84 @@
+"""Word-level precision, recall and F1 on two files with one sentence on each line.
+
+A correction is a run of typed words with what replaces it, and counts only if both are as in the
+corrected file. Case, punctuation and ё are ignored, as the RUSpellRU corpus needs.
+"""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from gemma_ru_coreml.runtime.document import read_pairs
+from gemma_ru_coreml.runtime.pipeline import Pipeline
+from gemma_ru_coreml.runtime.words import align, find_words, fold
+from mlprogram import InputError
+
+Flagger = Literal["dictionary", "oracle"]
+"""The oracle flags what the corrected file changes, which measures the model alone."""
+
+_Correction = tuple[int, int, tuple[str, ...]]  # from and to which word, and the new words
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """`needed`, `made` and `correct` count corrections. A ratio of nothing is 0.
+
+    `refused` counts lines that were too long for the context. They stand uncorrected.
+    """
+
+    lines: int
+    refused: int
+    needed: int
+    made: int
+    correct: int
+    precision: float
+    recall: float
+    f1: float
+
+
+def evaluate(
+    pipeline: Pipeline,
+    sources: Path,
+    corrections: Path,
+    *,
+    flagger: Flagger = "dictionary",
+    limit: int | None = None,
+) -> Evaluation:
+    pairs = read_pairs(sources, corrections)[:limit]
+    refused = needed = made = correct = 0
+    for number, (typed, corrected) in enumerate(pairs, 1):
+        wanted, words = find_corrections(typed, corrected), find_words(typed)
+        oracle = [(words[i].start, words[end - 1].end) for i, end, _ in wanted if end > i]
+        try:
+            output = pipeline.proofread(typed, flags=oracle if flagger == "oracle" else None).text
+        except InputError as error:
+            _log.warning("Pair %d stands uncorrected. %s", number, error)
+            output, refused = typed, refused + 1
+        found = find_corrections(typed, output)
+        needed += len(wanted)
+        made += len(found)
+        correct += len(found & wanted)
+        if number % 100 == 0:
+            _log.info("%d of %d", number, len(pairs))
+    return Evaluation(
+        lines=len(pairs),
+        refused=refused,
+        needed=needed,
+        made=made,
+        correct=correct,
+        precision=correct / max(made, 1),
+        recall=correct / max(needed, 1),
+        f1=2 * correct / max(made + needed, 1),
+    )
+
+
+def find_corrections(typed: str, corrected: str) -> set[_Correction]:
+    source, target = ([fold(w.of(text)) for w in find_words(text)] for text in (typed, corrected))
+    return {
+        (old.start, old.stop, tuple(target[new.start : new.stop]))
+        for old, new in align(source, target)
+        if source[old.start : old.stop] != target[new.start : new.stop]
+    }

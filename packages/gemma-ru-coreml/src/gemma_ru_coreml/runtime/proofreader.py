@@ -1,0 +1,86 @@
+"""A document, sentence by sentence. Only those with a flag reach the model."""
+
+import logging
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from coreml_model_kit.runtime.sentences import Span, split_sentences
+from gemma_ru_coreml.runtime.edits import Edit, apply_edits, filter_edits
+from gemma_ru_coreml.runtime.generation import Generator
+from gemma_ru_coreml.runtime.prompt import answer_ids, request_ids
+from gemma_ru_coreml.runtime.tokenizer import LONGEST_TOKEN
+from mlprogram import InputError
+
+_SENTENCES_PER_NOTICE = 20
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Proofreading:
+    """`text` is the input with `edits` applied. `dropped` has the model's other changes to words.
+
+    `flags` are the stretches that could change. `skipped` are sentences left as they were, because
+    the model's answer did not end or was not a version of them. Offsets are into the input.
+    """
+
+    text: str
+    edits: tuple[Edit, ...] = ()
+    dropped: tuple[Edit, ...] = ()
+    flags: tuple[tuple[int, int], ...] = ()
+    skipped: tuple[tuple[int, int], ...] = ()
+
+
+def proofread(generator: Generator, prompt: str, text: str, flags: Sequence[Span]) -> Proofreading:
+    sentences = list(_flagged_sentences(text, flags))
+    for sentence, _ in sentences:  # before any of the slow work
+        _request(generator, prompt, text, sentence)
+
+    kept, dropped, skipped = [], [], []
+    for number, (sentence, own_flags) in enumerate(sentences, 1):
+        # The decoder still has the instruction, which each request begins with.
+        ids, limit = _request(generator, prompt, text, sentence)
+        reply = generator.reply(ids, lambda logits: int(logits.argmax()), limit)
+        is_whole = reply.stop_reason == "end"
+        if filtered := filter_edits(text, sentence, own_flags, reply.text) if is_whole else None:
+            kept += filtered.kept
+            dropped += filtered.dropped
+        else:
+            skipped.append((sentence.start, sentence.end))
+        if number % _SENTENCES_PER_NOTICE == 0:
+            _log.info("%d of %d sentences", number, len(sentences))
+    return Proofreading(
+        text=apply_edits(text, kept),
+        edits=tuple(kept),
+        dropped=tuple(dropped),
+        flags=tuple((flag.start, flag.end) for flag in flags),
+        skipped=tuple(skipped),
+    )
+
+
+def line_of(text: str, offset: int) -> int:
+    return len((text[:offset] + ".").splitlines())
+
+
+def _flagged_sentences(text: str, flags: Sequence[Span]) -> Iterator[tuple[Span, Sequence[Span]]]:
+    starts, ends = [flag.start for flag in flags], [flag.end for flag in flags]
+    for sentence in split_sentences(text):
+        if own := flags[bisect_right(ends, sentence.start) : bisect_left(starts, sentence.end)]:
+            yield sentence, own
+
+
+def _request(generator: Generator, prompt: str, text: str, sentence: Span) -> tuple[list[int], int]:
+    """The ids, and how long an answer may be. The context must hold the sentence twice."""
+    tokenizer, context, words = generator.tokenizer, generator.decoder.context, sentence.of(text)
+    needed = f"more than {context}"
+    if len(words) <= context * LONGEST_TOKEN:
+        ids, echo = request_ids(tokenizer, prompt, words), len(answer_ids(tokenizer, words))
+        if len(ids) + echo <= context:
+            return ids, 2 * echo + 16
+        needed = str(len(ids) + echo)
+    raise InputError(
+        f"Line {line_of(text, sentence.start)}: the sentence that begins {words[:30]!r} needs "
+        f"{needed} tokens with the prompt and the answer, and the context is {context}. "
+        "Split it, or build with a larger --context."
+    )

@@ -1,0 +1,260 @@
+"""Compares the chain with transformers, token by token, on text that neither of them chose."""
+
+import itertools
+import logging
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bundle_spec import Probe, Session, metrics
+from bundle_spec.manifest import Comparison
+from bundle_spec.session import ComputeUnitsChoice
+from coreml_model_kit.install import require_extra
+from coreml_model_kit.sources import Location
+from coreml_model_kit.verify.job import Evidence, Verification, run_verification
+from coreml_model_kit.verify.parity import Bound, LogitParity, compare
+from gemma_ru_coreml import contract, stand_in, upstream
+from gemma_ru_coreml.contract import HEAD, graph_name
+from gemma_ru_coreml.runtime.decoder import Chain, Decoder, block_starts
+from gemma_ru_coreml.runtime.document import read_document
+from gemma_ru_coreml.runtime.inputs import Inputs
+from gemma_ru_coreml.runtime.layout import read_config
+from gemma_ru_coreml.runtime.probes import PROBE_TOKENS, make_probes
+from gemma_ru_coreml.runtime.prompt import answer_ids, request_ids
+from gemma_ru_coreml.runtime.tokenizer import LONGEST_TOKEN, Tokenizer
+from gemma_ru_coreml.upstream import ADAPTER, CHECKPOINT
+from mlprogram import Engine, InputError
+from mlprogram.arrays import Array
+
+# Cosines with upstream, by compression: over all compared positions, and at the worst of them.
+# "rounded" is an uncompressed bundle on an engine that computes in fp16.
+HIDDEN_THRESHOLDS = {
+    "none": (0.9999, 0.9995),
+    "rounded": (0.9995, 0.99),
+    "palette8": (0.99, 0.9),
+}
+# What a compressed head may take off the cosine of the logits, and off the worst one.
+HEAD_ALLOWANCE = {"none": 0.0, "int8": 0.001, "int4": 0.03}
+DEFAULT_POSITIONS = 48
+
+_AROUND_A_BORDER = 2
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Expected:
+    """All that is wanted of upstream, so that it can be unloaded before the bundle is loaded."""
+
+    name: str
+    hidden: Array  # [positions, hidden]
+    logits: Array  # [positions, vocabulary]
+    uncapped: Array  # the same, for the probes' positions
+    tokenizer: dict[str, float]
+    golden: list[int] | None  # the golden ids as the bundle numbers them, where they apply
+    golden_choices: Array
+
+
+def verify(
+    bundle: Location,
+    *,
+    checkpoint: Location | None = None,
+    adapter: Location | None = None,
+    text: Path | None = None,
+    positions: int = DEFAULT_POSITIONS,
+    engine: Engine = "auto",
+    compute_units: ComputeUnitsChoice = None,
+    record: bool = True,
+    report: Path | None = None,
+) -> Verification:
+    """Compare `positions` single steps, then prefills that end around each window and block."""
+    require_extra(contract.NAME, "verify")
+    if positions < 1:
+        raise InputError(f"--positions: expected at least 1, found {positions}.")
+    job = partial(_compare, checkpoint=checkpoint, adapter=adapter, text=text, positions=positions)
+    return run_verification(
+        bundle, job, engine=engine, compute_units=compute_units, record=record, report=report
+    )
+
+
+def _compare(
+    session: Session,
+    *,
+    checkpoint: Location | None,
+    adapter: Location | None,
+    text: Path | None,
+    positions: int,
+) -> Evidence:
+    config = read_config(session)
+    tokenizer = Tokenizer(session.file(contract.TOKENIZER))
+    window, block = config["sliding_window"], config["prefill"]["length"]
+    borders = (window, 2 * window, block)
+    length = max(positions, PROBE_TOKENS, max(borders) + 2 * _AROUND_A_BORDER)
+    ids = _sample(tokenizer, config, text, min(length, config["context_length"]))
+    _log.info("Running upstream on %d tokens", len(ids))
+    expected = _run_upstream(session, tokenizer, ids, checkpoint, adapter)
+
+    decoder = Decoder(session, config, "never")
+    judge = partial(_judge, session, decoder, expected)
+    comparisons = []
+    if (blocks := Chain(session, config, "prefill")).is_whole():
+        _log.info("Comparing the prefill chain")
+        comparisons.append(judge("prefill chain", _by_blocks(session, config, ids, positions)))
+        for graph in set(blocks.graphs) - set(blocks.stateful):  # nothing runs them again
+            session.release(graph)
+
+    _log.info("Comparing single steps")
+    steps = {p: decoder.hidden(ids[: p + 1]) for p in range(min(positions, len(ids)))}
+    comparisons.append(judge("steps", steps))
+    if decoder.can_prefill:
+        _log.info("Comparing steps after prefill")
+        rows = _after_prefill(Decoder(session, config, "always"), ids, borders)
+        comparisons.append(judge("prefill, then steps", rows))
+
+    record = partial(compare, reference=expected.name, engine=session.model(HEAD).engine)
+    exact = Bound(minimum=1)
+    bounds = {"same_tokens": exact, "round_trip": exact}
+    comparisons.append(record("tokenizer", expected.tokenizer, bounds))
+    if expected.golden is not None:
+        figures = _golden_figures(decoder, expected.golden, expected.golden_choices)
+        comparisons.append(record("recorded ids", figures, dict.fromkeys(figures, exact)))
+    probes: list[Probe] = make_probes(session, config, ids, expected.hidden, expected.uncapped)
+    return comparisons, probes
+
+
+def _sample(
+    tokenizer: Tokenizer, config: Mapping[str, Any], text: Path | None, n: int
+) -> list[int]:
+    """`n` ids: a file's text, repeated if it is short, or a long proofreading conversation."""
+    if text is None:
+        prompt = config["proofreading"]["prompt"]
+        turns = (
+            [*request_ids(tokenizer, prompt, s.typed)[1:], *answer_ids(tokenizer, s.corrected)]
+            for s in stand_in.sentences()
+        )
+        body = [id for turn in turns for id in (*turn, *tokenizer.encode("\n"))]
+    elif not (
+        body := tokenizer.encode(read_document(text).normalized.strip()[: n * LONGEST_TOKEN])
+    ):
+        raise InputError(f"{text}: it holds no text to compare on.")
+    return [config["bos_token_id"], *itertools.islice(itertools.cycle(body), n - 1)]
+
+
+def _run_upstream(
+    session: Session,
+    tokenizer: Tokenizer,
+    ids: list[int],
+    checkpoint: Location | None,
+    adapter: Location | None,
+) -> _Expected:
+    is_tuned = adapter is not None or ADAPTER.role in session.manifest.get("sources", {})
+    if is_tuned:
+        require_extra(contract.NAME, "verify", "peft")
+    from gemma_ru_coreml import reference
+
+    kept = np.array(session.sidecar(contract.NEW_TO_OLD))
+    with (
+        ADAPTER.reopen(session.manifest, adapter) if is_tuned else nullcontext() as tuning,
+        CHECKPOINT.reopen(session.manifest, checkpoint) as source,
+    ):
+        model = reference.Reference(source.folder, kept, tuning.folder if tuning else None)
+        figures = _tokenizer_figures(tokenizer, reference.load_tokenizer(source.folder), kept)
+        golden = _golden_ids(session) if upstream.is_pinned(source) and not is_tuned else None
+    outputs = model.run(ids)
+    return _Expected(
+        name=reference.NAME + (", with peft" if is_tuned else ""),
+        hidden=outputs.hidden,
+        logits=outputs.logits,
+        uncapped=model.uncapped(outputs.hidden[:PROBE_TOKENS]),
+        tokenizer=figures,
+        golden=golden,
+        golden_choices=model.run(golden).logits.argmax(-1) if golden else np.zeros(0),
+    )
+
+
+def _tokenizer_figures(ours: Tokenizer, theirs: Any, kept: Array) -> dict[str, float]:
+    """A small vocabulary may split words otherwise, so `same_split` has no bound."""
+    texts = [text for each in stand_in.sentences() for text in (each.typed, each.corrected)]
+    pieces = theirs.convert_ids_to_tokens(kept.tolist())
+    splits = (theirs.encode(text, add_special_tokens=False) for text in texts)
+    figures = {
+        "same_tokens": [ours.piece(new) == piece for new, piece in enumerate(pieces)],
+        "same_split": [
+            kept[ours.encode(t)].tolist() == s for t, s in zip(texts, splits, strict=True)
+        ],
+        "round_trip": [
+            ours.to_bytes(ours.encode(text)) == text.encode()
+            for text in (*texts, "日本語 👩‍🔬\tи\u0306▁<turn|>\r\n")
+        ],
+    }
+    return {name: float(np.mean(values)) for name, values in figures.items()}
+
+
+def _golden_ids(session: Session) -> list[int] | None:
+    old_to_new = session.sidecar(contract.OLD_TO_NEW)
+    ids = old_to_new[[*upstream.GOLDEN_PROMPT, *upstream.GOLDEN_ANSWER]].tolist()
+    if -1 in ids:
+        _log.warning("The recorded ids are not checked: the vocabulary lacks one of them.")
+        return None
+    return ids
+
+
+def _golden_figures(decoder: Decoder, ids: list[int], upstream_choices: Array) -> dict[str, float]:
+    """Whether each of the two would write the recorded answer."""
+    answer = range(len(upstream.GOLDEN_PROMPT), len(ids))
+    return {
+        "upstream": float(np.mean([upstream_choices[p - 1] == ids[p] for p in answer])),
+        "bundle": float(np.mean([decoder.logits(ids[:p]).argmax() == ids[p] for p in answer])),
+    }
+
+
+def _by_blocks(
+    session: Session, config: dict[str, Any], ids: list[int], count: int
+) -> dict[int, Array]:
+    """Hidden states at `count` positions across the text, from all four prefill packages."""
+    chain, inputs = Chain(session, config, "prefill"), Inputs(session, config)
+    length, rows = config["prefill"]["length"], dict[int, Array]()
+    for start in block_starts(0, len(ids), length, config["context_length"]):
+        block = inputs.for_block(ids[start : start + length], start, length)
+        rows.update(enumerate(chain.run(chain.graphs, block), start))
+    return {p: rows[p] for p in np.linspace(0, len(ids) - 1, count).astype(int).tolist()}
+
+
+def _after_prefill(decoder: Decoder, ids: list[int], borders: Iterable[int]) -> dict[int, Array]:
+    """The whole text from an empty cache; then, rewinding, steps across each border."""
+    rows = {len(ids) - 1: decoder.hidden(ids)}
+    decoder.reset()
+    for border in sorted(set(borders)):
+        around = range(max(border - _AROUND_A_BORDER, 0), min(border + _AROUND_A_BORDER, len(ids)))
+        rows |= {position: decoder.hidden(ids[: position + 1]) for position in around}
+    return rows
+
+
+def _judge(
+    session: Session, decoder: Decoder, expected: _Expected, subject: str, rows: dict[int, Array]
+) -> Comparison:
+    """`rows` has the bundle's hidden states, by position."""
+    hidden = np.stack(list(rows.values()))
+    logits = np.stack([decoder.head(row) for row in hidden])
+    parity = LogitParity()
+    parity.add(logits, expected.logits[list(rows)])
+    figures, bounds = parity.figures(), {}
+
+    graphs, engine = session.manifest["graphs"], session.model(HEAD).engine
+    compression = graphs[graph_name("decode", 0)]["compression"]
+    is_rounded = compression == "none" and engine in ("numpy-fp16", "coreml")
+    overall, worst = HIDDEN_THRESHOLDS["rounded" if is_rounded else compression]
+    for name, found, wanted, allowance in (
+        ("hidden", hidden, expected.hidden[list(rows)], 0.0),
+        ("logit", logits, expected.logits[list(rows)], HEAD_ALLOWANCE[graphs[HEAD]["compression"]]),
+    ):
+        figures[f"{name}_cosine"] = metrics.cosine(found, wanted)
+        figures[f"worst_{name}_cosine"] = float(np.min(list(map(metrics.cosine, found, wanted))))
+        bounds[f"{name}_cosine"] = Bound(minimum=round(overall - allowance, 6))
+        bounds[f"worst_{name}_cosine"] = Bound(minimum=round(worst - allowance, 6))
+    return compare(subject, figures, bounds, reference=expected.name, engine=engine)
