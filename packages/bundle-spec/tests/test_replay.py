@@ -109,11 +109,24 @@ def test_a_record_is_refused_for_files_other_than_the_listed(cli, bundle):
 def test_the_report_has_the_figures_and_the_json_the_same(cli, bundle, tmp_path):
     put(bundle, "/name", "<script>toy")
     page = tmp_path / "report.html"
-    result = cli("replay", bundle, "--engine", "numpy-fp16", "--report", page, "--json")
+    result = cli("replay", bundle, "--report", page, "--json")
     comparisons = json.loads(result.out)["comparisons"]
-    assert (result.code, len(comparisons)) == (0, 5)
+    assert (result.code, len(comparisons), comparisons[0]["engine"]) == (0, 5, "numpy-fp16")
     assert f"{comparisons[0]['figures']['max_error']['value']:.7g}" in page.read_text("utf-8")
     assert "<script>toy" not in page.read_text("utf-8")
+
+
+def test_a_fault_of_the_neural_engine_fails_a_run_whose_outputs_match(cli, bundle):
+    weights = toy_bundle.HEAD.astype(np.float32)
+    row = np.sign(weights[:1]) * 40_000 / np.abs(weights[0]).sum()  # a product past 32,768
+    with edit(bundle) as draft:
+        probe = Probe("large", "")
+        expected = {"logits": (row @ weights.T, {"min_cosine": 0.999})}
+        probe.call("head", {"hidden": row}, expected=expected)
+        probe.write(draft)
+    result = cli("replay", bundle, "--engine", "numpy-fp16", "--compute-units", "all", "--json")
+    report = json.loads(result.out)
+    assert (result.code, report["findings"], bool(report["faults"])) == (1, [], True)
 
 
 def test_no_probes_is_not_a_pass(cli, bundle):

@@ -1,7 +1,9 @@
 """`validate` as a whole: near misses, variants, bad input and its output."""
 
 import json
+import os
 import shutil
+import sys
 import tracemalloc
 
 import numpy as np
@@ -37,6 +39,12 @@ def test_unknown_fields_and_a_later_minor_version_are_no_fault(bundle):
     put(bundle, "/spec_version", "1.7")
     put(bundle, "/minimum_os", {"ios": "18", "macos": "26.1", "visionos": "2.0"})
     assert validate(bundle) == []
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="its file systems refuse such a name")
+def test_a_name_that_is_not_utf_8_is_named_as_the_cause(cli, bundle):
+    (bundle / os.fsdecode("ё.txt".encode("cp1251"))).write_text("x")
+    assert "cannot be read as UTF-8" in cli("validate", bundle).err
 
 
 def test_every_fault_is_reported_in_one_pass(cli, bundle):

@@ -46,6 +46,11 @@ def list_files(root: Path) -> list[str]:
             for entry in entries:
                 if entry.name in IGNORED_NAMES:
                     continue
+                if any("\ud800" <= each <= "\udfff" for each in entry.name):
+                    raise BundleError(
+                        f"{entry.path}: its name cannot be read as UTF-8. "
+                        "Rename it or, if the locale is at fault, set PYTHONUTF8=1."
+                    )
                 if entry.is_dir(follow_symlinks=False):
                     folders.append(f"{folder}{entry.name}/")
                 else:

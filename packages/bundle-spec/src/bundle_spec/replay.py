@@ -17,7 +17,7 @@ from bundle_spec.errors import BundleError
 from bundle_spec.manifest import Comparison, Figure, Replay, probe_data
 from bundle_spec.metrics import Array
 from bundle_spec.probe_check import probe_faults
-from bundle_spec.rules import broken
+from bundle_spec.rules import broken, is_blocking
 from bundle_spec.session import Session
 from bundle_spec.writer import edit
 from mlprogram import Finding
@@ -38,6 +38,7 @@ class Outcome:
     """`comparisons` has the worst figures of each output of each probe."""
 
     findings: list[Finding]
+    faults: list[Finding]
     comparisons: list[Comparison]
     run: Replay
 
@@ -56,6 +57,8 @@ def run_probes(session: Session, *, repeats: int = 1) -> Outcome:
         raise mlprogram.InputError(f"repeats: expected at least 1, found {repeats}.")
     players = [_Player(session, *each) for each in _runnable_probes(session).items()]
     findings = [finding for player in players if (finding := player.repeat(repeats))]
+    # Emulated values stay right where a device's would not, so a traced fault fails the run too.
+    faults = list(session.trace.faults) if session.trace else []
     engines = {graph: engine for player in players for graph, engine in player.engines.items()}
     run = Replay(
         digest=measure.replay_digest(session.manifest),
@@ -64,10 +67,10 @@ def run_probes(session: Session, *, repeats: int = 1) -> Outcome:
         os=_os(),
         chip=_chip(),
         repeats=repeats,
-        passed=not findings,
+        passed=not findings and not any(map(is_blocking, faults)),
     )
     comparisons = [each for player in players for each in player.comparisons.values()]
-    return Outcome(findings=findings, comparisons=comparisons, run=run)
+    return Outcome(findings=findings, faults=faults, comparisons=comparisons, run=run)
 
 
 def _runnable_probes(session: Session) -> dict[str, Any]:

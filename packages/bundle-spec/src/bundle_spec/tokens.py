@@ -1,12 +1,12 @@
 """A tokenizer's map from tokens to ids, read without the library that wrote it."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 from bundle_spec.errors import FileError
 from bundle_spec.textfile import decode, parse_json, read_bytes
+from mlprogram.reader import wire
 
 TokenizerFormat = Literal["huggingface", "sentencepiece"]
 
@@ -52,32 +52,5 @@ def _from_json(path: Path) -> dict[str, Any]:
 
 def _from_sentencepiece(path: Path) -> dict[str, int]:
     """Field 1 of the model holds the pieces in order, and field 1 of a piece holds its text."""
-    pieces = (piece for number, piece in _fields(read_bytes(path)) if number == 1)
-    return {dict(_fields(piece))[1].decode(): index for index, piece in enumerate(pieces)}
-
-
-def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
-    """The fields of a protobuf message, other than its integers."""
-    position = 0
-
-    def varint() -> int:
-        nonlocal position
-        value = 0
-        for shift in range(0, 70, 7):
-            byte = message[position]
-            position += 1
-            value |= (byte & 0x7F) << shift
-            if byte < 0x80:
-                break
-        return value
-
-    while position < len(message):
-        number, wire_type = divmod(varint(), 8)
-        if wire_type == 0:
-            varint()
-            continue
-        length = varint() if wire_type == 2 else {1: 8, 5: 4}[wire_type]
-        position += length
-        if position > len(message):
-            raise ValueError("cut off")
-        yield number, message[position - length : position]
+    pieces = (piece for number, piece in wire.fields(read_bytes(path)) if number == 1)
+    return {dict(wire.fields(piece))[1].decode(): index for index, piece in enumerate(pieces)}

@@ -30,14 +30,16 @@ def replay(
         bool, typer.Option("--record", help="Store engine, OS, chip and result in bundle.json.")
     ] = False,
     report: Annotated[
-        Path | None, typer.Option(metavar="FILE.html", help="Write the figures as a page.")
+        Path | None,
+        typer.Option(metavar="FILE.html", help="Write a page. auto is then numpy-fp16."),
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Run the probes, and compare with upstream's results."""
     if record:
         _require_recordable(bundle)
-    trace = mlprogram.Trace() if engine == "numpy-fp16" else None
+    is_traced = engine == "numpy-fp16" or (engine == "auto" and report is not None)
+    trace = mlprogram.Trace() if is_traced else None
     units = console.parse_compute_units(compute_units)
     session = Session(bundle, engine=engine, compute_units=units, trace=trace)
     result = run_probes(session, repeats=repeat)
@@ -46,7 +48,7 @@ def replay(
             f"{bundle}: it has no probe for the graphs that are here. "
             "The model's `verify` command records them."
         )
-    run, faults = result.run, trace.faults if trace else []
+    run, faults = result.run, result.faults
     if record:
         record_run(session, run)
     if report:
