@@ -221,6 +221,13 @@ def test_the_text_of_the_published_card_is_kept(hub, ready):
     assert f"# Mine\n\nMy words.\n\n{BEGIN}" in repository.files()["README.md"].decode()
 
 
+def test_a_card_edited_on_the_hub_comes_through_staging(hub, ready, released):
+    released.commit({**released.files(), "README.md": b"Old words."}, "staging")
+    released.commit({**released.files(), "README.md": b"New words."})
+    push(ready, REPOSITORY, revision="staging")
+    assert "New words." in released.files("staging")["README.md"].decode()
+
+
 def test_a_gitignore_on_the_hub_drops_no_file(hub, ready):
     hub.add(REPOSITORY, {".gitignore": b"config.json\n"})
     push(ready, REPOSITORY)

@@ -1,5 +1,6 @@
 """The only two ways in which a bundle on disk changes."""
 
+import logging
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +19,8 @@ from bundle_spec.manifest import (
 )
 from bundle_spec.textfile import format_json, read_json
 from mlprogram.reader.package import StrPath
+
+_log = logging.getLogger(__name__)
 
 # An edit waits here, inside the bundle, where validators and uploads do not look.
 _EDIT = ".cache/coreml-bundle-edit"
@@ -45,6 +48,7 @@ def create(
         carried = folders.carry_over(root, new, owned=built_files(old) | kept)
         added = [path for path in carried if measure.is_listable(path) and (new / path).is_file()]
         for relative, entry in measure.measure_files(new, added).items():
+            _log.info("Kept %s, which was added by hand, as part of the bundle.", relative)
             draft.manifest["files"][relative] = {**entry, "added": True}
         _write_manifest(draft, root)
 

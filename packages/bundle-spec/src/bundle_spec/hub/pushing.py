@@ -186,13 +186,23 @@ class _Target:
         differing = self._differing(tree)
         ours = {MANIFEST, *self._manifest["files"]}
         uploads = {path: self._root / path for path in differing if path in ours}
-        published = read_text(self.base.fetch(CARD)) if self.base and CARD in tree else ""
-        local = self._root / CARD
-        card = update_card(read_text(local) if local.is_file() else published, self._manifest)
-        if card != published:
+        self._card.write_bytes(update_card(self._authors_text(), self._manifest).encode())
+        if not self._has_card(tree):
             uploads[CARD] = self._card
-            self._card.write_bytes(card.encode())
         return uploads, [path for path in differing if path not in ours]
+
+    def _authors_text(self) -> str:
+        """The default branch comes before a staging one, which would bring its old text back."""
+        if (self._root / CARD).is_file():
+            return read_text(self._root / CARD)
+        for head in filter(None, (self._main, self._head)):
+            commit = HubCommit(self._remote, head.commit, self._card.with_name(head.commit))
+            if CARD in commit.files:
+                return read_text(commit.fetch(CARD))
+        return ""
+
+    def _has_card(self, tree: Mapping[str, RemoteFile]) -> bool:
+        return CARD in tree and tree[CARD].matches(self._card)
 
     def send(
         self, uploads: Mapping[str, Path], removals: list[str], *, private: bool
@@ -226,8 +236,7 @@ class _Target:
             with suppress(HubError):  # the commit may have been made, and only its answer lost
                 head = self._remote.head(self._branch, patient=False).commit
                 tree = self._remote.files(head)
-                has_card = CARD not in uploads or (CARD in tree and tree[CARD].matches(self._card))
-                if head != parent and has_card and not self._differing(tree):
+                if head != parent and self._has_card(tree) and not self._differing(tree):
                     return head
             raise
 
