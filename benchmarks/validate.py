@@ -12,11 +12,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-
-import numpy as np
-
-import bundle_spec
 
 RUNS = 3
 COMMAND = str(Path(sys.executable).with_name("coreml-bundle"))
@@ -50,6 +47,10 @@ def compare(title: str, commands: dict[str, list[str]]) -> None:
 
 def make(root: Path, files: int, mebibytes: int) -> Path:
     """A bundle of float16 sidecars, whose every value is checked."""
+    import numpy as np
+
+    import bundle_spec
+
     block = np.random.default_rng(0).random(2**19 if mebibytes else 8).astype(np.float16)
     with bundle_spec.create(root, name="benchmark", version="1.0.0") as draft:
         for index in range(files):
@@ -60,8 +61,13 @@ def make(root: Path, files: int, mebibytes: int) -> Path:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        for root in [*map(Path, sys.argv[1:])] or [make(Path(scratch, "large"), 2, 1024)]:
+    # Another process makes the bundles, since a child's peak memory starts at its parent's.
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1) as maker:
+
+        def made(files: int, mebibytes: int) -> Path:
+            return maker.submit(make, Path(scratch, f"made-{files}"), files, mebibytes).result()
+
+        for root in [*map(Path, sys.argv[1:])] or [made(2, 1024)]:
             files = [path for path in root.rglob("*") if path.is_file()]
             size = sum(path.stat().st_size for path in files)
             commands = {
@@ -71,7 +77,7 @@ def main() -> None:
             }
             compare(f"{root.name}: {size / 2**20:,.0f} MiB in {len(files)} files", commands)
         if not sys.argv[1:]:
-            roots = {count: make(Path(scratch, str(count)), count, 0) for count in (1, 1000, 10000)}
+            roots = {count: made(count, 0) for count in (1, 1000, 10000)}
             commands = {
                 f"{n:,} files": [COMMAND, "validate", str(path)] for n, path in roots.items()
             }
