@@ -39,23 +39,26 @@ def install(session: nox.Session, *requirements: str) -> None:
     session.install("--constraint=constraints.txt", *links, *requirements)
 
 
-def install_models(
-    session: nox.Session, extra: str, *others: str, models: list[str] = MODELS
-) -> None:
-    install(session, *(f"--editable=packages/{model}-coreml[{extra}]" for model in models), *others)
+def editable(package: str) -> str:
+    return f"--editable=packages/{package}"
+
+
+# All that the stand-ins need. MOSS's own `build` extra has torch, for upstream's pickle.
+WITHOUT_TORCH = [editable("coreml-model-kit[build]"), *(editable(f"{m}-coreml") for m in MODELS)]
+EVERYTHING = ["--group=test", *(editable(f"{model}-coreml[verify]") for model in MODELS)]
 
 
 @task
 def demo(session: nox.Session) -> None:
     """Build, validate and run a stand-in of each model. No download, no torch."""
-    install_models(session, "build")
+    install(session, *WITHOUT_TORCH)
     session.run("python", "scripts/demo.py", *session.posargs)
 
 
 @task
 def tests(session: nox.Session) -> None:
     """Run the test suite. Arguments after -- go to pytest."""
-    install_models(session, "verify", "--group=test")
+    install(session, *EVERYTHING)
     # A worker for each package at a time, so that each builds its fixtures once.
     workers = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadgroup"]
     session.run("pytest", *workers, *session.posargs, env={"OMP_NUM_THREADS": "1"})
@@ -64,11 +67,35 @@ def tests(session: nox.Session) -> None:
 @task
 def lint(session: nox.Session) -> None:
     """Check style, types and the direction of imports."""
-    install_models(session, "build", "--group=lint")
+    install(session, *WITHOUT_TORCH, "--group=lint")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy", *map(str, Path("packages").glob("*/src")), "noxfile.py", "scripts")
     session.run("lint-imports")
+
+
+@task
+def validate(session: nox.Session) -> None:
+    """Check the schemas, and every bundle in dist/."""
+    install(session, editable("bundle-spec"))
+    session.run("python", "scripts/check_schemas.py")
+    for manifest in sorted(Path("dist").rglob("bundle.json")):
+        if not any(part.startswith(".") for part in manifest.parts):  # a build in progress
+            session.run("coreml-bundle", "validate", str(manifest.parent))
+
+
+@task
+def conformance(session: nox.Session) -> None:
+    """Run Apple's op tests on an engine. `-- --help` lists the options."""
+    install(session, *EVERYTHING)
+    session.run("python", "packages/mlprogram/conformance", *session.posargs)
+
+
+@task
+def bench(session: nox.Session) -> None:
+    """Time the bundles beside their peers, at the real size. `-- --help` lists the options."""
+    install(session, *EVERYTHING, "--group=bench")
+    session.run("python", "-m", "benchmarks", *session.posargs)
 
 
 @nox.session(name="install-check", python=choose_python())
@@ -84,8 +111,10 @@ def add_build_task(model: str) -> None:
         command, bundle = f"{model}-coreml", f"dist/{model}"
         if any(argument.startswith("--out") for argument in session.posargs):
             session.error(f"This task writes {bundle}. For another folder, run {command} itself.")
-        install_models(session, "verify", models=[model])
+        install(session, editable(f"{command}[verify]"))
         session.run(command, "build", "--out", bundle, *session.posargs)
+        if model == "omnivoice":
+            session.run(command, "voice", "defaults", bundle)
         session.run("coreml-bundle", "validate", bundle)
         session.run("coreml-bundle", "lint", bundle)
         session.run(command, "verify", bundle)

@@ -25,6 +25,22 @@ DEMOS = {
             ["convert", "はし", "--left-context", "ご飯を食べる"],
         ],
     ),
+    "gemma-ru": Demo(
+        "A toy that knows a few dozen sentences. It also drops the dots of ё, an edit that the "
+        "filter refuses, since that word is not flagged.",
+        [
+            ["proofread", "Заче ты пришёл так рано?"],
+            ["proofread", "Заче ты пришёл так рано?", "--json"],
+        ],
+    ),
+    "moss-tts": Demo(
+        "Random weights, so the speech is noise.",
+        [["speak", "Hello from Core ML.", "-o", "{bundle}.wav"]],
+    ),
+    "omnivoice": Demo(
+        "Random weights, so the speech is noise.",
+        [["speak", "Hello from Core ML.", "-o", "{bundle}.wav"]],
+    ),
 }
 
 
@@ -43,7 +59,7 @@ def main() -> None:
         run(command, "build", "--stand-in", "--out", bundle)
         run("coreml-bundle", "validate", bundle)
         for subcommand, *arguments in DEMOS[model].runs:
-            run(command, subcommand, bundle, *arguments)
+            run(command, subcommand, bundle, *(each.format(bundle=bundle) for each in arguments))
 
 
 if __name__ == "__main__":

@@ -78,13 +78,14 @@ class Checker:
         runtime_only = tools.parent.with_suffix(".txt")
         freeze = ["uv", "pip", "freeze", "--python", str(tools.parent)]
         runtime_only.write_bytes(subprocess.check_output(freeze, stderr=subprocess.DEVNULL))
-        self.run(*shlex.split(advice))
+        # Only the real MOSS checkpoint needs torch, which can be gigabytes.
+        self.run(*(word for word in shlex.split(advice) if not word.startswith("torch")))
         self.run(*build)
 
         self.run("uv", "pip", "sync", "--python", tools.parent, runtime_only)
         self.run(tools / "coreml-bundle", "validate", bundle)
         subcommand, *arguments = DEMOS[model].runs[0]
-        self.run(command, subcommand, bundle, *arguments)
+        self.run(command, subcommand, bundle, *(each.format(bundle=bundle) for each in arguments))
 
     def check_library(self, package: str, route: str) -> None:
         tools, bundle = self.install(package, route), self.folder / f"zenz-{route}.bundle"
