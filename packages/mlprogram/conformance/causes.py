@@ -12,6 +12,10 @@ UNEXPLAINED = "Unexplained."
 REFUSED = "The engine refuses the package at load."
 
 _NEURAL_NETWORK = "The test first predicts with a neural network, which is not an ML Program."
+_UNDEFINED = (
+    "A negative index, not validated, is undefined from iOS 17, and the test wants a wrong answer. "
+    "The engine counts it from the end."
+)
 # A test's name, the greatest error as a share of the largest value, and the cause.
 _KNOWN = (
     (
@@ -41,11 +45,17 @@ class NeuralNetworkError(Exception):
     """A test asked for a prediction from Core ML's older model format."""
 
 
+class NotRefusedError(Exception):
+    """A prediction that the test wants to fail gave a result."""
+
+
 def cause(record: Record, failure: BaseException) -> str:
     if isinstance(failure, mlprogram.UnsupportedError):
         return REFUSED
     if isinstance(failure, NeuralNetworkError):
         return _NEURAL_NETWORK
+    if isinstance(failure, NotRefusedError) and "AssertionError" in (record.stopped or ""):
+        return _UNDEFINED
     if isinstance(failure, MismatchError):
         for pattern, limit, reason in _KNOWN:
             if re.search(pattern, record.test) and failure.share <= limit:

@@ -34,6 +34,11 @@ class Record:
     live: bool = False
     stopped: str | None = None
 
+    @property
+    def expects_refusal(self) -> bool:
+        """The test wanted its prediction to raise, which the recorder's never does."""
+        return "DID NOT RAISE" in (self.stopped or "")
+
 
 class Cache:
     """A folder of records and their packages. An interrupted recording carries on from it."""

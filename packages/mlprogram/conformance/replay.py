@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 import suite
-from causes import NeuralNetworkError, cause
+from causes import NeuralNetworkError, NotRefusedError, cause
 from judge import judge
 from recorder import Plugin, describe, run_pytest
 from records import Cache, Record
@@ -41,8 +41,11 @@ def replay(cache: Cache, record: Record, engine: Any) -> Iterator[Outcome]:
                     state = model.make_state()
                 outputs = model.predict(comparison.inputs, state)
                 is_eased = judge(comparison, outputs, has_fp16=may_ease)
+                if record.expects_refusal:
+                    raise NotRefusedError
             except Exception as error:
-                yield _outcome(record, ops, error)
+                is_wanted = record.expects_refusal and isinstance(error, mlprogram.InputError)
+                yield _outcome(record, ops, None if is_wanted else error)
             else:
                 yield Outcome(record=record, ops=ops, is_eased=is_eased)
 
