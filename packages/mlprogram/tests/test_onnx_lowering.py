@@ -46,6 +46,10 @@ def swapped(x):
     return mb.transpose(x=x, perm=[0, -1, 1])
 
 
+def one_item(x, y):
+    return mb.expand_dims(x=mb.sub(x=x, y=y), axes=[0])
+
+
 def convolution(*kernel, **options):
     def build(x, y):
         x = swapped(x) if len(kernel) == 1 else mb.stack(values=[swapped(x), swapped(y)], axis=2)
@@ -61,6 +65,22 @@ def attention(mask):
         return mb.scaled_dot_product_attention(query=x, key=y, value=y, attn_mask=mask(scores))
 
     return build
+
+
+def masked_attention(x, y):
+    """Heads folded into rows, and scores far below their row's greatest."""
+    keys = weights(6, WIDTH)
+    scores = mb.matmul(x=x, y=keys, transpose_y=True)
+    hidden = mb.mul(x=mb.cast(x=mb.less(x=scores, y=0.0), dtype="fp32"), y=-1e4)
+    shares = mb.softmax(x=mb.add(x=scores, y=hidden))
+    return mb.matmul(x=mb.reshape(x=shares, shape=[-1, 6]), y=keys)
+
+
+def channels_first_attention(x, y):
+    keys, queries = swapped(x), mb.concat(values=[swapped(y), swapped(x)], axis=2)
+    scores = mb.matmul(x=keys, y=queries, transpose_x=True)
+    mask = mb.reduce_sum(x=y, axes=[2], keep_dims=True)
+    return mb.matmul(x=swapped(y), y=mb.softmax(x=mb.add(x=scores, y=mask), axis=1))
 
 
 SIMPLE = "abs ceil cos erf exp floor relu round sigmoid sign silu sin square tanh".split()  # noqa: SIM905
@@ -79,6 +99,8 @@ CASES = {
     **{f"{name}_last": unary(name, axes=[-1], keep_dims=True) for name in REDUCTIONS},
     **{f"{name}_middle": unary(name, axes=[1]) for name in REDUCTIONS},
     **{f"{name}_all": unary(name) for name in REDUCTIONS},
+    "max_of_one_item": lambda x, y: mb.reduce_max(x=one_item(x, y), axes=[1], keep_dims=True),
+    "mean_of_one_item": lambda x, y: mb.reduce_mean(x=one_item(x, y), axes=[1]),
     "sqrt": positive("sqrt"),
     "pow": positive("pow", y=1.5),
     "clip": unary("clip", alpha=-0.5, beta=0.25),
@@ -108,6 +130,8 @@ CASES = {
     "attention": attention(lambda scores: None),
     "attention_with_scores": attention(lambda scores: scores),
     "attention_with_flags": attention(lambda scores: mb.greater(x=scores, y=0.0)),
+    "masked_attention": masked_attention,
+    "channels_first_attention": channels_first_attention,
     "conv_1x1": convolution(1, 1),
     "conv_same": convolution(4, pad_type="same_lower", dilations=[3]),
     "conv_custom": convolution(2, 3, pad_type="custom", pad=[0, 1, 2, 3], strides=[1, 2], groups=2),

@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 from mlprogram import ops
 from mlprogram.arrays import Array, compute_dtype
-from mlprogram.engines.rounding import round_with_peak
+from mlprogram.engines.rounding import round_quickly
 from mlprogram.reader.program import Constant, Function, Op
 
 _loaded: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
@@ -49,4 +49,4 @@ def _decompress(op: Op, opset: int, sources: dict[str, Constant], index: int) ->
         raise ValueError(f"{op.name!r} decompresses to the wrong shape, {list(dense.shape)}")
     # A scaled integer may fall between two fp16 values. A palette's entries never do.
     is_inexact = declared.dtype == "float16" and "scale" in sources
-    return round_with_peak(dense)[0] if is_inexact else dense
+    return round_quickly(dense) if is_inexact else dense

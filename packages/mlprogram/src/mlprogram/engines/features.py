@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mlprogram.arrays import Array, compute_dtype, round_to_fp16
-from mlprogram.engines.rounding import round_with_peak
+from mlprogram.engines.rounding import round_quickly
 from mlprogram.errors import UnsupportedError
 from mlprogram.reader.program import Function
 from mlprogram.reader.signature import Feature, Signature
@@ -42,14 +42,12 @@ def _output(value: Any, feature: Feature) -> Any:
         return value
     if feature.dtype in ("string", "int64"):  # a class label
         return value.item()
-    if feature.dtype == "float16" and value.dtype == np.float32:  # such as logits: worth the speed
-        return np.ascontiguousarray(round_with_peak(value)[0])
     return np.atleast_1d(_held_as(value, feature.dtype))
 
 
 def _held_as(array: Array, dtype: str) -> Array:
     """A dense copy of `array` that holds only what a feature of this dtype can."""
-    rounded = round_to_fp16(array) if dtype == "float16" else array
+    rounded = round_quickly(array) if dtype == "float16" else array
     return rounded.astype(compute_dtype(dtype), order="C", copy=rounded is array)
 
 

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from mlprogram import ops
-from mlprogram.arrays import Array, round_to_fp16
+from mlprogram.arrays import Array
 from mlprogram.engines.base import Model
 from mlprogram.engines.buffers import BufferState
 from mlprogram.engines.features import caller_outputs, program_inputs
 from mlprogram.engines.plan import Operand, Plan, Step, make_plan
+from mlprogram.engines.rounding import round_quickly
 from mlprogram.errors import InputError, damaged
 from mlprogram.ops.slicing import check_fit, slice_index
 from mlprogram.reader.package import Package
@@ -123,11 +124,14 @@ class _Call:
     def _write(self, region: Array, update: Array, step: Step) -> None:
         """Overwrite a view of a state. A value that is still to be read keeps what it saw."""
         check_fit(update, region)
+        buffer = region if region.base is None else region.base
         for name, value in self.values.items():
-            if name not in step.expired:
+            # An array that owns its memory is no view of a state, unless it is the buffer.
+            is_apart = type(value) is np.ndarray and value.base is None and value is not buffer
+            if not is_apart and name not in step.expired:
                 self.values[name] = _detached(value, region)
         self._journal.append((region, region.copy()))
-        region[...] = round_to_fp16(update)
+        region[...] = round_quickly(update)
 
 
 def _detached(value: Any, region: Array) -> Any:

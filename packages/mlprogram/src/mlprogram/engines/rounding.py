@@ -20,6 +20,13 @@ _GREATEST_POWER = np.float32(2.0**15)
 _MANTISSA_STEP = np.float32(2.0**-10)
 
 
+def round_quickly(values: Array) -> Array:
+    """`round_to_fp16`, for a caller that has turned NumPy's warnings off."""
+    if values.size < _SMALL or values.dtype != np.float32:
+        return values.astype(np.float16).astype(np.float32)
+    return round_with_peak(values)[0]
+
+
 def round_with_peak(values: Array) -> tuple[Array, float]:
     """fp32 `values` at their nearest fp16, ties to even, and their largest magnitude before that.
 

@@ -87,15 +87,26 @@ def fuse(plan: Plan, function: Function) -> Plan:
 
 def _partition(steps: Iterable[Step], types: Mapping[str, Type]) -> list[_Segment]:
     """A segment ends only when a step to be lowered needs what the interpreter makes of it."""
-    segments = [_Segment(types)]
+    segments, not_at_start = [_Segment(types)], set[str]()
     for step in steps:
         current = segments[-1]
+        # Index arithmetic goes first. Between two layers it would find the CPU's caches cold.
+        if _is_index_arithmetic(step, types) and not_at_start.isdisjoint(step.op.reads()):
+            segments[0].before.append(step)
+            continue
         target = current if current.late.isdisjoint(step.op.reads()) else _Segment(types)
         if not target.try_to_lower(step):
             current.interpret(step)
         elif target is not current:
             segments.append(target)
+        if not (segments[0].before and segments[0].before[-1] is step):
+            not_at_start.update(output.name for output in step.op.outputs)
     return segments
+
+
+def _is_index_arithmetic(step: Step, types: Mapping[str, Type]) -> bool:
+    names = types.keys() & {*step.op.reads(), *(output.name for output in step.op.outputs)}
+    return all(types[name].dtype == "int32" for name in names)
 
 
 def _call(segment: _Segment, wanted: set[str], opset: int) -> list[Step]:

@@ -2,6 +2,7 @@
 
 from mlprogram.engines.onnx.graph import Value, node
 from mlprogram.engines.onnx.lowering.registry import lowering
+from mlprogram.engines.onnx.lowering.transposes import swapped
 
 
 @lowering
@@ -38,4 +39,6 @@ def silu(x: Value) -> Value:
 
 @lowering
 def softmax(x: Value, axis: int) -> Value:
+    if axis % x.rank == x.rank - 2:  # the kernel works along the last axis, and would copy twice
+        return swapped(node("Softmax", swapped(x, x.rank), axis=-1), x.rank)
     return node("Softmax", x, axis=axis)

@@ -1,6 +1,9 @@
 """Convolutions."""
 
+import math
+
 from mlprogram.engines.onnx.graph import Value, node
+from mlprogram.engines.onnx.lowering.linear import leave_large_product
 from mlprogram.engines.onnx.lowering.registry import lowering
 from mlprogram.ops.registry import Ints
 from mlprogram.ops.windows import dilated, padding
@@ -25,6 +28,8 @@ def conv(
     if 0 in kernel or (None in x.sizes[2:] and pad_type.startswith("same") and strides != ones):
         raise NotImplementedError
     sizes = tuple(size or 1 for size in x.sizes[2:])
+    if kernel == strides == ones and groups == 1:
+        leave_large_product(math.prod(sizes), weight)
     before, after = zip(
         *padding(pad_type, pad, sizes, dilated(kernel, dilations), strides), strict=True
     )

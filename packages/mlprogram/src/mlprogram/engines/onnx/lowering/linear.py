@@ -3,10 +3,12 @@
 import math
 
 from mlprogram.engines.onnx.graph import Value, node
-from mlprogram.engines.onnx.lowering.activation import softmax
 from mlprogram.engines.onnx.lowering.registry import lowering
+from mlprogram.engines.onnx.lowering.transposes import product
 
 _MANY_ROWS = 128
+_LARGE_WEIGHT = 2**18
+_NEGLIGIBLE = 60.0
 
 
 @lowering
@@ -21,6 +23,7 @@ def linear(x: Value, weight: Value, bias: Value | None) -> Value:
         raise NotImplementedError
     rows = x.reshape([-1, depth])
     count = math.prod(size or 1 for size in leading)
+    leave_large_product(count, weight)
     if count > _MANY_ROWS or (count == 1 and None not in leading):
         y = node("Gemm", rows, weight, bias, transB=1)
     else:
@@ -35,8 +38,7 @@ def linear(x: Value, weight: Value, bias: Value | None) -> Value:
 def matmul(x: Value, y: Value, transpose_x: bool, transpose_y: bool) -> Value:
     if min(x.rank, y.rank) < 2:
         raise NotImplementedError
-    (x, swap_x), (y, swap_y) = _untransposed(x), _untransposed(y)
-    return _product(x, y, transpose_x != swap_x, transpose_y != swap_y)
+    return product(_without_underflow(x), y, transpose_x, transpose_y)
 
 
 @lowering
@@ -45,20 +47,30 @@ def scaled_dot_product_attention(
 ) -> Value:
     if (depth := query.sizes[-1]) is None:
         raise NotImplementedError
-    scores = _product(query / math.sqrt(depth), key, False, True)
+    scores = product(query / math.sqrt(depth), key, False, True)
     if attn_mask is not None:
         is_bool = attn_mask.dtype == bool
         scores = node("Where", attn_mask, scores, -math.inf) if is_bool else scores + attn_mask
-    return node("MatMul", softmax(scores, -1), value)
+    return node("MatMul", _without_underflow(node("Softmax", scores, axis=-1)), value)
 
 
-def _product(x: Value, y: Value, transpose_x: bool, transpose_y: bool) -> Value:
-    return node("com.microsoft.FusedMatMul", x, y, transA=transpose_x, transB=transpose_y)
+def leave_large_product(rows: int, weight: Value) -> None:
+    """Past the cache's size, NumPy's BLAS is up to twice as fast as the runtime's own kernel."""
+    if rows > _MANY_ROWS and math.prod(size or 1 for size in weight.sizes) >= _LARGE_WEIGHT:
+        raise NotImplementedError
 
 
-def _untransposed(x: Value) -> tuple[Value, bool]:
-    """If `x` is another value with its last two axes swapped, that value: a product can swap."""
-    swapped = (*range(x.rank - 2), x.rank - 1, x.rank - 2)
-    if x.op == "Transpose" and x.attributes.get("perm") == swapped:
-        return x.operands[0], True
-    return x, False
+def _without_underflow(weights: Value) -> Value:
+    """Attention weights, with those under e^-60 of their row's greatest raised to that.
+
+    fp32 cannot see the difference in a weighted sum. But the CPU takes five times as long over an
+    exponential that underflows, and most of a masked cache's do.
+    """
+    if weights.op == "Reshape":
+        inner = _without_underflow(weights.operands[0])
+        return weights if inner is weights.operands[0] else inner.reshape(weights.operands[1])
+    if weights.op != "Softmax":
+        return weights
+    (scores,), axis = weights.operands, weights.attributes["axis"]
+    floor = node("ReduceMax", scores, [axis]) - _NEGLIGIBLE
+    return node("Softmax", node("Max", scores, floor), axis=axis)
