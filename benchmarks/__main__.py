@@ -77,6 +77,7 @@ def main() -> int:
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     for library in ("OMP", "OPENBLAS", "MKL"):
         os.environ[f"{library}_NUM_THREADS"] = str(options.threads)
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # start-up is timed as users have it
     workspace = Workspace(options.work.absolute(), options.threads, options.engine)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.rows import MissingError
+from benchmarks.workers import in_new_process
 from benchmarks.workspace import Workspace, appearing_whole, run
 
 
@@ -29,7 +30,8 @@ def write_gpt2(workspace: Workspace, kind: str) -> Path:
     path = workspace.root / "gpt2" / f"{kind}.gguf"
     if not path.exists():
         with appearing_whole(path) as partial:
-            _write(workspace.gpt2(), partial, kind)
+            # Elsewhere, since llama-bench would inherit this process's peak memory.
+            in_new_process(_write, workspace.gpt2(), partial, kind)
     return path
 
 

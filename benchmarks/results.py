@@ -32,7 +32,7 @@ class Result:
 
 
 def judge(row: Row, samples: Samples, bandwidth: float) -> Result:
-    about = {"name": row.name, "work": row.work, "beside": row.beside, "goal": row.goal}
+    about = {"name": row.name, "work": row.work, "beside": row.peer.label, "goal": row.goal}
     about["measure"] = row.ours.measure
     for side in (figure.side for figure in row.figures):
         if side in samples.failed:

@@ -35,12 +35,13 @@ class Side:
     prepare: Callable[..., Jobs]
     arguments: tuple[Any, ...] = ()
 
-    def job(self, name: str, measure: str = "seconds") -> "Figure":
-        return Figure(self, name, measure)
+    def job(self, name: str, measure: str = "seconds", *, label: str = "") -> "Figure":
+        return Figure(label or self.label, self, name, measure)
 
 
 @dataclass(frozen=True)
 class Figure:
+    label: str
     side: Side
     job: str
     measure: str
@@ -68,7 +69,3 @@ class Row:
     @property
     def figures(self) -> list[Figure]:
         return [self.ours, self.peer] if isinstance(self.peer, Figure) else [self.ours]
-
-    @property
-    def beside(self) -> str:
-        return self.peer.side.label if isinstance(self.peer, Figure) else self.peer.label
