@@ -7,6 +7,7 @@ import numpy as np
 
 from coreml_model_kit.checkpoint import Tensors, read_config
 from coreml_model_kit.errors import CheckpointError
+from coreml_model_kit.install import require_extra
 from mlprogram.arrays import Array
 from moss_tts_coreml.architecture import (
     CODEC_TYPE,
@@ -16,6 +17,7 @@ from moss_tts_coreml.architecture import (
     CodecConfig,
     SpeechConfig,
 )
+from moss_tts_coreml.contract import NAME
 
 Weights = Mapping[str, Array]
 
@@ -44,6 +46,8 @@ def read_configs(speech_folder: Path, codec_folder: Path) -> tuple[SpeechConfig,
 
 
 def read_speech_weights(folder: Path, config: SpeechConfig) -> Weights:
+    if not any(folder.glob("model*.safetensors")):
+        require_extra(NAME, "build", "torch")  # upstream's file is a torch pickle
     tensors = Tensors(folder)
     weights = {name: tensors.read(name, shape) for name, shape in config.tensor_shapes().items()}
     for head, table in config.tied_heads.items():

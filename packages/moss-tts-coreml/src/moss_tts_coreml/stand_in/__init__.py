@@ -23,8 +23,8 @@ _CORPUS = (
     "noise, and only shows that the pipeline runs from text to audio. Quick brown foxes jump over "
     "lazy dogs, while 0 1 2 3 4 5 6 7 8 9 count along! Would you like to hear it again?"
 )
-# The logit of "continue" leads that of "end" by about their product: 4% of frames are the last.
-_END_DISTANCE, _CONTINUE_BIAS = 0.7, 5.0
+# The logit of "continue" leads that of "end" by about their product: 7% of frames are the last.
+_END_DISTANCE, _CONTINUE_BIAS = 0.5, 5.0
 
 
 def write_checkpoint(folder: Path, scale: Scale = TOY, seed: int = 0) -> None:
@@ -37,6 +37,8 @@ def write_checkpoint(folder: Path, scale: Scale = TOY, seed: int = 0) -> None:
     bias = random.standard_normal(shapes.pop("local_transformer.ln_f.bias"), np.float32)
     bias /= np.linalg.norm(bias)
     table[Token.AUDIO_END] = table[Token.AUDIO_ASSISTANT_SLOT] - _END_DISTANCE * bias
+    # The prompt's last row leans the same way, so that speech hardly ever ends before it begins.
+    table[Token.AUDIO_START] += 3 * np.sqrt(config.n_embd * config.n_layer) * bias
     given = {"transformer.wte.weight": table, "local_transformer.ln_f.bias": _CONTINUE_BIAS * bias}
     write_random_safetensors(
         folder / "model.safetensors", shapes, dtype="BF16", seed=seed, given=given
