@@ -28,16 +28,18 @@ class Graph:
         return {name: a[0] for name, a in self.model.predict(narrow, state=self.state).items()}
 
 
-def decode(folder, codes, engine="numpy"):
+def decode(folder, codes, engine="numpy", start=0):
     """[frames, 16] -> [frames, 2, 3840]."""
     graph = Graph(folder, "CodecDecoder", engine)
-    return np.array([graph(codes=[each], frame=n)["audio"] for n, each in enumerate(codes)])
+    return np.array([graph(codes=[each], frame=n)["audio"] for n, each in enumerate(codes, start)])
 
 
-def encode(folder, audio, engine="numpy"):
+def encode(folder, audio, engine="numpy", start=0):
     """[2, samples] -> [frames, 16]."""
     graph = Graph(folder, "CodecEncoder", engine)
-    return np.array([graph(audio=a, frame=n)["codes"][0] for n, a in enumerate(frames_of(audio))])
+    return np.array(
+        [graph(audio=a, frame=n)["codes"][0] for n, a in enumerate(frames_of(audio), start)]
+    )
 
 
 def frames_of(audio):

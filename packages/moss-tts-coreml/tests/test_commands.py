@@ -71,7 +71,7 @@ def test_text_comes_from_stdin(speak, expected):
         (("Hi", "--reference", "absent.wav"), b"", "absent.wav: No such file"),
         (("Hi", "--save-reference", "a.npy"), b"", "needs a --reference"),
         (("Hi", "--temperature", "nan"), b"", "temperature"),
-        (("Hi", "--greedy", "--max-frames", 2), b"", "after 2 frames"),
+        (("Hi", "--greedy", "--max-frames", 2), b"", "after frame 2"),
     ],
 )
 def test_a_failure_names_its_cause_and_keeps_the_old_file(speak, tmp_path, arguments, stdin, cause):

@@ -10,6 +10,8 @@ from mlprogram.reader.package import Package
 from moss_tts_coreml import Pipeline, reference
 from moss_tts_coreml.verify import NEAR_TIE, code_figures
 
+LATE = 470  # through all the small windows, frame 498 still depends on no frame before this
+
 portable = pytest.mark.parametrize("engine", ["numpy", "numpy-fp16", "onnx"])
 
 
@@ -79,15 +81,16 @@ def test_frame_500_is_as_exact_as_the_first(toy, toy_sources):
     """Its last stage is at position 16,000, where fp16 would count in eights."""
     _, codec = reference.load(toy_sources.checkpoint, toy_sources.codec)
     codes = np.random.default_rng(0).integers(1024, size=(501, 16))
-    audio = codec.decode(codes).T
-    assert worst_cosine(decode(toy, codes, "numpy-fp16"), frames_of(audio)) >= PARITY
+    audio = frames_of(codec.decode(codes).T)
+    assert worst_cosine(decode(toy, codes[LATE:], "numpy-fp16", LATE)[-3:], audio[-3:]) >= PARITY
 
 
 def test_frame_500_on_upstreams_checkpoint(small):
     codes = np.random.default_rng(0).integers(1024, size=(501, 16))
     audio = small.codec.decode(codes)
     assert worst_cosine(decode(small.bundle, codes), frames_of(audio.T)) >= PARITY
-    figures = code_figures(encode(small.bundle, audio.T), *small.codec.encode(audio))
+    found = encode(small.bundle, audio[LATE * 3840 :].T, start=LATE)[-3:]
+    figures = code_figures(found, *(each[-3:] for each in small.codec.encode(audio)))
     assert figures["worst_margin"] < NEAR_TIE
 
 

@@ -127,16 +127,16 @@ def test_long_text_is_spoken_in_parts_in_the_voice_of_the_first(pipeline, prompt
 
 
 def test_every_part_gets_the_reference(pipeline, prompts, recording):
-    pipeline.synthesize(f"{TEXT} {TEXT}", reference=recording, part_tokens=12, **BRIEF, seed=2)
+    pipeline.synthesize(f"{TEXT} {TEXT}", reference=recording, part_tokens=8, **BRIEF, seed=2)
     codes = pipeline.encode_reference(recording)
     assert len(prompts) > 1
     assert codes.shape == (4, 16)
     assert all(np.array_equal(voice_in(prompt), codes) for prompt in prompts)
 
 
-def test_a_limit_in_a_later_part_names_the_part(pipeline):
+def test_a_limit_in_a_long_text_names_the_part(pipeline):
     with pytest.raises(LimitError, match=r"Part 1 of 2, 'Hello from"):
-        pipeline.synthesize(f"{TEXT} {TEXT}", part_tokens=12, max_frames=1)
+        pipeline.synthesize(f"{TEXT} {TEXT}", part_tokens=8, max_frames=1)
 
 
 @pytest.mark.parametrize(

@@ -62,12 +62,10 @@ class Network:
     def attend(self, name: str, x: Tensor, layer: int, shared: Attention) -> Tensor:
         """[1, T, width] -> the same, before the output projection. `name` projects q, k and v."""
         width, heads = x.shape[-1], shared.heads
-        qkv = self.linear(name, x, _rotary_order(width, heads)).split(3)
-        q, k, v = (layers.split_heads(each, heads) for each in qkv)  # [1, heads, T, size]
-        q, k = (
-            layers.rope(each.astype("fp32"), shared.cos, shared.sin).astype(self.dtype)
-            for each in (q, k)
-        )
+        qkv = self.linear(name, x, _rotary_order(width, heads))
+        qkv = layers.split_heads(qkv, 3 * heads)  # [1, 3 * heads, T, size]
+        qk, v = op("split", x=qkv, split_sizes=[2 * heads, heads], axis=1)
+        q, k = layers.rope(qk.astype("fp32"), shared.cos, shared.sin).astype(self.dtype).split(2, 1)
         k, v = shared.cache.update(layer, k, v)  # [1, heads, keys, size]
         y = layers.attention(q, k, v, shared.mask, scale=(width // heads) ** -0.5)
         return layers.merge_heads(y)

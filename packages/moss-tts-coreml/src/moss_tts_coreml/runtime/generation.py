@@ -118,7 +118,7 @@ def _check_room(frames: int, max_frames: int, free_rows: int) -> None:
         else ("it reached --max-frames", "Raise --max-frames")
     )
     error = LimitError(
-        f"The model was still speaking after {frames} frames, when {cause}. {cure} or lower "
+        f"The model was still speaking after frame {frames}, when {cause}. {cure} or lower "
         "--part-tokens. If it repeats itself, try another --seed, and leave out --greedy."
     )
     error.stop_reason, error.frames = "context" if is_full else "max_frames", frames

@@ -23,8 +23,8 @@ _CORPUS = (
     "noise, and only shows that the pipeline runs from text to audio. Quick brown foxes jump over "
     "lazy dogs, while 0 1 2 3 4 5 6 7 8 9 count along! Would you like to hear it again?"
 )
-# The logit of "continue" leads that of "end" by about their product: 7% of frames are the last.
-_END_DISTANCE, _CONTINUE_BIAS = 0.5, 5.0
+_END_DISTANCE = 0.5  # between the embeddings of "end" and "continue"
+_QUIET = 0.04  # keeps the noise easy on the ears
 
 
 def write_checkpoint(folder: Path, scale: Scale = TOY, seed: int = 0) -> None:
@@ -39,7 +39,8 @@ def write_checkpoint(folder: Path, scale: Scale = TOY, seed: int = 0) -> None:
     table[Token.AUDIO_END] = table[Token.AUDIO_ASSISTANT_SLOT] - _END_DISTANCE * bias
     # The prompt's last row leans the same way, so that speech hardly ever ends before it begins.
     table[Token.AUDIO_START] += 3 * np.sqrt(config.n_embd * config.n_layer) * bias
-    given = {"transformer.wte.weight": table, "local_transformer.ln_f.bias": _CONTINUE_BIAS * bias}
+    bias *= scale.persistence / _END_DISTANCE
+    given = {"transformer.wte.weight": table, "local_transformer.ln_f.bias": bias}
     write_random_safetensors(
         folder / "model.safetensors", shapes, dtype="BF16", seed=seed, given=given
     )
@@ -50,6 +51,8 @@ def write_codec(folder: Path, scale: Scale = TOY, seed: int = 0) -> None:
     from coreml_model_kit.random_weights import default_spread, write_random_safetensors
 
     config = CodecConfig.parse(_write_config(folder, codec_config(scale)), folder)
+    first, *_, last = (stage.name for stage in config.stages)
+    gains = {f"{first}.input_proj.weight": 1 / _QUIET, f"{last}.output_proj.weight": _QUIET}
 
     def spread(name: str, shape: Shape) -> tuple[float, float]:
         if name.endswith((GAIN, ".scale")):
@@ -57,8 +60,7 @@ def write_codec(folder: Path, scale: Scale = TOY, seed: int = 0) -> None:
         if name.endswith("codebook.weight"):
             return 0.0, 1.0
         mean, deviation = default_spread(name, shape)
-        is_last = name == f"{config.stages[-1].name}.output_proj.weight"
-        return mean, deviation * (0.04 if is_last else 1)  # noise that is easy on the ears
+        return mean, deviation * gains.get(name, 1)
 
     shapes = config.tensor_shapes()
     write_random_safetensors(folder / "model.safetensors", shapes, seed=seed, spread=spread)

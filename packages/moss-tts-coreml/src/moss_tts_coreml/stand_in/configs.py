@@ -11,7 +11,10 @@ _CODEBOOKS, _CODEBOOK_SIZE = 16, 1024
 
 @dataclass(frozen=True, kw_only=True)
 class Scale:
-    """The tuples have a value for each encoder stage. The decoder mirrors them."""
+    """The tuples have a value for each encoder stage. The decoder mirrors them.
+
+    `persistence` is what a bias adds to the logit of "continue". It sets how long the noise lasts.
+    """
 
     width: int
     heads: int
@@ -23,6 +26,7 @@ class Scale:
     windows_s: tuple[float, ...]
     latent: int
     rvq_dim: int
+    persistence: float
 
 
 TOY = Scale(
@@ -36,6 +40,7 @@ TOY = Scale(
     windows_s=(0.16, 0.24, 0.32, 0.4),
     latent=48,
     rvq_dim=20,
+    persistence=1.0,
 )
 REAL = Scale(
     width=768,
@@ -48,6 +53,7 @@ REAL = Scale(
     windows_s=(4.0, 6.0, 8.0, 10.0),
     latent=768,
     rvq_dim=512,
+    persistence=2.5,
 )
 
 
