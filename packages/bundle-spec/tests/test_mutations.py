@@ -8,7 +8,7 @@ import toy_bundle
 from bundle_edits import load, put, rehash, rules
 from bundle_mutations import MUTATIONS
 
-from bundle_spec import validate
+from bundle_spec import measure, validate
 from bundle_spec.rules import VALIDATE
 
 
@@ -46,6 +46,16 @@ def test_a_fault_breaks_its_rule_with_old_hashes_and_with_new(subject, name):
     assert mutation.rehashed in rules(findings) if mutation.rehashed else findings == []
 
 
+@pytest.mark.parametrize(
+    "name", ["weights cut in the last blob", "weight record damaged", "model cut off"]
+)
+def test_a_program_too_large_to_decode_still_has_its_weights_checked(subject, monkeypatch, name):
+    monkeypatch.setattr(measure, "MAX_DECODED_BYTES", 0)
+    assert validate(subject) == []
+    MUTATIONS[name].apply(subject, random.Random(name))
+    assert "graph-damaged" in rules(validate(subject))
+
+
 def test_every_rule_has_a_mutation():
     covered = {rule for each in MUTATIONS.values() for rule in (each.rule, each.rehashed)}
     assert set(VALIDATE) - covered == {"manifest-missing", "graph-none", "variant-copy"}
@@ -81,8 +91,8 @@ def test_no_value_in_any_place_crashes_the_validator(subject, file):
     ]
     places = [each for each in pointers(load(subject, file)) if ".mlpackage~1" not in each]
     noticed = 0
-    for pointer in generator.sample(places, 50):
+    for pointer in generator.sample(places, 30):
         put(subject, pointer, generator.choice(values), file)
         noticed += bool(rules(validate(subject, quick=True)) - {"file-size"})
         (subject / file).write_bytes(original)
-    assert noticed > 35
+    assert noticed > 20

@@ -10,7 +10,7 @@ import pytest
 import toy_bundle
 from bundle_edits import contents, load, put, rules
 
-from bundle_spec import BundleError, Session, create, edit, folders, init, validate
+from bundle_spec import BundleError, Session, create, edit, init, validate
 
 
 def build(root, text="new", **options):
@@ -173,8 +173,7 @@ def test_a_writer_killed_at_any_step_leaves_the_old_bundle_or_the_new(root, mode
     for step in range(int(last) + 1):
         copy = root.with_name(f"killed-{step}")
         if mode != "exchange":  # these two leave the rest to the next writer
-            with edit(copy) if copy.exists() else folders.locked(copy):
-                pass
+            init(copy)
         assert (validate(copy), (copy / "README.md").read_text()) == ([], "mine")
         seen.add(((copy / "a.txt").read_text(), (copy / "deep/b.txt").read_text()))
     assert seen == {("old", "old"), ("new", "new")}

@@ -23,6 +23,11 @@ from bundle_spec.manifest import (
     probe_files,
     source_of,
 )
+from mlprogram.reader.compiled import is_compiled
+from mlprogram.reader.package import Package
+
+# Decoding every op takes about half a second for each MiB of program.
+MAX_DECODED_BYTES = 2**20
 
 # Version control, download caches and Finder leave these. The model card is for people.
 IGNORED_NAMES = {".git", ".gitattributes", ".cache", ".DS_Store"}
@@ -92,6 +97,18 @@ def measure_files(root: Path, paths: Sequence[str]) -> dict[str, File]:
             )
     with hashing(root, paths) as hashes:
         return {path: File(size=(root / path).stat().st_size, sha256=each) for path, each in hashes}
+
+
+def describe(model: Path, *, check: bool = False) -> mlprogram.Description:
+    """As `mlprogram.describe`, in little memory. Of a large program, only weights are checked."""
+    if is_compiled(model):
+        return mlprogram.describe(model, check=check)
+    package = Package(model, weights_only=True)
+    if check and package.model_file.stat().st_size <= MAX_DECODED_BYTES:
+        package = Package(model)
+    for name in package.description.functions if check else ():
+        package.function(name)
+    return package.description
 
 
 def measure_functions(description: mlprogram.Description) -> dict[str, Function]:

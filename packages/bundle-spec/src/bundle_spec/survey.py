@@ -105,7 +105,7 @@ def survey(
     for graph in manifest["graphs"].values():
         for path in sorted(here.intersection(graph["formats"].values())):
             try:
-                description = mlprogram.describe(fetch(path))
+                description = measure.describe(fetch(path))
             except HubError:
                 raise
             except mlprogram.Error as error:

@@ -61,7 +61,7 @@ def edit(bundle: StrPath, *, manifest: Manifest | None = None) -> Iterator[Draft
     where to start from in a folder that has no `bundle.json`.
     """
     root = Path(bundle).expanduser().resolve()
-    if not root.is_dir():
+    if not root.is_dir() and not folders.beside(root, "old").is_dir():  # the lock restores that
         raise BundleError(f"{bundle}: expected a bundle's folder, but there is no such folder.")
     with folders.locked(root):
         _finish_edit(root)

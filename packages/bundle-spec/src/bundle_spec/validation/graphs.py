@@ -25,7 +25,7 @@ def check_models(subject: Subject) -> Iterator[Finding]:
     for name, graph in subject.manifest["graphs"].items():
         for path in filter(models.__contains__, graph["formats"].values()):
             try:
-                description = mlprogram.describe(subject.root / path, check=True)
+                description = measure.describe(subject.root / path, check=True)
             except mlprogram.UnsupportedError as error:
                 yield broken("graph-unsupported", path, subject.explain(error, path))
             except mlprogram.Error as error:

@@ -8,7 +8,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from mlprogram.errors import PackageError, UnsupportedError, damaged
-from mlprogram.reader import proto
+from mlprogram.reader import proto, wire
 from mlprogram.reader.compiled import describe_compiled, is_compiled
 from mlprogram.reader.decode import Decoder
 from mlprogram.reader.files import inside, open_file
@@ -21,12 +21,17 @@ StrPath = str | os.PathLike[str]
 
 
 class Package:
-    """An ML Program package. Functions are decoded on request, since one can be large."""
+    """An ML Program package. Functions are decoded on request, since one can be large.
 
-    def __init__(self, path: StrPath) -> None:
+    With `weights_only` its functions have only the ops that name a weight file, which is enough
+    to check the weights in a fraction of the time and memory.
+    """
+
+    def __init__(self, path: StrPath, *, weights_only: bool = False) -> None:
         self.path = Path(path)
         self.model_file = _find_model_file(self.path)
-        self.spec = _parse(self.model_file)
+        self.spec = _parse(self.model_file, weights_only)
+        self._weights_only = weights_only
         self.description = _describe(self.spec)
         self._weight_files: dict[str, WeightFile] = {}
         if self.description.default_function not in self.description.functions:
@@ -38,7 +43,8 @@ class Package:
             raise damaged(self.model_file, f"function {name!r} has no program")
         decoder = Decoder(str(self.model_file), self._weight_file)
         function = decoder.function(name, self.spec.mlProgram.functions[name])
-        check_function(function, self.description.functions[name], str(self.model_file))
+        if not self._weights_only:
+            check_function(function, self.description.functions[name], str(self.model_file))
         return function
 
     def _weight_file(self, name: str) -> WeightFile:
@@ -77,12 +83,12 @@ def _find_model_file(package: Path) -> Path:
         raise damaged(manifest, f"it names no root model ({error})") from error
 
 
-def _parse(model_file: Path) -> Any:
+def _parse(model_file: Path, weights_only: bool) -> Any:
     spec = proto.module("Model").Model()
     try:
         with open_file(model_file) as file:
-            spec.ParseFromString(file.read())
-    except (DecodeError, UnicodeError) as error:
+            spec.ParseFromString(wire.only_weights(file.read()) if weights_only else file.read())
+    except (DecodeError, ValueError) as error:
         raise damaged(model_file, "not a Core ML model, or cut off") from error
     kind = spec.WhichOneof("Type")
     if kind is None:
