@@ -45,9 +45,8 @@ def init(
     What is declared is kept, unless it describes a file that is gone.
     """
     root = Path(folder).expanduser().resolve()
-    is_new = not (root / MANIFEST).exists()
     with edit(folder, manifest=new_manifest(root.name, "0.1.0")) as draft:
-        manifest = draft.manifest
+        manifest, is_new = draft.manifest, not (root / MANIFEST).exists()
         present, listed = measure.list_files(root), set(manifest["files"])
         if is_new and not any(map(model_folder, present)):
             raise BundleError(f"{folder}: expected a .mlpackage or .mlmodelc in it, found none.")
