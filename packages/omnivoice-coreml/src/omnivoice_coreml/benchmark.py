@@ -14,7 +14,7 @@ from mlprogram import Engine, InputError
 from omnivoice_coreml.runtime.layout import Settings, open_bundle
 from omnivoice_coreml.runtime.pipeline import Pipeline
 
-RESULTS = "benchmark.json"
+RESULTS = "performance.json"
 
 _TEXT = (
     "By noon the island had come into view, with its white houses, its single road and its pier."
@@ -40,6 +40,8 @@ class Benchmark:
     """`load_s` runs up to the end of a first take of one step, which loads both graphs."""
 
     machine: str
+    compute_units: dict[str, str]
+    stand_in: bool
     digest: str
     engine: str
     voice: str | None
@@ -75,7 +77,7 @@ def _measure(
     bundle: Location, voice: str | None, runs: int, engine: Engine, units: ComputeUnitsChoice
 ) -> Benchmark:
     logging.disable()  # the caller has given the bundle's notices
-    session = open_bundle(bundle)
+    session = open_bundle(bundle, engine, units)
     # Room for both graphs in a few buckets, in case a bundle with small ones splits the text.
     pipeline, opening = timed(
         lambda: Pipeline(bundle, engine=engine, compute_units=units, max_loaded=6)
@@ -104,6 +106,8 @@ def _measure(
         )
     return Benchmark(
         machine=describe_machine(),
+        compute_units={name: session.compute_units(name) for name in session.manifest["graphs"]},
+        stand_in=session.manifest.get("stand_in", False),
         digest=session.digest,
         engine=pipeline.engine,
         voice=voice,

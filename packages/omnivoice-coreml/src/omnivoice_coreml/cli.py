@@ -36,7 +36,6 @@ QualityOption = Annotated[
     str, typer.Option(help="low, normal, high or highest (8, 12, 16, 32 steps), or a count.")
 ]
 ReplaceOption = Annotated[bool, typer.Option("--replace", help="Replace a voice of that name.")]
-RecordOption = Annotated[bool, typer.Option("--record", help="Store the result in the bundle.")]
 
 
 @app.command()
@@ -155,9 +154,10 @@ def speak(
 def evaluate(
     bundle: BundleArgument,
     quality: QualityOption = DEFAULT_QUALITY,
+    seed: speech_commands.SeedOption = 0,
     whisper: speech_commands.WhisperOption = DEFAULT_WHISPER,
     transcribe: speech_commands.TranscribeOption = True,
-    record: RecordOption = False,
+    record: commands.RecordOption = False,
     samples: speech_commands.SamplesOption = None,
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,
@@ -167,6 +167,7 @@ def evaluate(
     result = scoring.evaluate(
         bundle,
         quality=quality,
+        seed=seed,
         whisper=whisper if transcribe else None,
         record=record,
         samples=samples,
@@ -181,7 +182,7 @@ def benchmark(
     bundle: BundleArgument,
     voice: Annotated[str | None, typer.Option(help="Default: the bundle's first.")] = None,
     runs: Annotated[int, typer.Option(help="Takes to find the median of.")] = 3,
-    record: RecordOption = False,
+    record: commands.RecordOption = False,
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,
     as_json: JsonOption = False,

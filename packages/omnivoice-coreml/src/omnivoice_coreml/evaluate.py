@@ -24,6 +24,7 @@ def evaluate(
     bundle: Location,
     *,
     quality: str | int = DEFAULT_QUALITY,
+    seed: int = 0,
     whisper: str | None = DEFAULT_WHISPER,
     record: bool = False,
     samples: Path | None = None,
@@ -32,7 +33,7 @@ def evaluate(
 ) -> Evaluation:
     session = open_bundle(bundle)
     pipeline = Pipeline(session.path, engine=engine, compute_units=compute_units)
-    speak = partial(pipeline.synthesize, quality=quality, language="en")
+    speak = partial(pipeline.synthesize, quality=quality, seed=seed, language="en")
     cases = [
         Case("plain", _SHORT, speak),
         Case("designed", _SHORT, partial(speak, instruct="female, british accent")),
