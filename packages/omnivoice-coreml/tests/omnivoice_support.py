@@ -10,7 +10,9 @@ from coreml_model_kit.converter.package import Function, Input, save_package
 MASK = 1024
 RATE, HOP = 24_000, 960
 LLAMA_TEXT = "META LLAMA 3 COMMUNITY LICENSE AGREEMENT\n(a test's placeholder)\n"
-BOSON_TEXT = "BOSON HIGGS AUDIO 2 COMMUNITY LICENSE AGREEMENT\nSee the Meta Llama 3 Community License.\n"
+BOSON_TEXT = (
+    "BOSON HIGGS AUDIO 2 COMMUNITY LICENSE AGREEMENT\nSee the Meta Llama 3 Community License.\n"
+)
 
 
 def random_codes(frames, seed=0, masked=0.0):
@@ -30,7 +32,9 @@ def voice_document(name, frames=40, **changes):
 def write_voice(folder, name, frames=40, **changes):
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{name}.json"
-    path.write_text(json.dumps(voice_document(name, frames, **changes), ensure_ascii=False), "utf-8")
+    path.write_text(
+        json.dumps(voice_document(name, frames, **changes), ensure_ascii=False), "utf-8"
+    )
     return path
 
 
@@ -50,7 +54,7 @@ def save_graph(path, forward, **shapes):
     """A package of `forward(*inputs) -> y`, with fp16 inputs of these shapes."""
     inputs = {name: Input("fp16", shape) for name, shape in shapes.items()}
     function = Function(inputs=inputs, forward=lambda given, _: {"y": forward(*given.values())})
-    save_package(path, function)
+    save_package(path, function, optimize=False)
     return path
 
 

@@ -89,7 +89,9 @@ def test_a_window_with_ten_frames_on_each_side_equals_the_whole(graphs):
 
 def test_it_has_no_fault_in_fp16(bundle, codec):
     codes, trace = random_codes(27), mlprogram.Trace()
-    audio = mlprogram.load(bundle / PACKAGE, trace=trace).predict(decoder_inputs(32, codes))["audio"]
+    audio = mlprogram.load(bundle / PACKAGE, trace=trace).predict(decoder_inputs(32, codes))[
+        "audio"
+    ]
     assert not trace.faults
     assert snr_db(audio[0, : 27 * HOP], codec.decode(codes)) > 40
 

@@ -102,19 +102,19 @@ def test_block_diagonal_attention_equals_one_masked_attention(tmp_path):
 class TestLargeResidual:
     CODES = random_codes(32, masked=0.5)
 
-    @pytest.fixture(scope="class")
-    def planted(self, checkpoint, tmp_path_factory):
+    @pytest.fixture
+    def planted(self, checkpoint, tmp_path):
         def plant(tensors):
             tensors["llm.embed_tokens.weight"][TEXT[0], 3] = 1.3e4
             tensors["audio_embeddings.weight"][: MASK // 2, 3] = 1.3e4  # in target frames too
 
-        folder = shutil.copytree(checkpoint, tmp_path_factory.mktemp("planted") / "checkpoint")
+        folder = shutil.copytree(checkpoint, tmp_path / "checkpoint")
         change_tensors(folder, plant)
         return folder
 
     def save(self, planted, tmp_path):
         function = step.Step(Config.read(planted), Tensors(planted)).function(SMALL)
-        save_package(tmp_path / "step.mlpackage", function)
+        save_package(tmp_path / "step.mlpackage", function, optimize=False)
         return tmp_path / "step.mlpackage"
 
     def test_the_scaled_norm_takes_it(self, planted, tmp_path):

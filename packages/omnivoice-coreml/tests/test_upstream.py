@@ -125,8 +125,13 @@ def test_the_runtime_makes_upstreams_codes_and_audio(
 
 @pytest.mark.parametrize("with_voice", [False, True])
 def test_long_text_is_spoken_and_joined_as_upstreams_chunks_are(
-    pipeline, generate, rita, exact_steps, with_voice
+    pipeline, upstream, generate, rita, exact_steps, monkeypatch, with_voice
 ):
+    if not with_voice:  # later parts keep the first one's pace, not its rounded length
+        estimate = upstream._estimate_target_tokens
+        monkeypatch.setattr(
+            upstream, "_estimate_target_tokens", lambda text, *_, speed: estimate(text, None, None)
+        )
     text = "The ferry left the pier at dawn today. The gulls flew by the old harbour wall."
     chunking = {"audio_chunk_threshold": 3, "audio_chunk_duration": 3, "num_step": 8}
     expected, codes = generate(text, voice_clone_prompt=rita if with_voice else None, **chunking)
@@ -221,7 +226,9 @@ _TEXT = st.lists(
 
 
 @given(transcript=st.none() | _TEXT, text=_TEXT)
-def test_texts_are_joined_and_tokenized_as_upstream(omnivoice, upstream, prompter, transcript, text):
+def test_texts_are_joined_and_tokenized_as_upstream(
+    omnivoice, upstream, prompter, transcript, text
+):
     module = omnivoice.models.omnivoice
     joined = join_texts(transcript, text)
     assert joined == module._combine_text(text, transcript)

@@ -101,7 +101,8 @@ def build(
             (STEP, {bucket.function: step.function(bucket) for bucket in contents.buckets}),
         ):
             _log.info("Writing %s: %s", PACKAGES[graph], ", ".join(functions))
-            save_package(draft.path(PACKAGES[graph]), functions)
+            # The graphs are written as they should be saved, so the passes would only take time.
+            save_package(draft.path(PACKAGES[graph]), functions, optimize=False)
         documents.declare_graphs(draft, contents)
         require_compiled(draft)
     return Path(out)
