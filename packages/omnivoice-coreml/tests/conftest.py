@@ -3,11 +3,18 @@ import shutil
 import warnings
 
 import pytest
-from omnivoice_support import BOSON_TEXT, write_voice
+from omnivoice_support import BOSON_TEXT, change_tensors, write_voice
 
 import omnivoice_coreml
 from omnivoice_coreml import stand_in
 from omnivoice_coreml.runtime.layout import Settings
+
+
+def _sharpen(tensors):
+    """Even attention and flat logits would hide a small fault."""
+    for name, array in tensors.items():
+        if name.endswith(("q_norm.weight", "audio_heads.weight")):
+            array *= 2.5
 
 
 @pytest.fixture(scope="session")
@@ -15,6 +22,7 @@ def checkpoint(tmp_path_factory):
     """The stand-in's weights, which are all random, as a user's own checkpoint."""
     folder = tmp_path_factory.mktemp("omnivoice") / "check point"
     stand_in.write_checkpoint(folder)
+    change_tensors(folder, _sharpen)
     (folder / "audio_tokenizer/LICENSE").write_text(BOSON_TEXT)
     return folder
 

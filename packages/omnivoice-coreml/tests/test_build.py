@@ -76,9 +76,8 @@ def test_a_config_that_disagrees_with_the_graphs_is_invalid(copy):
         draft.write_json(
             "omnivoice.json", read(copy / "omnivoice.json") | {"decoder_frames": [32, 64]}
         )
-    assert any(
-        f.severity == "error" and "decoder_frames" in f.where for f in bundle_spec.validate(copy)
-    )
+    [error] = [finding for finding in bundle_spec.validate(copy) if finding.severity == "error"]
+    assert "decoder_frames/1" in str(error)
 
 
 def test_push_refuses_a_bundle_that_lacks_a_licence_text(bundle, monkeypatch):

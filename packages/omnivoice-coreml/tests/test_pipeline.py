@@ -141,6 +141,10 @@ def test_a_lone_greeting_is_not_made_the_voice_of_a_long_text(plan):
     assert first.text.startswith("Hi. and then")
 
 
+def test_a_long_run_of_marks_is_not_made_the_voice(pipeline):
+    assert next(pipeline.stream("~" * 600 + " Then words.", quality=1)).codes.size
+
+
 def test_speed_and_duration_hold_over_all_parts(plan):
     text = (20 * SENTENCES["en"]).strip()
     normal, fast, timed = (
@@ -182,7 +186,7 @@ def test_a_typed_control_token_stays_text(prompter, settings):
         ("Hi", {"language": "portugese"}, r"Near matches: pt \(portuguese\)"),
         ("Hi", {"language": "pt-BR"}, r"Near matches: pt \("),
         ("Hi", {"language": "Arabic"}, r"Near matches: arb \(standard arabic\)"),
-        ("Hi", {"language": "ar"}, r"Near matches: .*arb"),
+        ("Hi", {"language": "ar"}, r"Near matches: arb"),
         ("Hi", {"instruct": "femal"}, "Near matches: female"),
         ("Hi", {"instruct": "male, female"}, "one gender"),
         ("Hi", {"instruct": "british accent, 四川话"}, "Give one"),

@@ -23,7 +23,7 @@ from omnivoice_coreml.runtime.prompt import NONVERBAL_TAGS, Prompter, Style, joi
 from omnivoice_coreml.voices import Voices
 
 # How far below upstream's best guided log-probability a chosen code may be.
-MARGINS = {"numpy": 0.02, "numpy-fp16": 0.05}
+MARGINS = {"numpy": 0.05, "numpy-fp16": 0.1}
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
-from omnivoice_support import change_tensors
+from omnivoice_support import change_json, change_tensors
 
 import bundle_spec
 from omnivoice_coreml import verify
@@ -50,3 +50,11 @@ def test_it_fails_if_one_small_tensor_differs(
     result = verify(bundle, checkpoint=other, engine="numpy", steps=1, record=False)
     assert not result.passed
     assert [subject for subject, passed in verdicts(result).items() if not passed] == [failing]
+
+
+def test_a_checkpoint_with_another_vocabulary_is_named(copy, run_cli):
+    with bundle_spec.edit(copy) as draft:
+        shutil.copy(copy / "omnivoice.json", config := draft.path("omnivoice.json"))
+        change_json(config, lambda c: c["special_tokens"].update({"<|denoise|>": 151_669}))
+    result = run_cli(app, "verify", copy)
+    assert (result.code, "not built from this checkpoint" in result.err) == (2, True)

@@ -17,6 +17,7 @@ import numpy as np
 from bundle_spec import Probe, Session, metrics
 from bundle_spec.probes import Tolerance
 from bundle_spec.session import ComputeUnitsChoice
+from coreml_model_kit.errors import CheckpointError
 from coreml_model_kit.install import require_extra
 from coreml_model_kit.runtime.sampling import seeded
 from coreml_model_kit.runtime.speech import SpeechError
@@ -111,6 +112,11 @@ def _compare(session: Session, *, checkpoint: Location | None, steps: int) -> Ev
     prompter = Prompter(session.file(contract.TOKENIZER), settings.special_tokens)
     with CHECKPOINT.reopen(session.manifest, checkpoint) as source:
         upstream, upstream_codec = model.Model(source.folder), codec.Codec(source.folder)
+    if (highest := max(settings.special_tokens.values())) >= upstream.vocab_size:
+        raise CheckpointError(
+            f"{source.folder}: expected a vocab_size above {highest}, found {upstream.vocab_size}. "
+            "The bundle was not built from this checkpoint."
+        )
     engine = session.model(DECODER).engine
     bounds = THRESHOLDS["fp32" if engine in ("numpy", "onnx") else "fp16"]
 

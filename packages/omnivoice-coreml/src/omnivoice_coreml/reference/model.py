@@ -33,6 +33,7 @@ class Model:
             read(name, codebooks * values, llm.hidden_size).view(codebooks, values, -1)
             for name in ("audio_embeddings.weight", "audio_heads.weight")
         )
+        self.vocab_size: int = llm.vocab_size
         self._mask_id = config["audio_mask_id"]
         self.tokenizer = transformers.Qwen2Tokenizer.from_pretrained(folder)
 

@@ -70,12 +70,15 @@ class Planner:
         """Without a voice, the first part is the voice of the others, and so is kept short."""
         if whole := self._part(text, pace, voice):
             return [whole]
-        parts = []
-        if voice is None:
-            end = self._end_of_opening(text[:_OPENING_CHARACTERS], pace)
-            parts = self._pack(text[:end], pace, None)
-            text, voice = text[end:], (parts[0].text, parts[0].frames)
-        return parts + self._pack(text, pace, voice)
+        parts: list[Part] = []
+        start = 0
+        while voice is None:  # again, if the text opens with a long run of marks
+            opening = text[start : start + _OPENING_CHARACTERS]
+            opening = opening[: self._end_of_opening(opening, pace)]
+            start += len(opening)
+            if parts := self._pack(opening, pace, None):
+                voice = (parts[0].text, parts[0].frames)
+        return parts + self._pack(text[start:], pace, voice)
 
     def _part(self, text: str, pace: Pace, voice: Reference | None) -> Part | None:
         frames = pace(text)
@@ -100,6 +103,8 @@ class Planner:
 
         end = pack(text, lambda piece: size(piece) <= room)[0].end
         opening, rest = text[:end], text[end:]
-        if size(opening) < room / 3 and rest:  # "Hello." alone is too little to know a speaker by
+        if (
+            size(opening) < room / 3 and rest.strip()
+        ):  # "Hello." alone is too little to know a speaker by
             end += pack(rest, lambda piece: size(f"{opening} {piece}") <= room)[0].end
         return end

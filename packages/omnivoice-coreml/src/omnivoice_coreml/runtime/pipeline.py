@@ -11,6 +11,7 @@ from coreml_model_kit.runtime.sampling import seeded
 from coreml_model_kit.runtime.speech import Chunk, Recorder, Speech
 from coreml_model_kit.sources import Location
 from mlprogram import Engine, InputError
+from mlprogram.engines import uses_core_ml
 from omnivoice_coreml import contract
 from omnivoice_coreml.runtime.duration import Reference
 from omnivoice_coreml.runtime.finishing import Finisher
@@ -58,11 +59,13 @@ class Pipeline:
         self._session = open_bundle(bundle, engine, compute_units, max_loaded)
         self._settings = Settings.read(self._session.path)
         self._graphs = Graphs(self._session, self._settings)
+        self._on_core_ml = uses_core_ml(engine)
         self.sample_rate = self._settings.sample_rate
 
     @cached_property
     def engine(self) -> str:
-        return self._session.model(contract.DECODER).engine
+        # On a Mac, loading a function only to ask it could mean compiling it.
+        return "coreml" if self._on_core_ml else self._session.model(contract.DECODER).engine
 
     @property
     def voices(self) -> list[str]:

@@ -87,9 +87,9 @@ def resolve_language(language: str | None) -> str | None:
     known = {name: id for id, name in names.items()} | {id: id for id in names}
     if key in known:
         return known[key]
-    # "pt-BR" is near "pt", and "arabic" near "standard arabic".
+    # "pt-BR" is near "pt", and "ar" nearest to "standard arabic".
     word = re.split("[-_ ]", key)[0]
-    near = [word] if word in known else [name for name in known if word in name.split()]
+    near = [word] if word in known else [name for name in known if f" {word}" in f" {name}"]
     near += difflib.get_close_matches(key[:40], known)
     ids = sorted(
         dict.fromkeys(known[each] for each in near), key=lambda id: "standard" not in names[id]
