@@ -8,11 +8,13 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import toy_bundle
 from bundle_edits import GONE, LFS_POINTER, contents, load, patch, put, rehash, rules
 
 from bundle_spec import init, validate
 from bundle_spec.manifest import MAX_MANIFEST_BYTES
 from bundle_spec.tokens import read_tokens
+from bundle_spec.variants import variant_files
 
 
 def test_what_tools_leave_behind_is_no_fault(bundle):
@@ -98,6 +100,13 @@ def test_a_download_list_validates_as_its_variant(toy, download, variant):
     assert (note.severity, note.message) == ("note", f"checked as a copy of {variant}")
     assert {"LICENSE", "NOTICE", "scales.bin", "schemas/config.schema.json"} <= set(contents(root))
     assert init(root) == load(toy)
+
+
+def test_a_variant_gains_a_compiled_model_only_if_the_app_requires_it(bundle):
+    toy_bundle.add_compiled(bundle)
+    assert "decode.mlmodelc/model.mil" not in variant_files(load(bundle), "small")
+    put(bundle, "/required_formats", ["mlmodelc"])
+    assert "decode.mlmodelc/model.mil" in variant_files(load(bundle), "small")
 
 
 def test_a_variant_with_a_file_missing_is_not_taken_for_a_smaller_one(download):

@@ -7,12 +7,16 @@ from bundle_spec.manifest import Manifest, is_under, probe_data, probe_files
 
 
 def variant_files(manifest: Manifest, variant: str) -> set[str]:
-    """A variant's listed files, with the licences and whatever is needed to validate them."""
+    """A variant's listed files, with required formats, licences and what validation needs."""
     variants, files = manifest.get("variants", {}), manifest["files"]
     if variant not in variants:
         known = ", ".join(variants) or "none"
         raise BundleError(f"{manifest['name']}: no variant {variant!r}. It has: {known}.")
     paths = {*variants[variant]["paths"]}
+    required = manifest.get("required_formats", [])
+    for formats in (graph["formats"] for graph in manifest["graphs"].values()):
+        if any(is_under(path, paths) for path in formats.values()):
+            paths |= {formats[format] for format in required if format in formats}
     paths |= {path for terms in manifest.get("licenses", []) for path in terms["files"]}
     chosen = {path for path in files if is_under(path, paths)}
     chosen |= {probe_data(probe) for probe in manifest.get("probes", []) if probe in chosen}

@@ -15,7 +15,7 @@ from mlprogram import Finding
 from mlprogram.reader.package import StrPath
 
 # Each check, and the fields that it reads. It runs unless one of those breaks the schema.
-_LISTING = "files variants licenses probes sidecars"
+_LISTING = "files variants licenses probes sidecars required_formats"
 _CHECKS: dict[Callable[[Subject], Iterator[Finding]], str] = {
     files.check_listing: _LISTING,
     files.check_references: f"{_LISTING} graphs tokenizers",
@@ -46,6 +46,8 @@ def validate(bundle: StrPath, *, quick: bool = False) -> list[Finding]:
         return findings
     if (root / MANIFEST).is_symlink():
         findings.append(broken("file-symlink", MANIFEST, expected="a real file", found="a link"))
+    if "graphs" in faulty:  # the list of files can be checked without them
+        manifest["graphs"] = {}
     subject = Subject(root, manifest)
     findings += subject.unusable
     hashed = [] if quick or "files" in faulty else files.worth_hashing(subject)
