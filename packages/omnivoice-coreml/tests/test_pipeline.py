@@ -142,7 +142,7 @@ def test_a_lone_greeting_is_not_made_the_voice_of_a_long_text(plan):
 
 
 def test_a_long_run_of_marks_is_not_made_the_voice(pipeline):
-    assert next(pipeline.stream("~" * 600 + " Then words.", quality=1)).codes.size
+    assert next(pipeline.stream("+" * 600 + " Then words.", quality=1)).codes.size
 
 
 def test_speed_and_duration_hold_over_all_parts(plan):

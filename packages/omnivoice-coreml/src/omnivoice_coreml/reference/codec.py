@@ -29,15 +29,13 @@ class Codec:
         model, loading = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
         if loading["missing_keys"]:  # transformers would make up random weights
             raise CheckpointError(f"{folder}: it lacks the tensor {min(loading['missing_keys'])}.")
-        self.model = model.eval()
+        self.model = model.eval().requires_grad_(False)
 
-    @torch.inference_mode()
     def encode(self, audio: Array) -> Array:
         """Whole frames of samples -> int32 [codebooks, frames]."""
         codes = self.model.encode(torch.tensor(audio)[None, None]).audio_codes
         return codes[0].numpy().astype(np.int32)
 
-    @torch.inference_mode()
     def decode(self, codes: Array) -> Array:
         """[codebooks, frames] -> [samples]."""
         return self.model.decode(torch.tensor(codes).long()[None]).audio_values[0, 0].numpy()

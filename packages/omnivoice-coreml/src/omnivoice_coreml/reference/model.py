@@ -28,6 +28,7 @@ class Model:
 
         empty = self._llm.state_dict().items()
         self._llm.load_state_dict({n: read(f"llm.{n}", *t.shape) for n, t in empty}, assign=True)
+        self._llm.requires_grad_(False)
         codebooks, values = config["num_audio_codebook"], config["audio_vocab_size"]
         self._embeddings, self._heads = (
             read(name, codebooks * values, llm.hidden_size).view(codebooks, values, -1)
@@ -37,7 +38,6 @@ class Model:
         self._mask_id = config["audio_mask_id"]
         self.tokenizer = transformers.Qwen2Tokenizer.from_pretrained(folder)
 
-    @torch.inference_mode()
     def log_probabilities(
         self, text_ids: Sequence[int], voice: Array | None, codes: Array
     ) -> Array:

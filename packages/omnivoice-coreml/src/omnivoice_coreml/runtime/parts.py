@@ -87,7 +87,7 @@ class Planner:
         transcript, voice_frames = voice or (None, 0)
         ids = self._prompter.ids(text, self._style, transcript)
         bucket = self._settings.bucket_for(len(ids) + voice_frames, frames)
-        return bucket and Part(text=text, frames=frames, text_ids=ids, bucket=bucket)
+        return Part(text=text, frames=frames, text_ids=ids, bucket=bucket) if bucket else None
 
     def _pack(self, text: str, pace: Pace, voice: Reference | None) -> list[Part]:
         spans = pack(text, lambda piece: self._part(piece, pace, voice) is not None)
