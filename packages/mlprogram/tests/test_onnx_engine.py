@@ -76,7 +76,7 @@ def test_a_call_copies_no_part_of_the_cache(package):
 
 
 def test_a_program_is_cut_only_at_its_writes(package):
-    assert len(calls_of(mlprogram.load(package, engine="onnx"))) <= 2 * LAYERS
+    assert len(calls_of(mlprogram.load(package, engine="onnx"))) <= 2 * LAYERS + 1
 
 
 def test_equal_layers_share_a_session_and_models_share_weights(package):

@@ -83,6 +83,15 @@ def channels_first_attention(x, y):
     return mb.matmul(x=swapped(y), y=mb.softmax(x=mb.add(x=scores, y=mask), axis=1))
 
 
+def lookup(x, y):
+    """Index arithmetic, ending in indices of both signs."""
+    flags = mb.cast(x=mb.greater(x=x, y=y), dtype="int32")
+    index = mb.sub(x=mb.mul(x=mb.add(x=flags, y=np.arange(WIDTH, dtype=np.int32)), y=2), y=30)
+    index = mb.minimum(x=mb.maximum(x=index, y=-9), y=8)
+    index = mb.select(cond=mb.not_equal(x=index, y=4), a=index, b=flags)
+    return mb.gather(x=weights(3, 9), indices=mb.concat(values=[index, flags], axis=1), axis=1)
+
+
 SIMPLE = "abs ceil cos erf exp floor relu round sigmoid sign silu sin square tanh".split()  # noqa: SIM905
 COMPARISONS = ["equal", "greater", "greater_equal", "less", "less_equal", "not_equal"]
 GELUS = ["EXACT", "TANH_APPROXIMATION", "SIGMOID_APPROXIMATION"]
@@ -132,6 +141,7 @@ CASES = {
     "attention_with_flags": attention(lambda scores: mb.greater(x=scores, y=0.0)),
     "masked_attention": masked_attention,
     "channels_first_attention": channels_first_attention,
+    "lookup": lookup,
     "conv_1x1": convolution(1, 1),
     "conv_same": convolution(4, pad_type="same_lower", dilations=[3]),
     "conv_custom": convolution(2, 3, pad_type="custom", pad=[0, 1, 2, 3], strides=[1, 2], groups=2),

@@ -124,11 +124,9 @@ class _Call:
     def _write(self, region: Array, update: Array, step: Step) -> None:
         """Overwrite a view of a state. A value that is still to be read keeps what it saw."""
         check_fit(update, region)
-        buffer = region if region.base is None else region.base
         for name, value in self.values.items():
-            # An array that owns its memory is no view of a state, unless it is the buffer.
-            is_apart = type(value) is np.ndarray and value.base is None and value is not buffer
-            if not is_apart and name not in step.expired:
+            is_index = type(value) is np.ndarray and value.dtype.kind == "i"  # so no view of it
+            if not is_index and name not in step.expired:
                 self.values[name] = _detached(value, region)
         self._journal.append((region, region.copy()))
         region[...] = round_quickly(update)

@@ -1,4 +1,4 @@
-"""The `onnx` engine: the interpreter, with its floating-point work done by ONNX Runtime."""
+"""The `onnx` engine: the interpreter, with its arithmetic done by ONNX Runtime."""
 
 import logging
 from typing import Any

@@ -50,7 +50,7 @@ def encode(outputs: Sequence[Value]) -> Encoded:
             if value.op != "Part":
                 operands = [names[operand] for operand in value.operands]
                 graph.append(_field(1, _node(value, operands, results.get(value, [name]))))
-        elif value.array.size > 1 and value.dtype.kind == "f":
+        elif value.array.size > 1 and value.dtype != "int64":  # those are shapes and axes
             weights[name] = value.array
             graph.append(_field(11, _declaration(name, value)))
         else:

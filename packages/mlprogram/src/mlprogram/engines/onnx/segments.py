@@ -1,10 +1,11 @@
-"""Regroups a plan, so that each run of floating-point ops becomes one call of ONNX Runtime.
+"""Regroups a plan, so that each run of ops that have a lowering becomes one call of ONNX Runtime.
 
-The rest stays with the interpreter: index arithmetic, lookups, views, ops with no lowering, and all
-that touches a state. So states are written in place, and rolled back, by the reference's own code,
-and the runtime reads a layer's cache where it lies.
+The rest stays with the interpreter: views, the other ops, and all that touches a state. So states
+are written in place, and rolled back, by the reference's own code, and the runtime reads a layer's
+cache where it lies.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -29,6 +30,8 @@ _VIEWS = {
 }
 """Free in NumPy, where the runtime would copy: a layer's part of a stacked cache, for one."""
 
+_SMALL = 2**11  # elements that the runtime copies sooner than the interpreter takes a step
+
 
 @dataclass
 class _Segment:
@@ -50,14 +53,21 @@ class _Segment:
         return self.results.get(name) or self.inputs[name]
 
     def try_to_lower(self, step: Step) -> bool:
-        is_view = step.op.type in _VIEWS and step.op.inputs["x"][0] not in self.results
-        values = None if is_view else lower(step, self.value)
+        values = None if self._is_free_view(step.op) else lower(step, self.value)
         if values is not None:
             self.lowered.append(step)
             self.results.update(zip((each.name for each in step.op.outputs), values, strict=True))
         return values is not None
 
-    def interpret(self, step: Step) -> None:
+    def _is_free_view(self, op: Op) -> bool:
+        if op.type not in _VIEWS or op.inputs["x"][0] in self.results:
+            return False
+        shape = op.outputs[0].type.shape
+        is_small = shape and None not in shape and math.prod(filter(None, shape)) <= _SMALL
+        return not (is_small and self.lowered)
+
+    def interpret(self, step: Step) -> bool:
+        """Leave a step to the interpreter. True if it has to run after the lowered ones."""
         reads = {*step.op.reads(), *filter(None, [step.in_place])}
         states = {name for name in reads if name in self.types and self.types[name].kind == "state"}
         # A write waits, so that the lowered steps can read the old value without a copy.
@@ -65,8 +75,9 @@ class _Segment:
         if (may_write and self.lowered) or any(n in self.results or n in self.late for n in reads):
             self.after.append(step)
             self.late.update(states, (each.name for each in step.op.outputs))
-        else:
-            self.before.append(step)
+            return True
+        self.before.append(step)
+        return False
 
 
 def fuse(plan: Plan, function: Function) -> Plan:
@@ -87,26 +98,21 @@ def fuse(plan: Plan, function: Function) -> Plan:
 
 def _partition(steps: Iterable[Step], types: Mapping[str, Type]) -> list[_Segment]:
     """A segment ends only when a step to be lowered needs what the interpreter makes of it."""
-    segments, not_at_start = [_Segment(types)], set[str]()
+    segments = [_Segment(types)]
+    first_reader: dict[str, int] = {}  # for each result, the earliest segment that could read it
     for step in steps:
-        current = segments[-1]
-        # Index arithmetic goes first. Between two layers it would find the CPU's caches cold.
-        if _is_index_arithmetic(step, types) and not_at_start.isdisjoint(step.op.reads()):
-            segments[0].before.append(step)
-            continue
-        target = current if current.late.isdisjoint(step.op.reads()) else _Segment(types)
-        if not target.try_to_lower(step):
-            current.interpret(step)
-        elif target is not current:
-            segments.append(target)
-        if not (segments[0].before and segments[0].before[-1] is step):
-            not_at_start.update(output.name for output in step.op.outputs)
+        last = len(segments) - 1
+        earliest = max((first_reader.get(name, 0) for name in step.op.reads()), default=0)
+        # Index arithmetic goes as early as it can. It is what tells one layer from the next.
+        is_index = all(output.type.dtype == "int32" for output in step.op.outputs)
+        place = earliest if is_index else max(earliest, last)
+        target = segments[place] if place <= last else _Segment(types)
+        if target.try_to_lower(step):
+            segments[place : place + 1] = [target]
+        else:
+            place = last + segments[last].interpret(step)
+        first_reader.update((output.name, place) for output in step.op.outputs)
     return segments
-
-
-def _is_index_arithmetic(step: Step, types: Mapping[str, Type]) -> bool:
-    names = types.keys() & {*step.op.reads(), *(output.name for output in step.op.outputs)}
-    return all(types[name].dtype == "int32" for name in names)
 
 
 def _call(segment: _Segment, wanted: set[str], opset: int) -> list[Step]:

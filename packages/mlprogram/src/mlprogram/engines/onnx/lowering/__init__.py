@@ -4,6 +4,7 @@ from mlprogram.engines.onnx.lowering import (  # noqa: F401
     activation,
     convolution,
     elementwise,
+    gathering,
     linear,
     normalization,
     reduction,

@@ -42,7 +42,9 @@ LOWERINGS.update({name: partial(_same, op) for name, op in _SAME_IN_ONNX.items()
 @lowering
 def cast(x: Value, dtype: str) -> Value:
     """fp16 is held as fp32, so a cast between the two is nothing."""
-    wanted = {"fp16": "float32", "fp32": "float32", "bool": "bool"}[dtype]
+    wanted = {"fp16": "float32", "fp32": "float32", "int32": "int32", "bool": "bool"}[dtype]
+    if wanted == "int32" and x.dtype.kind == "f":  # they differ on what is out of range
+        raise NotImplementedError
     return x if x.dtype == wanted else node("Cast", x, to=ELEMENT_TYPES[wanted])
 
 
@@ -73,6 +75,8 @@ def rsqrt(x: Value, epsilon: float) -> Value:
 
 @lowering
 def select(cond: Value, a: Value, b: Value) -> Value:
+    if a.dtype == bool:
+        raise NotImplementedError
     return node("Where", cond, a, b)
 
 

@@ -13,7 +13,6 @@ import numpy as np
 
 from mlprogram import ops
 from mlprogram.arrays import compute_dtype
-from mlprogram.engines.onnx.encoding import ELEMENT_TYPES
 from mlprogram.engines.onnx.graph import Value, constant
 from mlprogram.engines.plan import Operand, Step
 
@@ -21,13 +20,20 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 LOWERINGS: dict[str, Callable[..., Any]] = {}
 
-_ANY_DTYPE = {
-    ("cast", "x"),
-    ("reshape", "shape"),
-    ("scaled_dot_product_attention", "attn_mask"),
-    ("select", "cond"),
+_MOVING = {
+    *("cast", "concat", "expand_dims", "gather", "identity", "reshape", "select"),
+    *("slice_by_index", "slice_by_size", "split", "squeeze", "stack", "tile", "transpose"),
 }
-"""Every other tensor must be floating-point. The two libraries round and wrap integers apart."""
+_EXACT = {
+    *("add", "maximum", "minimum", "mul", "sub"),
+    *("equal", "greater", "greater_equal", "less", "less_equal", "not_equal"),
+}
+_DTYPES = {
+    **dict.fromkeys(_MOVING, ("float32", "int32", "bool")),
+    **dict.fromkeys(_EXACT, ("float32", "int32")),
+    "scaled_dot_product_attention": ("float32", "bool"),
+}
+"""Other ops take only floats: the two libraries divide, round and sum integers differently."""
 
 
 def lowering(function: _Function) -> _Function:
@@ -39,7 +45,7 @@ def lower(step: Step, find: Callable[[str], Value]) -> tuple[Value, ...] | None:
     """A step's results, or None if NumPy must run it. `find` gives a variable's value."""
     types = [output.type for output in step.op.outputs]
     if step.op.type not in LOWERINGS or any(
-        type.dtype not in ("float16", "float32", "bool") or 0 in (type.shape or ())
+        type.dtype not in ("float16", "float32", "int32", "bool") or 0 in (type.shape or ())
         for type in types
     ):
         return None
@@ -55,24 +61,23 @@ def lower(step: Step, find: Callable[[str], Value]) -> tuple[Value, ...] | None:
 
 
 def _arguments(step: Step, find: Callable[[str], Value]) -> dict[str, Any]:
-    def tensor(parameter: str, operand: Operand) -> Value:
+    def tensor(operand: Operand) -> Value:
         value = find(operand) if isinstance(operand, str) else constant(operand)
-        dtypes = ELEMENT_TYPES if (step.op.type, parameter) in _ANY_DTYPE else ("float32",)
-        if value.dtype.name not in dtypes or 0 in value.sizes:
+        if value.dtype.name not in _DTYPES.get(step.op.type, ("float32",)) or 0 in value.sizes:
             raise NotImplementedError
         return value
 
     converters = ops.HANDLERS[step.op.type].converters
-    arguments = _defaults(step.op.type) | {name: tensor(name, each) for name, each in step.direct}
+    arguments = _defaults(step.op.type) | {name: tensor(each) for name, each in step.direct}
     for name, given in (*step.fixed.items(), *step.variable.items()):
         if converters[name] is tuple:
-            arguments[name] = tuple(tensor(name, each) for each in given)
+            arguments[name] = tuple(tensor(each) for each in given)
         elif isinstance(given, np.ndarray):
-            arguments[name] = tensor(name, given)
+            arguments[name] = tensor(given)
         elif name in step.fixed:
             arguments[name] = given
-        elif (step.op.type, name) in _ANY_DTYPE:
-            arguments[name] = tensor(name, given[0])
+        elif (step.op.type, name) == ("reshape", "shape"):
+            arguments[name] = tensor(given[0])
         else:
             raise NotImplementedError(f"{name} is not known until the call")
     return arguments
