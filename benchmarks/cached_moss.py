@@ -67,7 +67,7 @@ class CachedMoss:
     def __init__(self, speech: Path, codec: Path) -> None:
         self._speech, self._codec = reference.load(speech, codec)
 
-    @torch.inference_mode()
+    @torch.inference_mode()  # type: ignore[untyped-decorator]
     def stream(self, text: str) -> Iterator[Array]:
         """Frames of audio without end, from the draws that the runtime makes."""
         config, random = self._speech.config, seeded(0)

@@ -57,7 +57,7 @@ def _write(checkpoint: Path, path: Path, kind: str) -> None:
         is_matrix = array.ndim == 2 and not name.startswith("wpe")
         type = gguf.GGMLQuantizationType[kind if is_matrix else "F32"]
         rows = np.ascontiguousarray(array.T if name.startswith("h.") else array)
-        renamed = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        renamed = names.get_name(name, try_suffixes=(".weight", ".bias")) or name
         writer.add_tensor(renamed, gguf.quants.quantize(rows, type), raw_dtype=type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -18,7 +18,7 @@ _SHOWN = 10
 
 def profile(figure: Figure, workspace: Workspace) -> str:
     """One run of a job. The rest includes the profiler's own cost, which is high for small ops."""
-    runtime, sessions = import_runtime(), []
+    runtime, sessions = import_runtime(), list[Any]()
     open_session = runtime.InferenceSession
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,6 +1,7 @@
 """From samples to a result for each row, and the table that shows them."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import median
 from typing import Literal
 
@@ -28,17 +29,23 @@ class Result:
     ours_peak_mib: float | None = None
     peer_peak_mib: float | None = None
     floor_seconds: float | None = None
-    cosine: float | None = None
+    correlation: float | None = None
 
 
 def judge(row: Row, samples: Samples, bandwidth: float) -> Result:
-    about = {"name": row.name, "work": row.work, "beside": row.peer.label, "goal": row.goal}
-    about["measure"] = row.ours.measure
+    result = partial(
+        Result,
+        name=row.name,
+        work=row.work,
+        beside=row.peer.label,
+        measure=row.ours.measure,
+        goal=row.goal,
+    )
     for side in (figure.side for figure in row.figures):
         if side in samples.failed:
-            return Result(**about, verdict="failed", reason=samples.failed[side])
+            return result(verdict="failed", reason=samples.failed[side])
         if side in samples.missing:
-            return Result(**about, verdict="missing", reason=samples.missing[side])
+            return result(verdict="missing", reason=samples.missing[side])
 
     our_runs = samples.runs[row.ours.side, row.ours.job]
     ours = [run.measures[row.ours.measure] for run in our_runs]
@@ -49,8 +56,7 @@ def judge(row: Row, samples: Samples, bandwidth: float) -> Result:
         peer_runs, peer = [], [row.peer.value] * len(ours)
     ratios = [mine / theirs for mine, theirs in zip(ours, peer, strict=False)]
     ratio, read = median(ratios), our_runs[0].weight_bytes
-    return Result(
-        **about,
+    return result(
         verdict="reported" if row.goal is None else "met" if ratio <= row.goal else "missed",
         ours=median(ours[: len(ratios)]),
         peer=median(peer[: len(ratios)]),
@@ -59,7 +65,7 @@ def judge(row: Row, samples: Samples, bandwidth: float) -> Result:
         ours_peak_mib=_peak(our_runs),
         peer_peak_mib=_peak(peer_runs),
         floor_seconds=read / bandwidth if read and row.ours.measure == "seconds" else None,
-        cosine=_cosine(our_runs[0], peer_runs[0]) if peer_runs else None,
+        correlation=_correlation(our_runs[0], peer_runs[0]) if peer_runs else None,
     )
 
 
@@ -67,8 +73,8 @@ def _peak(runs: list[Sample]) -> float | None:
     return max((run.measures["peak_mib"] for run in runs), default=None)
 
 
-def _cosine(ours: Sample, peer: Sample) -> float | None:
-    """About the mean, since logits share an offset that would make any two look alike."""
+def _correlation(ours: Sample, peer: Sample) -> float | None:
+    """Not the cosine: logits share an offset that would make any two look alike."""
     if ours.output is None or peer.output is None:
         return None
     return float(np.corrcoef(ours.output.ravel(), peer.output.ravel())[0, 1])
@@ -85,7 +91,7 @@ def table(results: list[Result]) -> str:
         "Goal",
         "Peak MiB",
         "Floor",
-        "Cosine",
+        "Correlation",
     ]
     lines = [header, *map(_cells, results)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -110,7 +116,7 @@ def _cells(result: Result) -> list[str]:
         result.verdict if result.goal is None else f"{result.goal:g} {result.verdict}",
         " / ".join(f"{peak:.0f}" for peak in peaks if peak),
         _quantity(result.floor_seconds, "seconds"),
-        "" if result.cosine is None else f"{result.cosine:.5f}",
+        "" if result.correlation is None else f"{result.correlation:.5f}",
     ]
 
 

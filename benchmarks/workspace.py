@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.rows import MissingError
+from mlprogram import Engine
 
 ROOT = Path(__file__).parent.parent
 _GPT2, _GPT2_REVISION = "openai-community/gpt2", "607a30d783dfa663caf39e06633721c8d4cfcd7e"
@@ -20,7 +21,7 @@ class Workspace:
 
     root: Path
     threads: int
-    engine: str
+    engine: Engine
 
     def gpt2(self) -> Path:
         from huggingface_hub import snapshot_download

@@ -51,15 +51,12 @@ def upstream(workspace: Workspace) -> Jobs:
     checkpoint, bundle = _folders(workspace)
     model, cache = Reference(checkpoint, np.load(bundle / NEW_TO_OLD)).model, None
 
-    @torch.inference_mode()
     def logits(start: int, end: int) -> Array:
         nonlocal cache
         cache = cache if start else transformers.DynamicCache(config=model.config)
-        return (
-            model(torch.tensor([_IDS[start:end]]), cache=cache, logits_to_keep=1)
-            .logits[0, 0]
-            .numpy()
-        )
+        with torch.inference_mode():
+            outputs = model(torch.tensor([_IDS[start:end]]), cache=cache, logits_to_keep=1)
+        return outputs.logits[0, 0].numpy()
 
     return _jobs(lambda: logits(0, _PAST), lambda end: logits(end - 1, end))
 

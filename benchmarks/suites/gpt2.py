@@ -41,11 +41,11 @@ def upstream(workspace: Workspace) -> Jobs:
     model = transformers.GPT2LMHeadModel.from_pretrained(workspace.gpt2(), dtype=torch.float32)
     cache = None
 
-    @torch.inference_mode()
     def logits(start: int, end: int) -> Array:
         nonlocal cache
         cache = cache if start else transformers.DynamicCache()
-        return model(torch.tensor([_IDS[start:end]]), cache).logits[0].numpy()
+        with torch.inference_mode():
+            return model(torch.tensor([_IDS[start:end]]), cache).logits[0].numpy()
 
     return _jobs(logits)
 

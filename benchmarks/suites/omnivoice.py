@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ _TEXT = (
 )
 _TRANSCRIPT = "The ferry left at dawn, and the harbour was quiet behind it."
 _VOICE_CODES = np.random.default_rng(0).integers(0, 1024, (8, 125))
-_REQUEST = {"language": "en", "duration": 7.0}
+_REQUEST: dict[str, Any] = {"language": "en", "duration": 7.0}
 _RMS, _STEPS = 0.1, 16
 
 

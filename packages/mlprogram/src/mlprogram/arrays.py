@@ -10,6 +10,7 @@ Array = NDArray[Any]
 Shape = tuple[int, ...]
 
 SUB_BYTE_BITS = {"uint1": 1, "uint2": 2, "uint3": 3, "uint4": 4, "int4": 4, "uint6": 6}
+_BLOCK = 2**15
 
 
 def storage_dtype(dtype: str) -> np.dtype[Any]:
@@ -29,6 +30,24 @@ def round_to_fp16(values: Array) -> Array:
     """The nearest fp16 values, as fp32. What is too large becomes infinite, as on a device."""
     with np.errstate(over="ignore"):
         return values.astype(np.float16).astype(np.float32)
+
+
+def widen(halves: Array) -> Array:
+    """fp16 as fp32. NumPy converts halves one at a time, so for many a table is quicker."""
+    if halves.size < 4 * 2**16:
+        return halves.astype(np.float32)
+    table = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    return look_up(table, halves.view(np.uint16))
+
+
+def look_up(table: Array, codes: Array) -> Array:
+    """`table[codes]`, in blocks: NumPy first widens the codes, and a block's stay in cache."""
+    flat, values = codes.reshape(-1), np.empty(codes.size, table.dtype)
+    if flat.max(initial=0) >= len(table):
+        raise IndexError(f"code {flat.max()} is past a table of {len(table)}")
+    for start in range(0, flat.size, _BLOCK):
+        table.take(flat[start : start + _BLOCK], out=values[start : start + _BLOCK], mode="wrap")
+    return values.reshape(codes.shape)
 
 
 def unpack_bits(packed: Array, bits: int, count: int, *, signed: bool = False) -> Array:

@@ -48,15 +48,18 @@ def load(
 
 
 def _portable(package: Package, name: str, engine: Engine, trace: Trace | None) -> Model:
-    # Imported here, so that a command that runs nothing starts sooner.
-    from mlprogram.engines.fp16 import Fp16Model
-    from mlprogram.engines.interpreter import NumpyModel
-    from mlprogram.engines.onnx import OnnxModel, runtime
-
+    """Each engine is imported on demand, so that a command that runs nothing starts sooner."""
     if engine == "numpy-fp16":
+        from mlprogram.engines.fp16 import Fp16Model
+
         return Fp16Model(package, name, trace)
-    if engine == "onnx" or (engine == "auto" and runtime.is_available()):
-        return OnnxModel(package, name)
+    if engine != "numpy":
+        from mlprogram.engines.onnx import OnnxModel, runtime
+
+        if engine == "onnx" or runtime.is_available():
+            return OnnxModel(package, name)
+    from mlprogram.engines.interpreter import NumpyModel
+
     return NumpyModel(package, name)
 
 

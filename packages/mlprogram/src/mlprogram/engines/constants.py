@@ -4,8 +4,10 @@ from collections.abc import Hashable
 from functools import partial
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from mlprogram import ops
-from mlprogram.arrays import Array, compute_dtype
+from mlprogram.arrays import Array, compute_dtype, widen
 from mlprogram.engines.rounding import round_quickly
 from mlprogram.reader.program import Constant, Function, Op
 
@@ -16,7 +18,10 @@ def materialize(constant: Constant) -> Array:
     """A constant in its compute dtype. The array is shared, so it is read-only."""
     array = _loaded.get(constant.key)
     if array is None:
-        array = constant.read().astype(compute_dtype(constant.type.dtype), copy=False)
+        array = constant.read()
+        if array.dtype == np.float16:
+            array = widen(array)
+        array = array.astype(compute_dtype(constant.type.dtype), copy=False)
         array.flags.writeable = False
         _loaded[constant.key] = array
     return array

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from mlprogram.arrays import Array, along, unpack_bits
+from mlprogram.arrays import Array, along, look_up, unpack_bits
 from mlprogram.ops.registry import Arrays, Ints, op
 
 
@@ -45,7 +45,7 @@ def constexpr_lut_to_dense(
     *groups, entries, vector = lut.shape
     palettes = np.arange(math.prod(groups)).reshape(groups)
     if palettes.size == vector == 1:
-        return lut.reshape(entries)[indices]
+        return look_up(lut.reshape(entries), indices)
     values = lut.reshape(-1, entries, vector)[_per_element(palettes, indices), indices]
     axis = (vector_axis or 0) % indices.ndim
     dense_shape = [size * vector if i == axis else size for i, size in enumerate(indices.shape)]

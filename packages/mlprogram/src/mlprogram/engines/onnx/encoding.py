@@ -7,6 +7,7 @@ The few messages needed are written by hand, with the field numbers of `onnx.pro
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from mlprogram.arrays import Array
@@ -106,6 +107,7 @@ def _field(number: int, content: float | str | bytes) -> bytes:
     return _varint(number << 3 | 2) + _varint(len(data)) + data
 
 
+@lru_cache(4096)
 def _varint(number: int) -> bytes:
     digits = bytearray()
     while number > 0x7F:
