@@ -151,7 +151,7 @@ def test_a_refused_call_leaves_the_state_as_it_was(model, width, position, pick,
 
 def test_an_interrupted_call_leaves_the_state_as_it_was(model, monkeypatch):
     def interrupt(op, arguments, results):
-        if op.type == "gather":
+        if any(each.name == "y" for each in op.outputs):
             raise KeyboardInterrupt
         return results
 

@@ -6,6 +6,7 @@ from typing import Literal, get_args
 
 from mlprogram.engines.base import ComputeUnits, Model
 from mlprogram.engines.coreml import CoreMLModel
+from mlprogram.engines.interpreter import NumpyModel
 from mlprogram.errors import InputError, UnsupportedError
 from mlprogram.reader.compiled import is_compiled
 from mlprogram.reader.package import Package, StrPath, describe
@@ -48,7 +49,7 @@ def load(
 
 
 def _portable(package: Package, name: str, engine: Engine, trace: Trace | None) -> Model:
-    """Each engine is imported on demand, so that a command that runs nothing starts sooner."""
+    """Two engines are imported on demand, so that a command that runs nothing starts sooner."""
     if engine == "numpy-fp16":
         from mlprogram.engines.fp16 import Fp16Model
 
@@ -58,8 +59,6 @@ def _portable(package: Package, name: str, engine: Engine, trace: Trace | None) 
 
         if engine == "onnx" or runtime.is_available():
             return OnnxModel(package, name)
-    from mlprogram.engines.interpreter import NumpyModel
-
     return NumpyModel(package, name)
 
 
