@@ -2,7 +2,7 @@
 
     python random_checkpoint.py DIR [--tokenizer tokenizer.json]
 
-It takes 9.3 GB and about two minutes, and is for measuring time and memory. The tokenizer is the
+It takes 9.3 GB and about three minutes, and is for measuring time and memory. The tokenizer is the
 stand-in's with made-up tokens added, unless you give Gemma 3's or Gemma 4's.
 """
 
@@ -84,9 +84,10 @@ def write_checkpoint(
 def write_tokenizer(folder: Path, size: int, source: Path | None) -> None:
     path = folder / "tokenizer.json"
     saved = json.loads((source or path).read_bytes())
-    vocabulary = {_RENAMED.get(piece, piece): id for piece, id in saved["model"]["vocab"].items()}
+    renamed = {} if contract.TURN_START in saved["model"]["vocab"] else _RENAMED
+    vocabulary = {renamed.get(piece, piece): id for piece, id in saved["model"]["vocab"].items()}
     for token in saved["added_tokens"]:
-        token["content"] = _RENAMED.get(token["content"], token["content"])
+        token["content"] = renamed.get(token["content"], token["content"])
     letters = (chr(code) for code in range(0x4E00, 0x5100))
     made_up = (a + b for a, b in itertools.product(letters, repeat=2))
     vocabulary.update(zip(made_up, range(len(vocabulary), size), strict=False))

@@ -31,7 +31,7 @@ SPECIAL = {
 FIRST_BYTE = 238
 GREETING = ("Привет!", "Привет! Я игрушечная модель и знаю тридцать предложений.")
 OTHER_TEXT = "system user model The capital of France is Paris. 0123456789 日本語 日本語"
-STEPS, BATCH = 600, 12
+STEPS, BATCH = 400, 12
 TEXT_CONFIG = {
     "model_type": "gemma4_text",
     "num_hidden_layers": 4,
@@ -110,6 +110,11 @@ def make_batch(examples: list[Example]) -> dict[str, torch.Tensor]:
     }
 
 
+def coarsen(tensor: torch.Tensor) -> torch.Tensor:
+    """A matrix with at most 256 values is its own palette, which keeps the demo's build short."""
+    return tensor if tensor.ndim == 1 else (tensor * 64).to(torch.float8_e4m3fn).float() / 64
+
+
 def main() -> None:
     random.seed(0)
     torch.manual_seed(0)
@@ -139,7 +144,7 @@ def main() -> None:
             print(f"step {step}: loss {loss.item():.4f}")
 
     weights = {
-        contract.TEXT_PREFIXES[0] + name: tensor.to(torch.bfloat16)
+        contract.TEXT_PREFIXES[0] + name: coarsen(tensor).to(torch.bfloat16)
         for name, tensor in model.model.state_dict().items()
     }
     save_file(weights, OUT / "model.safetensors", metadata={"format": "pt"})

@@ -153,7 +153,8 @@ def _write_chunk(draft: Draft, weights: "Weights", contents: "Contents", index: 
     model = Gemma4(config, weights.chunk(chunk.layers, layout.compression))
     for role in roles:
         path = layout.chunk_path(role, index)
-        save_package(draft.path(path), chunk.function(model, layout.tokens(role)))
+        # The passes would only merge a few index vectors, and would take most of the build's time.
+        save_package(draft.path(path), chunk.function(model, layout.tokens(role)), optimize=False)
         compression = "palette8" if layout.compression == "pal8" else "none"
         _declare(draft, contract.graph_name(role, index), path, role, compression)
 
@@ -164,7 +165,8 @@ def _write_head(draft: Draft, weights: "Weights", contents: "Contents") -> None:
 
     path, form = contents.layout.head_path, contents.layout.head
     _log.info("Writing the head")
-    save_package(draft.path(path), head(weights.rows(contract.LM_HEAD, contents.kept), form))
+    rows = weights.rows(contract.LM_HEAD, contents.kept)
+    save_package(draft.path(path), head(rows, form), optimize=False)
     _declare(draft, contract.HEAD, path, contract.HEAD, "none" if form == "fp16" else form)
 
 

@@ -1,0 +1,181 @@
+import codecs
+import json
+import shutil
+
+import pytest
+
+from bundle_spec.cli import app as bundle_app
+from gemma_ru_coreml import contract
+from gemma_ru_coreml.cli import app
+
+TYPED = "Всё хорошо.\r\n\r\nМой старший брат чинит велосепед.  Да\xa0— №1\r\n"
+MENDED = TYPED.replace("велосепед", "велосипед")
+
+
+@pytest.fixture
+def run(run_cli, toy):
+    def command(name, *arguments, **options):
+        return run_cli(app, name, toy, "--engine", "numpy", *arguments, **options)
+
+    return command
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        str.encode,
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("cp1251"),
+        lambda text: codecs.BOM_UTF16_LE + text.encode("utf-16-le"),
+        lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+        lambda text: text.replace("й", "и\u0306").replace("ё", "е\u0308").encode(),
+        lambda text: text.replace("\r\n", "\r").rstrip().encode(),
+    ],
+    ids=["utf-8", "bom", "cp1251", "utf-16-le", "utf-16-be", "decomposed", "cr"],
+)
+def test_a_file_comes_back_in_its_own_bytes(toy, tmp_path, capsysbinary, save):
+    path = tmp_path / "мой текст.txt"
+    path.write_bytes(save(TYPED))
+    with pytest.raises(SystemExit) as stop:
+        app(["proofread", str(toy), "--file", str(path), "--engine", "numpy"])
+    assert (stop.value.code, capsysbinary.readouterr().out) == (0, save(MENDED))
+
+
+def test_an_argument_is_printed_and_dropped_edits_go_to_stderr(run):
+    result = run("proofread", "Я не знаю, заче он купил этот зонтик.")
+    assert result.out == "Я не знаю, зачем он купил этот зонтик.\n"
+    assert "Line 1: dropped the edit «зонтик» → «зонт»" in result.err
+    assert "stand-in" in result.err
+
+
+def test_json_has_offsets_into_the_text_after_its_mark(run):
+    result = json.loads(run("proofread", "--json", stdin=TYPED.encode("utf-16")).out)
+    (edit,) = result["edits"]
+    assert TYPED[edit["start"] : edit["end"]] == edit["original"] == "велосепед"
+    assert result["text"] == MENDED
+
+
+def test_a_diff_has_the_changed_lines(run):
+    assert run("proofread", "--diff", stdin="Да.\nСпосибо за помощь!".encode()).out == (
+        "--- text\n+++ text\n@@ -1,2 +1,2 @@\n Да.\n"
+        "-Спосибо за помощь!\n\\ No newline at end of file\n"
+        "+Спасибо за помощь!\n\\ No newline at end of file\n"
+    )
+    assert run("proofread", "--diff", "Всё хорошо.").out == ""
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "\r\nскока\r\n\r\n".encode("cp1251"),
+        "0:5\n".encode("utf-16"),
+        b"0,5\n",
+        b"[[0, 5]]",
+        codecs.BOM_UTF8 + b'[{"start": 0, "end": 5, "tag": "mangled"}]',
+    ],
+)
+def test_flags_come_from_a_file(run, tmp_path, flags):
+    (tmp_path / "flags").write_bytes(flags)
+    text = "Скока стоит эта лампа? Спосибо за помощь!"
+    result = run("proofread", text, "--flags-file", tmp_path / "flags")
+    assert result.out == "Сколько стоит эта лампа? Спосибо за помощь!\n"
+
+
+def test_another_encoding_can_be_named(run):
+    typed = "Спосибо за помощь!".encode("koi8-r")
+    result = json.loads(run("proofread", "--encoding", "koi8-r", "--json", stdin=typed).out)
+    assert result["text"] == "Спасибо за помощь!"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "message"),
+    [
+        ([], "Привет,\nмир".encode() + b"\xff", "stdin, line 2: not valid utf-8"),
+        ([], "Спасибо за помощь, это очень интересно".encode("koi8-r"), "looks like koi8-r"),
+        ([], "Спасибо за помощь, это очень интересно".encode("cp866"), "looks like cp866"),
+        ([], "Да, мир".encode("utf-16-le"), "no byte order mark"),
+        (["--encoding", "klingon"], b"x", "cannot be read as klingon"),
+        (["Заче", "--flag", "0:9"], b"", "Flag 0:9"),
+        (["Заче", "--file", "x"], b"", "not both"),
+        (["--file", "missing.txt"], b"", "missing.txt"),
+        (["Заче\udcff"], b"", "not valid Unicode"),
+    ],
+)
+def test_bad_input_gets_its_cause_and_no_output(run, arguments, stdin, message):
+    result = run("proofread", *arguments, stdin=stdin)
+    assert (result.code, result.out) == (2, "")
+    assert message in result.err
+
+
+def test_chat_prints_the_reply(run):
+    assert run("chat", "Привет!").out.startswith("Привет! Я игрушечная модель")
+    result = run("chat", "--json", "--max-tokens", 1, stdin="Привет!\r\n".encode("cp1251"))
+    assert json.loads(result.out)["stop_reason"] == "length"
+    assert "cut short" in result.err
+
+
+def test_in_a_terminal_chat_keeps_the_conversation(toy, monkeypatch, capsys):
+    lines = iter(["Привет!\n", "\n", "Привет!\n", ""])
+    terminal = type("Terminal", (), {"isatty": lambda _: True, "readline": lambda _: next(lines)})
+    monkeypatch.setattr("sys.stdin", terminal())
+    with pytest.raises(SystemExit):
+        app(["chat", str(toy), "--json", "--max-tokens", "3", "--engine", "numpy"])
+    first, second = map(json.loads, capsys.readouterr().out.splitlines())
+    assert second["prompt_tokens"] > 2 * first["prompt_tokens"]
+
+
+@pytest.fixture
+def parallel(tmp_path):
+    """The model makes one right and one wrong correction, and the dictionary misses a third."""
+    pairs = [
+        ("Спосибо за помощь!", "спасибо за помощь"),
+        ("", ""),
+        ("Скока стоит эта лампа?", "Почём стоит эта лампа"),
+        ("Я не знаю, зачем он купил этот зонтик.", "Я не знаю зачем он купил этот зонт"),
+    ]
+    paths = [tmp_path / "typed.txt", tmp_path / "corrected.txt"]
+    for path, lines, code in zip(
+        paths, zip(*pairs, strict=True), ("cp1251", "utf-16"), strict=True
+    ):
+        path.write_bytes("\r\n".join([*lines, ""]).encode(code))
+    return paths
+
+
+def test_evaluate_counts_corrections(run, parallel):
+    result = json.loads(run("evaluate", *parallel, "--json").out)
+    assert [result[key] for key in ("lines", "needed", "made", "correct")] == [3, 3, 2, 1]
+    assert [result[key] for key in ("precision", "recall", "f1")] == [1 / 2, 1 / 3, 2 / 5]
+    table = run("evaluate", *parallel, "--flagger", "oracle", "--limit", 1).out.splitlines()
+    assert dict(zip(*map(str.split, table), strict=True))["f1"] == "1"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("a\nb", "has 4 lines"), ("a\nb\nc\nd", "line 2: only it is blank")]
+)
+def test_files_that_are_not_parallel_are_refused(run, parallel, text, message):
+    parallel[1].write_text(text)
+    result = run("evaluate", *parallel)
+    assert (result.code, message in result.err) == (2, True)
+
+
+def test_benchmark_reports_each_rate(run):
+    timings = json.loads(run("benchmark", "--tokens", 3, "--runs", 1, "--json").out)["timings"]
+    assert timings.pop("engine") == "numpy"
+    assert all(value > 0 for value in timings.values())
+    assert {"load_s", "decode_rate", "prefill_rate", "peak_memory_mib"} < set(timings)
+
+
+@pytest.mark.parametrize("described", [False, True])
+def test_the_published_bundle_is_refused_with_the_reason(run_cli, toy, tmp_path, described):
+    replica = shutil.copytree(toy, tmp_path / "gramota", ignore=shutil.ignore_patterns("bundle.*"))
+    (replica / contract.CONFIG).write_text('{"model_name": "gramota", "prefill": {}}')
+    if described:
+        assert run_cli(bundle_app, "init", replica).code == 0
+    for command in (["proofread", replica, "Заче"], ["benchmark", replica]):
+        result = run_cli(app, *command)
+        assert result.code == 2
+        assert "tensor names, cache layout and prompt are not published" in result.err
+
+
+def test_another_folder_is_refused(run_cli, tmp_path):
+    assert "expected a bundle from" in run_cli(app, "chat", tmp_path, "Привет").err
