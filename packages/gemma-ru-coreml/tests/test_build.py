@@ -214,4 +214,4 @@ def test_a_second_build_with_the_same_ids_has_the_same_bytes(toy, run_cli, tmp_p
 def test_a_size_that_disagrees_with_the_graphs_fails_validation(toy, tmp_path):
     bundle = shutil.copytree(toy, tmp_path / "bundle")
     change_json(bundle / contract.CONFIG, lambda config: config["prefill"].update(length=17))
-    assert any("/prefill/length" in finding.where for finding in bundle_spec.validate(bundle))
+    assert any("prefill_length" in repr(finding) for finding in bundle_spec.validate(bundle))

@@ -50,7 +50,7 @@ def prune_folder(folder, table_size, size):
 @pytest.fixture(scope="module")
 def small(checkpoint, tmp_path_factory):
     folder = shutil.copytree(checkpoint, tmp_path_factory.mktemp("small") / "checkpoint")
-    return prune_folder(folder, 1100, 1010)
+    return prune_folder(folder, 1100, 1042)
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +124,7 @@ def test_a_text_whose_tokens_are_kept_is_split_the_same_even_in_a_tight_vocabula
 
 
 def test_a_corpus_brings_in_tokens_of_another_script(small):
-    kept = prune.choose(small.vocabulary, 1010, needed=[], corpus=["日本語"])
+    kept = prune.choose(small.vocabulary, small.size, needed=[], corpus=["日本語"])
     assert small.vocabulary.ids["日本語"] in kept
 
 

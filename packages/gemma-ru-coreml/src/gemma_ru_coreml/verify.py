@@ -43,6 +43,7 @@ HEAD_ALLOWANCE = {"none": 0.0, "int8": 0.001, "int4": 0.03}
 DEFAULT_POSITIONS = 48
 
 _AROUND_A_BORDER = 2
+_GOLDEN_TIE = 1.0  # in logits: compression may swap two tokens that upstream rates this close
 
 _log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class _Expected:
     uncapped: Array  # the same, for the probes' positions
     tokenizer: dict[str, float]
     golden: list[int] | None  # the golden ids as the bundle numbers them, where they apply
-    golden_choices: Array
+    golden_logits: Array
 
 
 def verify(
@@ -121,7 +122,7 @@ def _compare(
     bounds = {"same_tokens": exact, "round_trip": exact}
     comparisons.append(record("tokenizer", expected.tokenizer, bounds))
     if expected.golden is not None:
-        figures = _golden_figures(decoder, expected.golden, expected.golden_choices)
+        figures = _golden_figures(decoder, expected.golden, expected.golden_logits)
         comparisons.append(record("recorded ids", figures, dict.fromkeys(figures, exact)))
     probes: list[Probe] = make_probes(session, config, ids, expected.hidden, expected.uncapped)
     return comparisons, probes
@@ -173,7 +174,7 @@ def _run_upstream(
         uncapped=model.uncapped(outputs.hidden[:PROBE_TOKENS]),
         tokenizer=figures,
         golden=golden,
-        golden_choices=model.run(golden).logits.argmax(-1) if golden else np.zeros(0),
+        golden_logits=model.run(golden).logits if golden else np.zeros(0),
     )
 
 
@@ -204,13 +205,15 @@ def _golden_ids(session: Session) -> list[int] | None:
     return ids
 
 
-def _golden_figures(decoder: Decoder, ids: list[int], upstream_choices: Array) -> dict[str, float]:
-    """Whether each of the two would write the recorded answer."""
-    answer = range(len(upstream.GOLDEN_PROMPT), len(ids))
-    return {
-        "upstream": float(np.mean([upstream_choices[p - 1] == ids[p] for p in answer])),
-        "bundle": float(np.mean([decoder.logits(ids[:p]).argmax() == ids[p] for p in answer])),
-    }
+def _golden_figures(decoder: Decoder, ids: list[int], logits: Array) -> dict[str, float]:
+    """Whether each of the two would write the recorded answer. `logits` are upstream's."""
+    theirs, ours = [], []
+    for position in range(len(upstream.GOLDEN_PROMPT), len(ids)):
+        row, recorded = logits[position - 1], ids[position]
+        theirs.append(row.argmax() == recorded)
+        chosen = decoder.logits(ids[:position]).argmax()
+        ours.append(abs(row[recorded] - row[chosen]) <= _GOLDEN_TIE)
+    return {"upstream": float(np.mean(theirs)), "bundle": float(np.mean(ours))}
 
 
 def _by_blocks(

@@ -104,9 +104,8 @@ class Config:
     def _check_layers(self) -> None:
         if len(self.kinds) < CHUNKS or self.kinds[-1] != FULL:
             raise ValueError(f"expected at least {CHUNKS} layers, the last one {FULL.layer_type}")
-        if not 0 < self.first_shared <= len(self.kinds) or set(KINDS) - {
-            *self.kinds[: self.first_shared]
-        }:
+        own = self.kinds[: max(self.first_shared, 0)]
+        if self.num_kv_shared_layers < 0 or set(own) != set(KINDS):
             raise ValueError("expected both kinds of layer before the num_kv_shared_layers")
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError("expected num_attention_heads to be a multiple of num_key_value_heads")

@@ -51,7 +51,9 @@ def filter_edits(text: str, sentence: Span, flags: Sequence[Span], answer: str) 
             return None
         return Edit(start=span.start, end=span.end, original=span.of(text), replacement=words)
 
-    kept, dropped, outside = [], [], set(pairs)
+    kept: list[Edit] = []
+    dropped: list[Edit] = []
+    outside = set(pairs)
     for flag in flags:
         words = {i for i, word in enumerate(old) if flag.start <= word.start < word.end <= flag.end}
         touching = [n for n, pair in enumerate(pairs) if not words.isdisjoint(pair.source)]

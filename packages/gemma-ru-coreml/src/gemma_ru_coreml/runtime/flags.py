@@ -70,7 +70,8 @@ def read_flags(path: Path) -> list[Flag]:
     items = parse_json(text, str(path))
     if not isinstance(items, list):
         raise FileError(f"{path}: expected a list of flags.")
-    return [(i.get("start"), i.get("end")) if isinstance(i, dict) else i for i in items]
+    flags: list[Any] = [(i.get("start"), i.get("end")) if isinstance(i, dict) else i for i in items]
+    return flags
 
 
 def _checked(text: str, flag: Any) -> Span:

@@ -30,7 +30,7 @@ class Inputs:
         each mask is never empty.
         """
         rows = np.pad(ids, (0, length - len(ids)))
-        inputs = {POSITION: np.array([start], np.int32)}
+        inputs: dict[str, Array] = {POSITION: np.array([start], np.int32)}
         for tensor, table in self._tables.items():
             values = np.asarray(table["values"][rows], np.float32)
             if "scales" in table:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import get_args
+from typing import Any, get_args
 
 from bundle_spec.session import ComputeUnitsChoice
 from coreml_model_kit.runtime.sampling import Sampler, seeded
@@ -74,7 +74,7 @@ class Pipeline:
         """
         if max_tokens is not None and max_tokens < 1:
             raise InputError(f"Expected a token limit of at least 1, found {max_tokens}.")
-        given = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+        given: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
         defaults = self._config["sampling"]
         sampler = Sampler(**{k: defaults[k] if v is None else v for k, v in given.items()})
         random = seeded(seed)
