@@ -1,10 +1,9 @@
 """Small random checkpoints in the real layout, and upstream's own way of loading them."""
 
+import importlib.util
 import json
-import runpy
 from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
 
 from bundle_spec import Session
 from gemma_ru_coreml.runtime.decoder import Decoder
@@ -16,7 +15,11 @@ KINDS = {"S": "sliding_attention", "F": "full_attention"}
 
 @cache
 def script(name):
-    return SimpleNamespace(**runpy.run_path(Path(__file__).parents[1] / "scripts" / f"{name}.py"))
+    path = Path(__file__).parents[1] / "scripts" / f"{name}.py"
+    spec = importlib.util.spec_from_file_location(name, path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def small_config(layers="SSFSSFSFSF", **changes):

@@ -150,7 +150,13 @@ def test_evaluate_counts_corrections(run, parallel):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("a\nb", "has 4 lines"), ("a\nb\nc\nd", "line 2: only it is blank")]
+    ("text", "message"),
+    [
+        ("a\nb", "has 4 lines"),
+        ("a\nb\nc\nd", "line 2: only it is blank"),
+        ("a\n\nc\n" + "d" * 5001, "line 4: expected at most 5,000"),
+    ],
+    ids=["shorter", "shifted", "long"],
 )
 def test_files_that_are_not_parallel_are_refused(run, parallel, text, message):
     parallel[1].write_text(text)

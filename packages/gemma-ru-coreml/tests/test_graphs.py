@@ -74,6 +74,16 @@ def test_a_window_that_is_off_by_one_does_not_match(random, text, tmp_path):
     assert cosine(decoder.logits(ids[: WINDOW + 1]), expected[WINDOW]) < MATCH
 
 
+def test_hundreds_of_calls_on_one_state_give_the_same_logits(compressed):
+    """https://github.com/apple/coremltools/issues/2716: on a Mac, the 200th call has crashed."""
+    decoder, ids = open_decoder(compressed, "never", "auto"), list(range(500, 500 + CONTEXT))
+    first = decoder.logits(ids)
+    for _ in range(6):
+        decoder.cache([])
+        assert np.array_equal(decoder.logits(ids), first)
+    assert decoder.computed_tokens == 7 * CONTEXT
+
+
 def test_upstream_gives_the_same_logits_with_its_cache(random):
     """https://github.com/huggingface/transformers/issues/45242: it once did not."""
     import torch

@@ -1,5 +1,6 @@
 """Compares the chain with transformers, token by token, on text that neither of them chose."""
 
+import gc
 import itertools
 import logging
 from collections.abc import Iterable, Mapping
@@ -99,6 +100,7 @@ def _compare(
     ids = _sample(tokenizer, config, text, min(length, config["context_length"]))
     _log.info("Running upstream on %d tokens", len(ids))
     expected = _run_upstream(session, tokenizer, ids, checkpoint, adapter)
+    gc.collect()  # peft's wrappers refer to each other, and would keep upstream in memory
 
     decoder = Decoder(session, config, "never")
     judge = partial(_judge, session, decoder, expected)

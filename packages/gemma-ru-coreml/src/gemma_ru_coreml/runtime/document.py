@@ -17,6 +17,7 @@ _OTHER_LEGACY = ("koi8-r", "cp866")
 _COMMON_LETTERS = re.compile("[оеаинтср]", re.IGNORECASE)
 _RUSSIAN_RUN = re.compile("[а-яё]{3}", re.IGNORECASE)
 _SAMPLE = 2**16
+_LONGEST_LINE = 5000  # aligning two lines that have nothing in common takes quadratic time
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,11 @@ def read_pairs(sources: Path, corrections: Path) -> list[tuple[str, str]]:
         )
     pairs = [(a.strip(), b.strip()) for a, b in zip(typed, corrected, strict=True)]
     for number, (a, b) in enumerate(pairs, 1):
+        if (longest := max(len(a), len(b))) > _LONGEST_LINE:
+            raise FileError(
+                f"{sources if len(a) == longest else corrections}, line {number}: expected at most "
+                f"{_LONGEST_LINE:,} characters, found {longest:,}. Put one sentence on each line."
+            )
         # A correction without punctuation is rightly blank for a line that has nothing else.
         if not (a and b) and any(character.isalnum() for character in a + b):
             raise FileError(f"{corrections if a else sources}, line {number}: only it is blank.")
