@@ -10,6 +10,7 @@ from mlprogram.engines.onnx.encoding import Encoded
 from mlprogram.errors import UnsupportedError
 
 _FATAL_ONLY = 4
+_MOST_THREADS = 8  # by default: a bundle can have dozens of sessions, each with its own
 _sessions: WeakValueDictionary[bytes, Any] = WeakValueDictionary()
 
 
@@ -39,11 +40,12 @@ def import_runtime() -> ModuleType:
 
 
 def thread_count() -> int:
-    """As for NumPy's own products: `OMP_NUM_THREADS`, else each core that this process may use."""
+    """`OMP_NUM_THREADS`, as for NumPy's own products, else the cores that this process may use."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     if asked.isdecimal() and int(asked) > 0:
         return int(asked)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_THREADS)
 
 
 class Session:
