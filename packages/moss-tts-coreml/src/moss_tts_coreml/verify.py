@@ -225,7 +225,7 @@ def _run(
         found = model.predict(call.inputs, state=state)[call.output][0]
         pairs.setdefault(call.output, []).append((found, call.expected))
     session.release(graph)
-    stacked = {name: np.array(each) for name, each in pairs.items()}
+    stacked: dict[str, Array] = {name: np.array(each) for name, each in pairs.items()}
     return model.engine, {name: (both[:, 0], both[:, 1]) for name, both in stacked.items()}
 
 

@@ -29,8 +29,8 @@ def local_decoder(config: SpeechConfig, weights: Weights) -> Function:
         choices = weights["transformer.wte.weight"][[Token.AUDIO_ASSISTANT_SLOT, Token.AUDIO_END]]
         with scope("embed"):
             row = ((step - 2) * size + inputs[PREVIOUS_TOKEN]).maximum(0)
-            x = where(step > 1, layers.embedding(tables, row), choices[:1])
-            x = where(step > 0, x, inputs[GLOBAL_HIDDEN])
+            x = where(step.reshape(1, 1) > 1, layers.embedding(tables, row), choices[:1])
+            x = where(step.reshape(1, 1) > 0, x, inputs[GLOBAL_HIDDEN])
         y = stack(x.reshape(1, 1, width), step, 1, states)
         with scope("heads"):
             first = index_vector([(step - 1).maximum(0) * size, 0])

@@ -78,10 +78,11 @@ class Pipeline:
         parts = split_into_parts(
             text, lambda part: len(self._prompter.encode(part)) <= settings.part_tokens
         )
+        voice = None
         if isinstance(reference, np.ndarray):
             voice = check_voice(reference, self._sizes, self._max_reference_frames, "reference")
-        else:
-            voice = None if reference is None else self.encode_reference(reference)
+        elif reference is not None:
+            voice = self.encode_reference(reference)
         longest = max(len(self._prompter.encode(part)) for part in parts)
         carried = self._carried_frames if len(parts) > 1 else 0
         if longest + (carried if voice is None else len(voice)) >= self._free_rows:
