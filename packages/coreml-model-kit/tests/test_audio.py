@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import soundfile
@@ -102,3 +105,22 @@ def test_a_wav_file_holds_the_same_samples_as_raw_output(tmp_path):
     audio = 3 * tone(8000, (440, 700))
     write_audio(tmp_path / "a.wav", [audio], rate=8000, channels=2)
     assert (tmp_path / "a.wav").read_bytes().endswith(pcm16(audio))
+
+
+def test_running_out_of_room_at_the_last_bytes_leaves_the_old_file(tmp_path):
+    script = """
+import pathlib, resource, numpy, pytest
+from coreml_model_kit.runtime.audio import AudioError, write_audio
+
+audio = numpy.random.default_rng(0).uniform(-0.3, 0.3, (20000, 2))
+_, most = limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+for path in map(pathlib.Path, ["a.wav", "a.flac", "a.ogg", "a.mp3"]):
+    write_audio(path, [audio], rate=48000, channels=2)
+    old = path.read_bytes()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(old) - 50, most))
+    with pytest.raises((AudioError, OSError)):
+        write_audio(path, [audio], rate=48000, channels=2)
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_bytes() == old
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

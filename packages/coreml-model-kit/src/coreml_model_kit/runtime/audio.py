@@ -1,5 +1,6 @@
 """Audio files in and out. In memory, audio is float32 [samples, channels]."""
 
+import io
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -78,17 +79,19 @@ def write_audio(path: Path, blocks: Iterable[Array], *, rate: int, channels: int
 
     if (kind := _FORMATS.get(path.suffix.lower())) is None:
         raise AudioError(f"{path}: expected a name that ends in {', '.join(_FORMATS)}.")
-    try:
-        with (
-            replacing(path) as temporary,
-            soundfile.SoundFile(os.fsencode(temporary), "w", rate, channels, format=kind) as file,
-        ):
-            for block in blocks:
-                for start in range(0, len(block), _BLOCK):
-                    # As floats, since libsndfile garbles stereo MP3 that is given as int16.
-                    file.write(_as_int16(block[start : start + _BLOCK]) / np.float32(32768))
-    except soundfile.SoundFileError as error:
-        raise AudioError(f"{path}: cannot be written ({error}). Is the disk full?") from error
+    with replacing(path) as temporary:
+        # libsndfile does not report a failure of an encoder's last write, so those go by memory.
+        sink = os.fsencode(temporary) if kind == "WAV" else io.BytesIO()
+        try:
+            with soundfile.SoundFile(sink, "w", rate, channels, format=kind) as file:
+                for block in blocks:
+                    for start in range(0, len(block), _BLOCK):
+                        # As floats, since libsndfile garbles stereo MP3 that is given as int16.
+                        file.write(_as_int16(block[start : start + _BLOCK]) / np.float32(32768))
+        except soundfile.SoundFileError as error:
+            raise AudioError(f"{path}: cannot be written ({error}). Is the disk full?") from error
+        if isinstance(sink, io.BytesIO):
+            temporary.write_bytes(sink.getbuffer())
 
 
 def _as_int16(audio: Array) -> Array:
