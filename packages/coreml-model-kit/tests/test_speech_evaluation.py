@@ -33,6 +33,7 @@ def spoken(tmp_path_factory):
         (np.concatenate([SYLLABLES, TONE * 0, SYLLABLES]), "silence: a pause"),
         (TONE, "droning"),
         (TONE[:RATE], "droning"),
+        (TONE * (TIME % 1.2 < 0.96), "droning"),
         (np.random.default_rng(0).normal(0, 0.1, TONE.shape), "droning"),
         (np.concatenate([SYLLABLES, np.tile(SYLLABLES[:1920], (40, 1))]), "droning"),
     ],

@@ -28,6 +28,7 @@ _LONGEST_PAUSE_S = 3.0
 # Syllables move the level by tens of decibels. A tone, noise or one frame repeated does not.
 _DRONE_DB = 6
 _DRONE_S = 2.0
+_SHORTEST_DRONE_S = 0.7  # for a sound that is steady from one pause to the next
 
 _log = logging.getLogger(__name__)
 
@@ -142,13 +143,14 @@ def find_problems(audio: Array, rate: int) -> tuple[str, ...]:
     pause = (np.diff(audible, prepend=-1, append=len(levels)).max() - 1) * _WINDOW_S
     if pause > _LONGEST_PAUSE_S:
         problems.append(f"silence: a pause of {pause:.1f} s")
-    heard = levels[audible[0] : audible[-1] + 1]
-    width = min(round(_DRONE_S / _WINDOW_S), len(heard))
-    stretches = np.lib.stride_tricks.sliding_window_view(heard, width)
-    is_steady = (np.ptp(stretches, axis=1) < _DRONE_DB) & (stretches.max(axis=1) > _AUDIBLE_DB)
-    if is_steady.any():
-        start = (audible[0] + is_steady.argmax()) * _WINDOW_S
-        problems.append(f"droning: the level stays within {_DRONE_DB} dB from {start:.1f} s on")
+    for sound in np.split(audible, np.flatnonzero(np.diff(audible) > 1) + 1):
+        width = min(round(_DRONE_S / _WINDOW_S), len(sound))
+        stretches = np.lib.stride_tricks.sliding_window_view(levels[sound], width)
+        is_steady = np.ptp(stretches, axis=1) < _DRONE_DB
+        if is_steady.any() and width * _WINDOW_S >= _SHORTEST_DRONE_S:
+            start = sound[is_steady.argmax()] * _WINDOW_S
+            problems.append(f"droning: the level stays within {_DRONE_DB} dB from {start:.1f} s on")
+            break
     return tuple(problems)
 
 
