@@ -12,6 +12,7 @@ from sentencepiece import SentencePieceProcessor
 import bundle_spec
 import moss_tts_coreml
 from bundle_spec.console import has_errors
+from bundle_spec.measure import sha256
 from coreml_model_kit.errors import CheckpointError
 from moss_tts_coreml.checkpoint import read_codec_weights, read_configs, read_speech_weights
 
@@ -100,7 +101,9 @@ def test_a_second_build_has_the_same_bytes_and_says_what_is_left(toy, tmp_path, 
 
     result = run_cli(app, "build", "--stand-in", "--out", tmp_path / "again", "--json")
     assert json.loads(result.out)["stand_in"] is True
-    assert (tmp_path / "again/bundle.json").read_text() == (toy / "bundle.json").read_text()
+    for path, entry in json.loads((toy / "bundle.json").read_text())["files"].items():
+        if ".mlmodelc/" not in path:  # Apple's compiler makes no such promise
+            assert sha256(tmp_path / "again" / path) == entry["sha256"]
     is_compiled = (toy / "GlobalDecoder.mlmodelc").is_dir()
     assert is_compiled or "coreml-bundle compile" in result.err
 
