@@ -29,6 +29,11 @@ _KNOWN = (
         "A normalised box lies wholly outside [0, 1], which the op's definition forbids.",
     ),
     (
+        r"TestResample::test_builder_to_backend_smoke.*-float16\]",
+        1e-3,
+        "The coordinates are an fp16 input, and the expected values use them unrounded.",
+    ),
+    (
         r"TestNormalizationLocalResponseNorm::test_builder_to_backend_smoke",
         1e-2,
         "The expected values normalise a rank-3 input across axis 0. The op's definition says 1.",

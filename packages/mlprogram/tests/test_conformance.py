@@ -1,0 +1,61 @@
+"""A seeded sample of Apple's op tests, through the command that runs them all."""
+
+import pickle
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from mlprogram import ops
+
+HARNESS = Path(__file__).parents[1] / "conformance"
+PAGE = Path(__file__).parents[3] / "docs" / "ops.md"
+
+
+def conformance(cache, *options):
+    command = [sys.executable, HARNESS, "--cache", cache, "--sample", "1", *options]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def sample(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("conformance")
+    page = folder / "page.md"
+    page.write_bytes(PAGE.read_bytes())
+    return folder / "cache", page, conformance(folder / "cache", "--write", page)
+
+
+def test_the_sample_passes_at_every_opset_but_for_known_causes(sample):
+    *_, result = sample
+    assert result.returncode == 0, result.stdout + result.stderr
+    passed, compared = map(int, re.search(r"\*\*(\d+) of (\d+)", result.stdout).groups())
+    assert compared > 450
+    assert passed / compared > 0.96
+    assert re.findall(r"^\| iOS(\d+) ", result.stdout, re.M) == ["15", "16", "17", "18", "26"]
+
+
+def test_the_op_table_in_the_docs_lists_every_op(sample):
+    _, page, _ = sample
+    committed, fresh = (
+        re.findall(r"^\| ([a-z ]+) \| `(\w+)` \|", each.read_text(encoding="utf-8"), re.M)
+        for each in (PAGE, page)
+    )
+    assert committed == fresh
+    assert {name for _, name in committed} > ops.HANDLERS.keys()
+
+
+def test_a_wrong_answer_fails_the_run(sample, monkeypatch):
+    cache, *_ = sample
+    assert conformance(cache, "--only", "iOS14/test_pool").returncode == 0
+    monkeypatch.syspath_prepend(HARNESS)
+    for path in cache.glob("*.pickle"):
+        record = pickle.loads(path.read_bytes())
+        if "TestMaxPool" in getattr(record, "test", "") and record.precision == "fp32":
+            for comparison in record.comparisons:
+                comparison.inputs["x"] += 0.001
+            path.write_bytes(pickle.dumps(record))
+    result = conformance(cache, "--only", "iOS14/test_pool")
+    assert result.returncode == 1
+    assert re.search(r"Unexplained\. \| `TestMaxPool`", result.stdout)
