@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from train_adapter import Example, make_batch
 from transformers import Gemma4ForCausalLM, Gemma4TextConfig
 
 from gemma_ru_coreml import contract, stand_in
@@ -58,8 +59,6 @@ TEXT_CONFIG = {
     },
 }
 
-Example = tuple[list[int], list[int]]
-
 
 def make_tokenizer(sentences: list[stand_in.Sentence]) -> Tokenizer:
     learner = Tokenizer(models.BPE())
@@ -98,18 +97,6 @@ def make_examples(sentences: list[stand_in.Sentence]) -> list[Example]:
     ]
 
 
-def make_batch(examples: list[Example]) -> dict[str, torch.Tensor]:
-    """Right-padded ids, with a loss on the answer alone."""
-
-    def pad(lists: list[list[int]], value: int) -> torch.Tensor:
-        return torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, lists)), True, value)
-
-    return {
-        "input_ids": pad([request + answer for request, answer in examples], 0),
-        "labels": pad([[-100] * len(request) + answer for request, answer in examples], -100),
-    }
-
-
 def coarsen(tensor: torch.Tensor) -> torch.Tensor:
     """A matrix with at most 256 values is its own palette, which keeps the demo's build short."""
     return tensor if tensor.ndim == 1 else (tensor * 64).to(torch.float8_e4m3fn).float() / 64
@@ -134,7 +121,9 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=STEPS)
     for step in range(1, STEPS + 1):
-        loss = model(**make_batch(random.sample(examples, BATCH)), use_cache=False).loss
+        loss = model(
+            **make_batch(random.sample(examples, BATCH), model.device), use_cache=False
+        ).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

@@ -65,6 +65,8 @@ def parse_flag(text: str) -> Flag:
 def read_flags(path: Path) -> list[Flag]:
     """One flag on each line; or a JSON list of words, [start, end] or {"start", "end"}."""
     text = read_document(path).text
+    if not text.strip():
+        _log.warning("%s is empty, so it flags nothing.", path)
     if not text.lstrip().startswith(("[", "{")):
         return [parse_flag(line) for line in text.splitlines() if line.strip()]
     items = parse_json(text, str(path))
