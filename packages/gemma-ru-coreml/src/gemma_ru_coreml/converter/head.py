@@ -13,7 +13,7 @@ from coreml_model_kit.converter.builder import scope
 from coreml_model_kit.converter.package import Function, Input
 from coreml_model_kit.converter.state import State
 from coreml_model_kit.converter.tensor import Tensor
-from coreml_model_kit.converter.weights import Weight, quantize, to_fp16
+from coreml_model_kit.converter.weights import Quantized, Weight, quantize, to_fp16
 from gemma_ru_coreml.contract import HIDDEN, LM_HEAD, LOGITS, HeadWeights
 from mlprogram.arrays import Array
 
@@ -22,11 +22,17 @@ _BITS = {"int4": 4, "int8": 8}
 
 def head(rows: Iterable[Array], weights: HeadWeights) -> Function:
     """`rows` are blocks of the kept rows of the table."""
-    table = np.concatenate([to_fp16(block, LM_HEAD) for block in rows])
-    weight: Weight = table if weights == "fp16" else quantize(table, _BITS[weights])
+    blocks = (to_fp16(block, LM_HEAD) for block in rows)
+    weight: Weight
+    if weights == "fp16":
+        weight = np.concatenate(list(blocks))
+    else:
+        parts = [quantize(block, _BITS[weights]) for block in blocks]
+        values, scales = [part.values for part in parts], [part.scales for part in parts]
+        weight = Quantized(np.concatenate(values), np.concatenate(scales), _BITS[weights])
 
     def forward(inputs: Mapping[str, Tensor], _: Mapping[str, State]) -> dict[str, Tensor]:
         with scope("lm_head"):
             return {LOGITS: layers.linear(inputs[HIDDEN], weight)}
 
-    return Function(inputs={HIDDEN: Input("fp16", (1, 1, table.shape[1]))}, forward=forward)
+    return Function(inputs={HIDDEN: Input("fp16", (1, 1, weight.shape[1]))}, forward=forward)
