@@ -123,6 +123,18 @@ def test_a_list_grows_with_zeros_and_its_old_value_stands():
         list_read(empty, 0)
 
 
+def test_ceil_and_the_logical_ops_which_apples_tests_never_run(tmp_path):
+    def build(x):
+        a, b = mb.greater(x=x, y=0.0), mb.greater(x=mb.abs(x=x), y=1.0)
+        flags = [gate(x=a, y=b) for gate in (mb.logical_and, mb.logical_or, mb.logical_xor)]
+        flags.append(mb.logical_not(x=a))
+        return mb.stack(values=[mb.ceil(x=x), *(mb.cast(x=f, dtype="fp32") for f in flags)], axis=0)
+
+    model = mlprogram.load(save(tmp_path, build, tensor(4)), engine="numpy")
+    (y,) = model.predict({"x": np.array([-1.5, -0.5, 0.5, 1.5])}).values()
+    assert y.tolist() == [[-1, 0, 1, 2], [0, 0, 0, 1], [1, 0, 1, 1], [1, 0, 1, 0], [1, 1, 0, 0]]
+
+
 DRAWS = 20_000
 
 
