@@ -1,3 +1,6 @@
+import signal
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
@@ -52,3 +55,27 @@ def test_a_feature_that_coremltools_would_rename_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"renamed \['state'\]"):
         save_package(tmp_path / "model.mlpackage", project(1, FIRST, output="state"))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_native_writer_that_fails_is_a_clear_error(tmp_path, monkeypatch):
+    def full(*_):
+        raise RuntimeError("filesystem error: cannot copy")
+
+    monkeypatch.setattr("coremltools.models.model._create_mlpackage", full)
+    with pytest.raises(mlprogram.Error, match="disk full"):
+        save_package(tmp_path / "model.mlpackage", project(1, FIRST))
+    assert not list(tmp_path.iterdir())
+
+
+def test_ctrl_c_stops_a_conversion_even_if_coremltools_swallows_it(tmp_path, monkeypatch):
+    def swallow(*_, **__):
+        with suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr("coremltools.convert", swallow)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            save_package(tmp_path / "model.mlpackage", project(1, FIRST))
+    finally:
+        signal.signal(signal.SIGINT, before)

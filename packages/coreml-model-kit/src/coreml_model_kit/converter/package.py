@@ -15,6 +15,7 @@ from coreml_model_kit.converter.builder import ct, mil, writing_function
 from coreml_model_kit.converter.state import State
 from coreml_model_kit.converter.tensor import DType, Tensor
 from mlprogram.arrays import Shape
+from mlprogram.toolchain import keeping_interrupts
 
 _UNWANTED_PASSES = {
     # These fold a neighbour into the weights. That stores a copy for each function, and undoes
@@ -71,28 +72,39 @@ def save_package(
     program.default_function_name = next(iter(named))
     program.export_as_multifunction = several
 
-    # coremltools checks the whole program after each of 120 passes, which is much of a
-    # conversion's time. Checking the result is enough.
-    validate, program.validate = program.validate, lambda **_: None
-
-    passes = ct.PassPipeline() if optimize else ct.PassPipeline.EMPTY
-    passes.remove_passes(_UNWANTED_PASSES)
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         converted = Path(scratch, "model.mlpackage")
-        with redirect_stderr(io.StringIO()):  # a progress bar for each list of passes
-            model = ct.convert(
-                program,
-                minimum_deployment_target=_TARGET,
-                compute_precision=ct.precision.FLOAT32,  # meaning: add no casts to ours
-                pass_pipeline=passes,
-                skip_model_load=True,
-                package_dir=str(converted),
-            )
-        validate(check_essential_scope=True)
-        _make_reproducible(converted, model.get_spec())
-        _check_names(converted, names)
+        try:
+            spec = _convert(program, converted, optimize=optimize)
+        except RuntimeError as error:  # how its native writers fail
+            raise mlprogram.Error(
+                f"{path.name}: coremltools could not write it ({error}). "
+                f"Is that disk full, or the one with {tempfile.gettempdir()}?"
+            ) from error
+        _make_reproducible(converted, spec)
+        _check_saved(converted, names)
         converted.rename(path)
+
+
+def _convert(program: Any, path: Path, *, optimize: bool) -> Any:
+    """Write the package, and return its protobuf."""
+    passes = ct.PassPipeline() if optimize else ct.PassPipeline.EMPTY
+    passes.remove_passes(_UNWANTED_PASSES)
+    # coremltools checks the whole program after each of 120 passes, which is much of a
+    # conversion's time. Checking the result is enough.
+    validate, program.validate = program.validate, lambda **_: None
+    with redirect_stderr(io.StringIO()), keeping_interrupts():  # it draws several progress bars
+        model = ct.convert(
+            program,
+            minimum_deployment_target=_TARGET,
+            compute_precision=ct.precision.FLOAT32,  # meaning: add no casts to ours
+            pass_pipeline=passes,
+            skip_model_load=True,
+            package_dir=str(path),
+        )
+    validate(check_essential_scope=True)
+    return model.get_spec()
 
 
 def _write(function: Function, *, share_weights: bool) -> tuple[Any, set[str]]:
@@ -152,8 +164,8 @@ def _make_reproducible(package: Path, spec: Any) -> None:
     (package / "Manifest.json").write_text(json.dumps(manifest, indent=4, sort_keys=True) + "\n")
 
 
-def _check_names(package: Path, names: Mapping[str, set[str]]) -> None:
-    """coremltools renames some features, such as `state`, without a word."""
-    for name, saved in mlprogram.describe(package).functions.items():
+def _check_saved(package: Path, names: Mapping[str, set[str]]) -> None:
+    """It is whole, and has its names: coremltools renames some, such as `state`, unasked."""
+    for name, saved in mlprogram.describe(package, check=True).functions.items():
         if lost := names[name] - {*saved.inputs, *saved.outputs, *saved.states}:
             raise ValueError(f"coremltools renamed {sorted(lost)} in {name}; choose other names")
