@@ -74,9 +74,8 @@ def lint(session: nox.Session) -> None:
     install(session, *WITHOUT_TORCH, "--group=lint")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
-    session.run(
-        "mypy", *map(str, Path("packages").glob("*/src")), "noxfile.py", "scripts", "benchmarks"
-    )
+    tools = ["noxfile.py", "scripts", "benchmarks", "packages/mlprogram/conformance"]
+    session.run("mypy", *map(str, Path("packages").glob("*/src")), *tools)
     session.run("lint-imports")
 
 
@@ -93,7 +92,9 @@ def validate(session: nox.Session) -> None:
 @task
 def conformance(session: nox.Session) -> None:
     """Run Apple's op tests on an engine. `-- --help` lists the options."""
-    install_everything(session)
+    # Some of the tests take their expected values from TensorFlow, and skip without it.
+    oracle = ["tensorflow-cpu==2.22.*"] if sys.platform == "linux" else []
+    install(session, "--group=test", editable("mlprogram"), *oracle)
     session.run("python", "packages/mlprogram/conformance", *session.posargs)
 
 
