@@ -22,6 +22,7 @@ def test_what_tools_leave_behind_is_no_fault(bundle):
         ".git/HEAD",
         ".gitattributes",
         ".cache/a/b",
+        "__pycache__/run.pyc",
         "head.mlpackage/.DS_Store",
         "README.md",
     ):

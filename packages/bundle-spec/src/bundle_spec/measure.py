@@ -29,8 +29,8 @@ from mlprogram.reader.package import Package
 # Decoding every op takes about half a second for each MiB of program.
 MAX_DECODED_BYTES = 2**20
 
-# Version control, download caches and Finder leave these. The model card is for people.
-IGNORED_NAMES = {".git", ".gitattributes", ".cache", ".DS_Store"}
+# Version control, download caches, Finder and Python leave these. The model card is for people.
+IGNORED_NAMES = {".git", ".gitattributes", ".cache", ".DS_Store", "__pycache__"}
 _UNLISTED_PATHS = {MANIFEST, CARD}
 
 _OS_FOR_SPECIFICATION = {
