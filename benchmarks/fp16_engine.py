@@ -10,39 +10,30 @@ os.environ["OPENBLAS_NUM_THREADS"] = os.environ["VECLIB_MAXIMUM_THREADS"] = "1"
 import statistics
 import sys
 import time
-from contextlib import nullcontext
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 
 import mlprogram
-from mlprogram.arrays import round_to_fp16
 
 ROUNDS = {1: 15, 64: 5, 512: 3}  # by tokens in the call
 
 
 def main(bundle: Path) -> None:
     package = bundle / "Artifacts/stateless/zenz-stateless-fp16.mlpackage"
-    emulated = mlprogram.load(package, engine="numpy-fp16")
-    with_casts = mock.patch(
-        "mlprogram.engines.fp16.round_with_peak", lambda values: (round_to_fp16(values), 0.0)
-    )
-    runs = {
-        "numpy": (mlprogram.load(package, engine="numpy"), nullcontext()),
-        "numpy-fp16": (emulated, nullcontext()),
-        "with a trace": (mlprogram.load(package, trace=mlprogram.Trace()), nullcontext()),
-        "rounding by casts": (emulated, with_casts),
+    models = {
+        "numpy": mlprogram.load(package, engine="numpy"),
+        "numpy-fp16": mlprogram.load(package, engine="numpy-fp16"),
+        "with a trace": mlprogram.load(package, trace=mlprogram.Trace()),
     }
     for tokens, rounds in ROUNDS.items():
         ids = np.random.default_rng(0).integers(256, size=(1, tokens), dtype=np.int32)
-        seconds = {name: [] for name in runs}
+        seconds: dict[str, list[float]] = {name: [] for name in models}
         for _ in range(rounds):
-            for name, (model, setting) in runs.items():
-                with setting:
-                    start = time.process_time()
-                    model.predict({"input_ids": ids})
-                    seconds[name].append(time.process_time() - start)
+            for name, model in models.items():
+                start = time.process_time()
+                model.predict({"input_ids": ids})
+                seconds[name].append(time.process_time() - start)
         base = seconds.pop("numpy")
         ratios = (f"{name} {np.median(np.divide(s, base)):.2f}x" for name, s in seconds.items())
         print(f"{tokens} tokens: numpy {statistics.median(base) * 1e3:.0f} ms", *ratios, sep=", ")
