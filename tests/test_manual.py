@@ -1,0 +1,109 @@
+"""The manual is true: its links lead somewhere, and its examples run."""
+
+import re
+import sys
+from contextlib import chdir
+
+import numpy as np
+import pytest
+import soundfile
+import typer.main
+from manual_pages import MODELS, PAGES, ROOT, app_of, blocks, commands
+
+import bundle_spec
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+# The files that the examples speak of.
+FILES = {
+    "evaluation_items.json": '[{"input": "ハシ", "expected_output": ["橋"]}]',
+    "letter.txt": "Заче нам столько хлеба?\n",
+    "typed.txt": "Заче нам столько хлеба?\n",
+    "corrected.txt": "Зачем нам столько хлеба?\n",
+}
+# These need a download or minutes. Each package's own tests run them, on a smaller scale.
+ONLY_PARSED = ("benchmark", "evaluate dist/moss-tts", "evaluate dist/omnivoice", "--adapter")
+
+
+def anchors(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.M | re.S)
+    headings = re.findall(r"^#+ (.*)", prose, re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(
+        r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text("utf-8")
+    ):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+@each_page
+def test_commands_have_the_subcommands_and_flags_that_are_shown(page):
+    for program, *words in commands(page):
+        command = typer.main.get_command(app_of(program))
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        assert command.make_context(program, words).args == []
+
+
+@each_page
+def test_the_tasks_that_are_named_exist(page):
+    noxfile = (ROOT / "noxfile.py").read_text()
+    tasks = {
+        *re.findall(r'(?:(?:@task|@nox.session.*)\ndef |name=")([\w-]+)', noxfile),
+        *(f"build-{m}" for m in MODELS),
+    }
+    assert set(re.findall(r"nox -s ([a-z-]*[a-z])(?![\w<-])", page.read_text("utf-8"))) <= tasks
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def followed(request, tmp_path_factory):
+    """A folder in which a model's page was followed from top to bottom, on the stand-in."""
+    model, folder = request.param, tmp_path_factory.mktemp("manual")
+    for name, text in FILES.items():
+        (folder / name).write_text(text, "utf-8")
+    soundfile.write(folder / "me.wav", np.random.default_rng(0).uniform(-0.5, 0.5, 48000), 24000)
+    with chdir(folder):
+        for program, *words in commands(ROOT / f"docs/{model}.md"):
+            if not any(slow in " ".join(words) for slow in ONLY_PARSED):
+                extra = {"build": ["--stand-in"], "verify": ["--engine", "numpy"]}.get(words[0], [])
+                with pytest.raises(SystemExit) as stop:
+                    app_of(program)([*words, *extra])
+                assert stop.value.code == 0, words
+    return folder / "dist" / model
+
+
+def test_a_models_python_examples_run(followed):
+    examples = blocks(ROOT / f"docs/{followed.name}.md", "python")
+    assert examples
+    with chdir(followed.parent.parent):
+        exec("\n".join(examples), {})
+
+
+def test_the_bundle_is_valid_and_its_probes_pass_in_fp16(followed, run_cli):
+    for check in (
+        ["validate"],
+        ["lint"],
+        ["inspect", "--cost"],
+        ["replay", "--engine", "numpy-fp16"],
+    ):
+        result = run_cli(app_of("coreml-bundle"), check[0], followed, *check[1:])
+        assert result.code == 0, result
+
+
+def test_its_probes_pass_on_core_ml_or_off_a_mac_on_its_double(followed, request):
+    if sys.platform != "darwin":
+        request.getfixturevalue("fake_mac")
+    session = bundle_spec.Session(followed, engine="coreml")
+    assert session.manifest["probes"]
+    assert bundle_spec.replay(session) == []
+
+
+def test_the_example_of_a_new_graph_runs(tmp_path):
+    (example,) = blocks(ROOT / "docs/adding-a-model.md", "python")
+    with chdir(tmp_path):
+        exec(example, {})
