@@ -3,7 +3,7 @@ import shutil
 import warnings
 
 import pytest
-from omnivoice_support import BOSON_TEXT, change_tensors, write_voice
+from omnivoice_support import BOSON_TEXT, build, change_tensors, write_voice
 
 import omnivoice_coreml
 from omnivoice_coreml import stand_in
@@ -32,7 +32,7 @@ def bundle(checkpoint):
     """Two buckets, and the voice `rita`. Tests that change it take `copy`."""
     voices = write_voice(checkpoint.parent / "voices", "rita").parent
     out = checkpoint.with_name("bundle")
-    return omnivoice_coreml.build(out, checkpoint=checkpoint, buckets=[32, 96], voices=voices)
+    return build(out, checkpoint=checkpoint, buckets=[32, 96], voices=voices)
 
 
 @pytest.fixture

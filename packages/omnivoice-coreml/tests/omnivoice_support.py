@@ -1,10 +1,12 @@
 """Small things that OmniVoice's tests share."""
 
 import json
+from unittest import mock
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+import omnivoice_coreml
 from coreml_model_kit.converter.package import Function, Input, save_package
 
 MASK = 1024
@@ -13,6 +15,12 @@ LLAMA_TEXT = "META LLAMA 3 COMMUNITY LICENSE AGREEMENT\n(a test's placeholder)\n
 BOSON_TEXT = (
     "BOSON HIGGS AUDIO 2 COMMUNITY LICENSE AGREEMENT\nSee the Meta Llama 3 Community License.\n"
 )
+
+
+def build(out, **options):
+    """Without the compiled models that a Mac would add, so that tests see the same anywhere."""
+    with mock.patch("coreml_model_kit.building.compile_graphs"):
+        return omnivoice_coreml.build(out, **options)
 
 
 def random_codes(frames, seed=0, masked=0.0):

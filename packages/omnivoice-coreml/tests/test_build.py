@@ -7,6 +7,7 @@ import pytest
 from omnivoice_support import (
     BOSON_TEXT,
     LLAMA_TEXT,
+    build,
     change_json,
     change_tensors,
     rules,
@@ -16,10 +17,11 @@ from safetensors.numpy import load_file, save_file
 
 import bundle_spec
 import mlprogram
+from bundle_spec.hub.card import update_card
 from bundle_spec.linting import assess_graphs
 from coreml_model_kit.errors import CheckpointError
 from mlprogram import InputError
-from omnivoice_coreml import Pipeline, build, contract
+from omnivoice_coreml import Pipeline, contract
 from omnivoice_coreml.contract import Bucket
 
 BOSON, LLAMA = "LICENSE-Boson-Higgs-Audio-2", "LICENSE-Meta-Llama-3"
@@ -43,8 +45,13 @@ def test_the_bundle_lacks_only_what_needs_a_mac_or_a_licence_text(bundle):
         "cpuAndNeuralEngine"
     }
     assert manifest["files"]["voices/rita.json"]["schema"] == "schemas/voice.schema.json"
-    assert "non-commercial" in manifest["description"]
-    assert "Built with Higgs Materials" in (bundle / "NOTICE").read_text("utf-8")
+
+
+def test_the_model_card_and_the_notice_give_the_terms_and_the_credit(bundle):
+    card = update_card("", read(bundle / "bundle.json"))
+    for text in (card, (bundle / "NOTICE").read_text("utf-8")):
+        assert "non-commercial use only" in text
+        assert "Built with Higgs Materials" in text
     assert (bundle / BOSON).read_text() == BOSON_TEXT
 
 
