@@ -166,8 +166,8 @@ def test_each_tensor_is_used_or_knowingly_skipped(checkpoint, tmp_path, name, va
     ("changes", "message"),
     [
         ({"model_type": "gemma3_text"}, "another architecture"),
-        ({"enable_moe_block": True}, "expected enable_moe_block False"),
-        ({"hidden_size_per_layer_input": 0}, "positive integer hidden_size_per_layer_input"),
+        ({"enable_moe_block": True}, "enable_moe_block: expected False"),
+        ({"hidden_size_per_layer_input": 0}, "hidden_size_per_layer_input: expected a positive"),
         ({"num_kv_shared_layers": 8}, "both kinds of layer"),
         ({"rope_parameters": {}}, "lacks 'sliding_attention'"),
     ],

@@ -159,9 +159,9 @@ def test_a_sharded_bf16_checkpoint_of_links_builds(own, tmp_path):
             lambda f: change_json(
                 f / "config.json", lambda c: c["llm_config"].update(use_sliding_window=True)
             ),
-            "use_sliding_window False, found True",
+            "use_sliding_window: expected False, found True",
         ),
-        (lambda f: change_json(f / "config.json", lambda c: c.pop("llm_config")), "vocab_size"),
+        (lambda f: change_json(f / "config.json", lambda c: c.pop("llm_config")), "llm_config"),
         (lambda f: shutil.rmtree(f / "audio_tokenizer"), "audio_tokenizer/config.json"),
         (
             lambda f: (f / "tokenizer.json").write_text(

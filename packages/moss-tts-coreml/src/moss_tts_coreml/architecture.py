@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from coreml_model_kit.config import Fields
 from coreml_model_kit.errors import CheckpointError
 from mlprogram.arrays import Shape
 from moss_tts_coreml.contract import Token
@@ -15,46 +16,6 @@ CODEC_NORM_EPSILON = 1e-5
 
 GAIN = "parametrizations.weight.original0"
 DIRECTION = "parametrizations.weight.original1"
-
-
-@dataclass(frozen=True)
-class _Settings:
-    """One object of a config, with errors that point at it."""
-
-    values: Any
-    where: str
-
-    def fail(self, key: str | int, expected: object) -> CheckpointError:
-        return CheckpointError(f"{self.where}/{key}: expected {expected}, found {self.get(key)}.")
-
-    def get(self, key: str | int) -> Any:
-        return self.values[key] if isinstance(key, int) else self.values.get(key)
-
-    def part(self, key: str | int, kind: type = dict) -> "_Settings":
-        if not isinstance(self.get(key), kind):
-            raise self.fail(key, f"a {kind.__name__}")
-        return _Settings(self.get(key), f"{self.where}/{key}")
-
-    def size(self, key: str) -> int:
-        if not isinstance(self.get(key), int) or self.get(key) < 1:
-            raise self.fail(key, "a positive integer")
-        return self.get(key)
-
-    def number(self, key: str) -> float:
-        if not isinstance(self.get(key), int | float) or self.get(key) <= 0:
-            raise self.fail(key, "a positive number")
-        return float(self.get(key))
-
-    def heads(self, key: str, width: int) -> int:
-        if width % (2 * self.size(key)):
-            raise self.fail(key, f"a count that divides {width} into heads of even size")
-        return self.size(key)
-
-    def require(self, **settings: object) -> None:
-        """Refuse a setting that would change the maths."""
-        for key, value in settings.items():
-            if self.values.get(key, value) != value:
-                raise self.fail(key, value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +33,7 @@ class SpeechConfig:
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], where: object) -> "SpeechConfig":
-        top = _Settings(values, f"{where}#")
+        top = Fields(values, where)
         gpt2, codebook_size = top.part("gpt2_config"), top.size("audio_pad_token_id")
         top.require(
             audio_codebook_sizes=[codebook_size] * top.size("n_vq"),
@@ -87,7 +48,7 @@ class SpeechConfig:
         width = gpt2.size("n_embd")
         return cls(
             n_embd=width,
-            n_head=gpt2.heads("n_head", width),
+            n_head=_heads(gpt2, "n_head", width),
             n_inner=gpt2.size("n_inner") if gpt2.get("n_inner") else 4 * width,
             n_layer=gpt2.size("n_layer"),
             local_transformer_layers=top.size("local_transformer_layers"),
@@ -195,7 +156,7 @@ class CodecConfig:
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], where: object) -> "CodecConfig":
-        top = _Settings(values, f"{where}#")
+        top = Fields(values, where)
         top.require(enable_channel_interleave=True, quantizer_type="rlfq")
         quantizer = top.part("quantizer_kwargs")
         return cls(
@@ -239,7 +200,7 @@ class CodecConfig:
         return shapes
 
 
-def _modules(top: _Settings, side: str) -> Iterator[Patch | Stage]:
+def _modules(top: Fields, side: str) -> Iterator[Patch | Stage]:
     listed = top.part(f"{side}_kwargs", list)
     modules = [listed.part(index) for index in range(len(listed.values))]
     patches = [
@@ -248,7 +209,8 @@ def _modules(top: _Settings, side: str) -> Iterator[Patch | Stage]:
     ]
     values = top.size("downsample_rate") * top.size("number_channels")
     if math.prod(filter(None, patches)) != values:
-        raise CheckpointError(f"{listed.where}: expected patch sizes whose product is {values}.")
+        where = f"{listed.file}#{listed.pointer}"
+        raise CheckpointError(f"{where}: expected patch sizes whose product is {values}.")
 
     frame_rate = top.size("sampling_rate") / top.size("downsample_rate")
     for index, (module, patch) in enumerate(zip(modules, patches, strict=True)):
@@ -269,10 +231,17 @@ def _modules(top: _Settings, side: str) -> Iterator[Patch | Stage]:
             input_dimension=module.size("input_dimension"),
             output_dimension=module.size("output_dimension"),
             d_model=module.size("d_model"),
-            num_heads=module.heads("num_heads", module.size("d_model")),
+            num_heads=_heads(module, "num_heads", module.size("d_model")),
             num_layers=module.size("num_layers"),
             dim_feedforward=module.size("dim_feedforward"),
             max_period=module.number("max_period"),
             tokens=tokens,
             window=round(tokens * frame_rate * module.number("context_duration")),
         )
+
+
+def _heads(fields: Fields, key: str, width: int) -> int:
+    """Rotary positions turn a head's values in pairs."""
+    if width % (2 * fields.size(key)):
+        raise fields.fail(key, f"a count that divides {width} into heads of even size")
+    return fields.size(key)

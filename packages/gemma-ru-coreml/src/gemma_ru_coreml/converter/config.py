@@ -7,18 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from coreml_model_kit.checkpoint import read_config
+from coreml_model_kit.config import Fields
 from coreml_model_kit.errors import CheckpointError
 from gemma_ru_coreml.contract import CHUNKS, FULL, KINDS, SLIDING, Attention
 from mlprogram.arrays import Shape
 
-# Settings that would change the maths. The first value is transformers' default.
-_SUPPORTED: Mapping[str, tuple[object, ...]] = {
-    "hidden_activation": ("gelu_pytorch_tanh",),
-    "attention_bias": (False,),
-    "attention_k_eq_v": (False,),
-    "enable_moe_block": (False,),
-    "use_bidirectional_attention": (None, "vision"),
-}
 _NORMS = (
     "input_layernorm",
     "post_attention_layernorm",
@@ -57,27 +50,26 @@ class Config:
 
     @classmethod
     def read(cls, folder: Path) -> "Config":
-        values = read_config(folder, "gemma4", "gemma4_text")
+        top = Fields(read_config(folder, "gemma4", "gemma4_text"), folder / "config.json")
         try:
-            config = cls._parse(values.get("text_config", values))
+            config = cls._parse(top.part("text_config") if top.get("text_config") else top)
             config._check_layers()
         except KeyError as error:
-            raise CheckpointError(f"{folder / 'config.json'}: it lacks {error}.") from error
+            raise CheckpointError(f"{top.file}: it lacks {error}.") from error
         except (ValueError, TypeError, AttributeError) as error:
-            raise CheckpointError(f"{folder / 'config.json'}: {error}.") from error
+            raise CheckpointError(f"{top.file}: {error}.") from error
         return config
 
     @classmethod
-    def _parse(cls, values: dict[str, Any]) -> "Config":
-        for key, supported in _SUPPORTED.items():
-            if values.get(key, supported[0]) not in supported:
-                raise ValueError(f"expected {key} {supported[0]}, found {values[key]}")
-
-        def size(key: str) -> int:
-            if not isinstance(value := values[key], int) or value < 1:
-                raise ValueError(f"expected a positive integer {key}, found {value}")
-            return value
-
+    def _parse(cls, fields: Fields) -> "Config":
+        fields.require(
+            hidden_activation="gelu_pytorch_tanh",
+            attention_bias=False,
+            attention_k_eq_v=False,
+            enable_moe_block=False,
+            use_bidirectional_attention=(None, "vision"),
+        )
+        values, size = fields.values, fields.size
         kinds = {kind.layer_type: kind for kind in KINDS}
         types = values["layer_types"]
         if len(types) != size("num_hidden_layers") or set(types) != set(kinds):
@@ -93,7 +85,7 @@ class Config:
             num_kv_shared_layers=int(values.get("num_kv_shared_layers", 0)),
             sliding_window=size("sliding_window"),
             max_position_embeddings=size("max_position_embeddings"),
-            rms_norm_eps=float(values.get("rms_norm_eps", 1e-6)),
+            rms_norm_eps=fields.number("rms_norm_eps", 1e-6),
             final_logit_softcapping=values.get("final_logit_softcapping"),
             tie_word_embeddings=values.get("tie_word_embeddings", True),
             kinds=tuple(kinds[name] for name in types),

@@ -1,23 +1,11 @@
 """The sizes of the model and of its codec, from their two `config.json`."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from coreml_model_kit.checkpoint import read_config
-from coreml_model_kit.errors import CheckpointError
-
-# Settings that would change the maths, each with transformers' default.
-_SUPPORTED = {
-    "llm_config.model_type": "qwen3",
-    "llm_config.hidden_act": "silu",
-    "llm_config.attention_bias": False,
-    "llm_config.use_sliding_window": False,
-    "llm_config.rope_scaling": None,
-    "llm_config.rope_parameters.rope_type": "default",
-}
+from coreml_model_kit.config import Fields
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,35 +24,36 @@ class Config:
 
     @classmethod
     def read(cls, folder: Path) -> "Config":
-        file = _File(folder, "omnivoice")
-        for key, supported in _SUPPORTED.items():
-            file.require(file.get(key) in (None, supported), f"{key} {supported}", key)
-        theta = "llm_config.rope_theta"  # where transformers 4 kept it
+        top = Fields(read_config(folder, "omnivoice"), folder / "config.json")
+        llm = top.part("llm_config")
+        llm.require(
+            model_type="qwen3",
+            hidden_act="silu",
+            attention_bias=False,
+            use_sliding_window=False,
+            rope_scaling=None,
+        )
+        # transformers 4 kept the rotary settings beside the others.
+        rope = llm.part("rope_parameters") if llm.get("rope_parameters") else llm
+        rope.require(rope_type="default")
+        heads = llm.size("num_attention_heads")
         config = cls(
-            num_audio_codebook=file.size("num_audio_codebook"),
-            audio_vocab_size=file.size("audio_vocab_size"),
-            vocab_size=file.size("llm_config.vocab_size"),
-            hidden_size=file.size("llm_config.hidden_size"),
-            intermediate_size=file.size("llm_config.intermediate_size"),
-            num_hidden_layers=file.size("llm_config.num_hidden_layers"),
-            num_attention_heads=file.size("llm_config.num_attention_heads"),
-            num_key_value_heads=file.size("llm_config.num_key_value_heads"),
-            head_dim=file.size("llm_config.head_dim"),
-            rms_norm_eps=file.number("llm_config.rms_norm_eps"),
-            rope_theta=file.number(
-                theta if file.get(theta) else "llm_config.rope_parameters.rope_theta"
-            ),
+            num_audio_codebook=top.size("num_audio_codebook"),
+            audio_vocab_size=top.size("audio_vocab_size"),
+            vocab_size=llm.size("vocab_size"),
+            hidden_size=llm.size("hidden_size"),
+            intermediate_size=llm.size("intermediate_size"),
+            num_hidden_layers=llm.size("num_hidden_layers"),
+            num_attention_heads=heads,
+            num_key_value_heads=llm.divisor("num_key_value_heads", of=heads),
+            head_dim=llm.size("head_dim"),
+            rms_norm_eps=llm.number("rms_norm_eps"),
+            rope_theta=rope.number("rope_theta"),
         )
-        is_last = file.get("audio_mask_id") == config.mask_id
-        file.require(is_last, f"audio_mask_id {config.mask_id}", "audio_mask_id")
-        # Audio ids pass through the text table too.
-        holds_audio = config.vocab_size >= config.audio_vocab_size
-        file.require(holds_audio, "vocab_size >= audio_vocab_size", "llm_config.vocab_size")
-        file.require(
-            config.num_attention_heads % config.num_key_value_heads == 0,
-            "num_key_value_heads to divide num_attention_heads",
-            "llm_config.num_key_value_heads",
-        )
+        if top.get("audio_mask_id") != config.mask_id:
+            raise top.fail("audio_mask_id", config.mask_id)
+        if config.vocab_size < config.audio_vocab_size:  # audio ids pass through this table too
+            raise llm.fail("vocab_size", "at least audio_vocab_size")
         return config
 
     @property
@@ -86,51 +75,23 @@ class CodecConfig:
 
     @classmethod
     def read(cls, folder: Path, model: Config) -> "CodecConfig":
-        file = _File(folder, "higgs_audio_v2_tokenizer")
-        key = "acoustic_model_config.upsampling_ratios"
-        ratios = file.get(key)
-        is_list = isinstance(ratios, list) and all(isinstance(n, int) and n > 1 for n in ratios)
-        file.require(is_list and bool(ratios), f"a list of strides in {key}", key)
-        matches = file.get("codebook_size") == model.mask_id
-        file.require(matches, f"the model's codebook_size, {model.mask_id}", "codebook_size")
+        top = Fields(read_config(folder, "higgs_audio_v2_tokenizer"), folder / "config.json")
+        acoustic = top.part("acoustic_model_config")
+        ratios = acoustic.part("upsampling_ratios", list).values
+        if not ratios or not all(isinstance(stride, int) and stride > 1 for stride in ratios):
+            raise acoustic.fail("upsampling_ratios", "strides of 2 or more")
+        if top.get("codebook_size") != model.mask_id:
+            raise top.fail("codebook_size", f"the model's {model.mask_id}")
         return cls(
-            sample_rate=file.size("sample_rate"),
+            sample_rate=top.size("sample_rate"),
             codebook_size=model.mask_id,
-            codebook_dim=file.size("codebook_dim"),
-            semantic_size=file.size("semantic_model_config.hidden_size"),
-            acoustic_size=file.size("acoustic_model_config.hidden_size"),
-            decoder_hidden_size=file.size("acoustic_model_config.decoder_hidden_size"),
+            codebook_dim=top.size("codebook_dim"),
+            semantic_size=top.part("semantic_model_config").size("hidden_size"),
+            acoustic_size=acoustic.size("hidden_size"),
+            decoder_hidden_size=acoustic.size("decoder_hidden_size"),
             upsampling_ratios=tuple(ratios),
         )
 
     @property
     def samples_per_frame(self) -> int:
         return math.prod(self.upsampling_ratios)
-
-
-class _File:
-    """A `config.json`, read by dotted keys."""
-
-    def __init__(self, folder: Path, model_type: str) -> None:
-        self._path = folder / "config.json"
-        self._values = read_config(folder, model_type)
-
-    def get(self, key: str) -> Any:
-        value: Any = self._values
-        for part in key.split("."):
-            value = value.get(part) if isinstance(value, Mapping) else None
-        return value
-
-    def require(self, holds: bool, expected: str, key: str) -> None:
-        if not holds:
-            raise CheckpointError(f"{self._path}: expected {expected}, found {self.get(key)}.")
-
-    def size(self, key: str) -> int:
-        value = self.get(key)
-        self.require(isinstance(value, int) and value > 0, f"a positive integer {key}", key)
-        return value
-
-    def number(self, key: str) -> float:
-        value = self.get(key)
-        self.require(isinstance(value, int | float) and value > 0, f"a positive {key}", key)
-        return float(value)

@@ -1,24 +1,15 @@
 """A GPT-2 checkpoint's sizes and weights, under the checkpoint's own names."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from coreml_model_kit.checkpoint import Tensors, read_config
+from coreml_model_kit.config import Fields
 from coreml_model_kit.converter.weights import to_fp16
 from coreml_model_kit.errors import CheckpointError
 from mlprogram.arrays import Array, Shape
-
-# Settings that would change the maths. The first value is transformers' default.
-_SUPPORTED: Mapping[str, tuple[object, ...]] = {
-    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
-    "scale_attn_weights": (True,),
-    "scale_attn_by_inverse_layer_idx": (False,),
-    "add_cross_attention": (False,),
-    "tie_word_embeddings": (True,),
-}
 
 
 @dataclass(frozen=True)
@@ -33,28 +24,23 @@ class Config:
 
     @classmethod
     def read(cls, folder: Path) -> "Config":
-        path, values = folder / "config.json", read_config(folder, "gpt2")
-        for key, supported in _SUPPORTED.items():
-            if values.get(key, supported[0]) not in supported:
-                raise CheckpointError(
-                    f"{path}: expected {key} {supported[0]}, found {values[key]}."
-                )
-
-        def size(key: str) -> int:
-            if not isinstance(value := values.get(key), int) or value < 1:
-                raise CheckpointError(f"{path}: expected a positive integer {key}, found {value}.")
-            return value
-
-        if size("n_embd") % size("n_head"):
-            raise CheckpointError(f"{path}: expected n_embd to be a multiple of n_head.")
+        fields = Fields(read_config(folder, "gpt2"), folder / "config.json")
+        fields.require(
+            activation_function=("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+            scale_attn_weights=True,
+            scale_attn_by_inverse_layer_idx=False,
+            add_cross_attention=False,
+            tie_word_embeddings=True,
+        )
+        width = fields.size("n_embd")
         return cls(
-            n_layer=size("n_layer"),
-            n_head=size("n_head"),
-            n_embd=size("n_embd"),
-            n_inner=size("n_inner") if values.get("n_inner") else 4 * size("n_embd"),
-            n_positions=size("n_positions"),
-            vocab_size=size("vocab_size"),
-            layer_norm_epsilon=values.get("layer_norm_epsilon", 1e-5),
+            n_layer=fields.size("n_layer"),
+            n_head=fields.divisor("n_head", of=width),
+            n_embd=width,
+            n_inner=fields.size("n_inner") if fields.get("n_inner") else 4 * width,
+            n_positions=fields.size("n_positions"),
+            vocab_size=fields.size("vocab_size"),
+            layer_norm_epsilon=fields.number("layer_norm_epsilon", 1e-5),
         )
 
     @property

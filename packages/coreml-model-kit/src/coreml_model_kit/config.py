@@ -1,0 +1,52 @@
+"""Checked reading of a checkpoint's config."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from coreml_model_kit.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class Fields:
+    """One object or list in the config `file`, at the JSON pointer `pointer`."""
+
+    values: Any
+    file: object
+    pointer: str = ""
+
+    def get(self, key: str | int, default: Any = None) -> Any:
+        return self.values[key] if isinstance(key, int) else self.values.get(key, default)
+
+    def fail(self, key: str | int, expected: object) -> CheckpointError:
+        where = f"{self.file}#{self.pointer}/{key}"
+        return CheckpointError(f"{where}: expected {expected}, found {self.get(key)}.")
+
+    def part(self, key: str | int, kind: type = dict) -> "Fields":
+        if not isinstance(self.get(key), kind):
+            raise self.fail(key, f"a {kind.__name__}")
+        return Fields(self.get(key), self.file, f"{self.pointer}/{key}")
+
+    def size(self, key: str | int) -> int:
+        if not isinstance(value := self.get(key), int) or value < 1:
+            raise self.fail(key, "a positive integer")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        if not isinstance(value := self.get(key, default), int | float) or value <= 0:
+            raise self.fail(key, "a positive number")
+        return float(value)
+
+    def divisor(self, key: str, of: int) -> int:
+        if of % self.size(key):
+            raise self.fail(key, f"a divisor of {of}")
+        return self.size(key)
+
+    def require(self, **supported: object) -> None:
+        """Refuse a setting that would change the maths. A tuple has alternatives.
+
+        A key may be absent, so the first value must be upstream's default.
+        """
+        for key, value in supported.items():
+            choices = value if isinstance(value, tuple) else (value,)
+            if self.get(key, choices[0]) not in choices:
+                raise self.fail(key, " or ".join(map(str, choices)))
