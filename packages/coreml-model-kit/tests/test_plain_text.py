@@ -18,6 +18,7 @@ from mlprogram import InputError
         ("и\u0306 カ\u3099", "й ガ"),
         ("ｶﾞｲﾄﾞ｡", "ガイド。"),
         ("1984. A cold year.", "1984.\nA cold year."),
+        ("~~~ The End ~~~\nThanks.", "The End\nThanks."),
     ],
 )
 def test_markup_and_control_characters_go(text, plain):

@@ -21,6 +21,7 @@ _PRODUCT = regex.compile(r"(?<=\d)\*(?=\d)")  # 2*3*4 is not emphasis
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}、。，！？ー]"
 _WRAP_WITHOUT_SPACE = regex.compile(rf"(?<={_UNSPACED})\n(?={_UNSPACED})")
 _HALF_WIDTH_KANA = regex.compile(r"[\uff61-\uff9f]+")
+_LANGUAGE = regex.compile(r"[a-z0-9+#-]*")
 _TASK_BOX = regex.compile(r"^\[[ xX]\] ")
 
 
@@ -59,6 +60,8 @@ def _blocks(tokens: Sequence["Token"]) -> Iterator[str]:
         if token.type == "inline":
             yield _TASK_BOX.sub("", _words(token))
         elif token.type == "fence":
+            if not _LANGUAGE.fullmatch(token.info.strip()):  # "~~~ The End ~~~" is prose
+                yield token.info.strip("~ ")
             yield from token.content.splitlines()
         elif token.type == "list_item_open" and token.info and (items == 1 or len(token.info) > 2):
             yield token.info + token.markup  # "1984. A cold year." is no list
