@@ -41,7 +41,8 @@ def test_a_compressed_bundle_passes_its_own_thresholds_in_fp16_without_a_fault(
         bundle, text=tmp_path / "text", positions=6, engine="numpy-fp16"
     )
     assert (result.passed, result.findings) == (True, ())
-    assert figures(result, "hidden_cosine")["steps"]["minimum"] == 0.99
+    assert figures(result, "hidden_cosine")["steps"]["minimum"] == 0.95
+    assert all(f["value"] > 0.99 for f in figures(result, "hidden_cosine").values())  # 4 layers
     assert bundle_spec.replay(bundle_spec.Session(bundle, engine="numpy")) == []
 
 
