@@ -12,7 +12,7 @@ from coreml_model_kit.measuring import timed
 from mlprogram.arrays import Array
 
 _PROMPT, _PAST, _STEPS = 512, 32, 4
-_IDS = np.random.default_rng(0).integers(0, 40_000, _PROMPT).tolist()
+_IDS = np.random.default_rng(0).integers(0, 256, _PROMPT).tolist()
 
 
 def _folders(workspace: Workspace) -> tuple[Path, Path]:
