@@ -17,12 +17,13 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.rel
 # The files that the examples speak of.
 FILES = {
     "evaluation_items.json": '[{"input": "ハシ", "expected_output": ["橋"]}]',
+    "llama3-license.txt": "META LLAMA 3 COMMUNITY LICENSE AGREEMENT\n",
     "letter.txt": "Заче нам столько хлеба?\n",
     "typed.txt": "Заче нам столько хлеба?\n",
     "corrected.txt": "Зачем нам столько хлеба?\n",
 }
 # These need a download or minutes. Each package's own tests run them, on a smaller scale.
-ONLY_PARSED = ("benchmark", "evaluate dist/moss-tts", "evaluate dist/omnivoice", "--adapter")
+ONLY_PARSED = re.compile(r"benchmark|evaluate dist/(moss|omni)|--adapter|dist/random")
 
 
 def anchors(page):
@@ -66,10 +67,10 @@ def followed(request, tmp_path_factory):
     model, folder = request.param, tmp_path_factory.mktemp("manual")
     for name, text in FILES.items():
         (folder / name).write_text(text, "utf-8")
-    soundfile.write(folder / "me.wav", np.random.default_rng(0).uniform(-0.5, 0.5, 48000), 24000)
+    soundfile.write(folder / "ana.wav", np.random.default_rng(0).uniform(-0.5, 0.5, 48000), 24000)
     with chdir(folder):
         for program, *words in commands(ROOT / f"docs/{model}.md"):
-            if not any(slow in " ".join(words) for slow in ONLY_PARSED):
+            if not ONLY_PARSED.search(" ".join(words)):
                 extra = {"build": ["--stand-in"], "verify": ["--engine", "numpy"]}.get(words[0], [])
                 with pytest.raises(SystemExit) as stop:
                     app_of(program)([*words, *extra])

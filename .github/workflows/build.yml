@@ -12,6 +12,8 @@ on:
         default: 1.0.0
       repository:
         description: owner/name on the Hub, to push to its staging branch (optional)
+      license_url:
+        description: For omnivoice, where the text of the Meta Llama 3 licence is (push needs it)
       runner:
         description: The runner's label. Gemma needs 16 GiB of memory and 20 GB of disk
         default: ubuntu-latest
@@ -27,11 +29,19 @@ jobs:
       MODEL: ${{ inputs.model }}
       VERSION: ${{ inputs.version }}
       REPOSITORY: ${{ inputs.repository }}
+      LICENSE_URL: ${{ inputs.license_url }}
       UV_TORCH_BACKEND: cpu
     steps:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
-      - run: uvx nox -s "build-$MODEL" -- --bundle-version "$VERSION"
+      - name: Build, validate, lint and verify
+        run: |
+          options=(--bundle-version "$VERSION")
+          if [ -n "$LICENSE_URL" ]; then
+            curl --fail --location --output license.txt --url "$LICENSE_URL"
+            options+=(--license-file license.txt)
+          fi
+          uvx nox -s "build-$MODEL" -- "${options[@]}"
       - name: Push to the staging branch
         if: inputs.repository != ''
         env:

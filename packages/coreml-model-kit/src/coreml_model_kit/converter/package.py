@@ -59,7 +59,7 @@ def save_package(
     """Write a package. Several functions share their weights, and the first is the default.
 
     Without `optimize` the ops are saved as written, several times faster. That suits a graph with
-    no state, no dead or constant-only op, and no negative index into a gather.
+    no dead op and no negative index into a gather.
     """
     several = not isinstance(functions, Function)
     named = {"main": functions} if isinstance(functions, Function) else functions
