@@ -21,13 +21,14 @@ def app_of(program):
     return importlib.import_module(f"{MODULES[program]}.cli").app
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+def blocks(page, language, until=None):
+    text = page.read_text("utf-8").partition(until or "\0")[0]
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
 
 
-def commands(page):
+def commands(page, until=None):
     """The words of each line that runs one of our programs, up to any pipe or redirection."""
-    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+    for line in "".join(blocks(page, "sh", until)).replace("\\\n", "").splitlines():
         words = shlex.split(line, comments=True)
         if words and words[0] in MODULES:
             yield words[

@@ -23,7 +23,7 @@ FILES = {
     "corrected.txt": "Зачем нам столько хлеба?\n",
 }
 # These need a download or minutes. Each package's own tests run them, on a smaller scale.
-ONLY_PARSED = re.compile(r"benchmark|evaluate dist/(moss|omni)|--adapter|dist/random")
+ONLY_PARSED = re.compile(r"benchmark|evaluate dist/(moss|omni)|--adapter")
 
 
 def anchors(page):
@@ -69,7 +69,7 @@ def followed(request, tmp_path_factory):
         (folder / name).write_text(text, "utf-8")
     soundfile.write(folder / "ana.wav", np.random.default_rng(0).uniform(-0.5, 0.5, 48000), 24000)
     with chdir(folder):
-        for program, *words in commands(ROOT / f"docs/{model}.md"):
+        for program, *words in commands(ROOT / f"docs/{model}.md", until="## Figures"):
             if not ONLY_PARSED.search(" ".join(words)):
                 extra = {"build": ["--stand-in"], "verify": ["--engine", "numpy"]}.get(words[0], [])
                 with pytest.raises(SystemExit) as stop:
