@@ -64,7 +64,7 @@ class Row:
     ours: Figure
     peer: Figure | Limit
     goal: float | None
-    rounds: int = field(default=7, kw_only=True)
+    rounds: int = field(default=5, kw_only=True)
 
     @property
     def figures(self) -> list[Figure]:

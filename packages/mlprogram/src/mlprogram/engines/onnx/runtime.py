@@ -11,7 +11,7 @@ from mlprogram.errors import UnsupportedError
 
 _FATAL_ONLY = 4
 _MOST_THREADS = 8  # by default: a bundle can have dozens of sessions, each with its own
-_sessions: WeakValueDictionary[bytes, Any] = WeakValueDictionary()
+_sessions: WeakValueDictionary[tuple[bytes, bool], Any] = WeakValueDictionary()
 
 
 class SessionError(Exception):
@@ -51,10 +51,10 @@ def thread_count() -> int:
 class Session:
     """Runs one encoded graph. Equal graphs, as a model's layers often are, share the runtime's."""
 
-    def __init__(self, encoded: Encoded) -> None:
+    def __init__(self, encoded: Encoded, *, spins: bool) -> None:
         self._outputs = encoded.outputs
-        self._session = _sessions.get(encoded.model) or _open(encoded.model)
-        _sessions[encoded.model] = self._session
+        key = encoded.model, spins
+        self._session = _sessions[key] = _sessions.get(key) or _open(*key)
 
     def run(self, **feeds: Array) -> tuple[Array, ...]:
         try:
@@ -63,7 +63,7 @@ class Session:
             raise SessionError(str(error)) from error
 
 
-def _open(model: bytes) -> Any:
+def _open(model: bytes, spins: bool) -> Any:
     runtime = import_runtime()
     options = runtime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
@@ -72,6 +72,7 @@ def _open(model: bytes) -> Any:
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     # Each session has its own threads. Left spinning, they would take the cores from the next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spins)))
     try:
         return runtime.InferenceSession(
             model, options, ["CPUExecutionProvider"], enable_fallback=False

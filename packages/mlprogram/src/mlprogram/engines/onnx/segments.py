@@ -85,11 +85,15 @@ def fuse(plan: Plan, function: Function) -> Plan:
     variables = [*body.inputs, *(output for op in body.ops for output in op.outputs)]
     segments = _partition(plan.steps, {variable.name: variable.type for variable in variables})
 
+    # After a product, NumPy's own threads spin. Two sets of spinning threads slow each other.
+    interpreted = {step.op.type for each in segments for step in each.before + each.after}
+    spins = interpreted.isdisjoint(("conv", "linear", "matmul"))
+
     steps: list[Step] = []
     wanted = set(body.outputs)
     for segment in reversed(segments):
         wanted.update(name for step in segment.after for name in step.op.reads())
-        call = _call(segment, wanted, function.opset)
+        call = _call(segment, wanted, function.opset, spins=spins)
         wanted.update(name for step in segment.before + call for name in step.op.reads())
         steps[:0] = segment.before + call + segment.after
     expired = last_uses(body, [step.op for step in steps])
@@ -115,7 +119,7 @@ def _partition(steps: Iterable[Step], types: Mapping[str, Type]) -> list[_Segmen
     return segments
 
 
-def _call(segment: _Segment, wanted: set[str], opset: int) -> list[Step]:
+def _call(segment: _Segment, wanted: set[str], opset: int, *, spins: bool) -> list[Step]:
     """The step that computes a segment's wanted results, if it has any."""
     outputs: dict[str, Value] = {}
     for name, value in segment.results.items():
@@ -133,7 +137,9 @@ def _call(segment: _Segment, wanted: set[str], opset: int) -> list[Step]:
     )
     step = Step(
         op=op,
-        handler=ops.Handler(Session(encoded).run, {}, frozenset(), takes_context=False),
+        handler=ops.Handler(
+            Session(encoded, spins=spins).run, {}, frozenset(), takes_context=False
+        ),
         context=ops.Context(op, opset),
         fixed=encoded.weights,
         direct=tuple(encoded.variables.items()),
