@@ -71,6 +71,7 @@ def _jobs(matrices: list[Array], compress: Callable[[Path], None]) -> Jobs:
         error = sum(np.square(by_shape[m.shape] - m, dtype=float).sum() for m in matrices)
         return Sample({"seconds": seconds, "squared_error": float(error)})
 
+    run()  # both sides import a good deal at first use
     return {"palettize": run}
 
 
