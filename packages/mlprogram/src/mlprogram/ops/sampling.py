@@ -1,6 +1,6 @@
 """Random tensors. They have Core ML's distributions, not its numbers.
 
-An op with a seed gives the same values at every call.
+An op with a seed gives the same values at every call. One without follows `numpy.random.seed`.
 """
 
 import numpy as np
@@ -36,4 +36,4 @@ def random_uniform(shape: Ints, low: float = 0.0, high: float = 1.0, seed: int =
 
 
 def _generator(seed: int) -> "np.random.Generator":
-    return np.random.default_rng(None if seed == -1 else seed % 2**32)
+    return np.random.default_rng(np.random.randint(2**32) if seed == -1 else seed % 2**32)
