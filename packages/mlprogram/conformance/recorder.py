@@ -61,13 +61,18 @@ class Recorder(Plugin):
         self._selection = selection
         self._record: Record
         self._saved: list[Any] = []
+        self._patches = pytest.MonkeyPatch()
 
     def pytest_sessionstart(self) -> None:
-        helpers: Any = importlib.import_module(f"{suite.PACKAGE}.testing_utils")
-        helpers.compare_backend = self._compare_backend
+        utilities = importlib.import_module(f"{suite.PACKAGE}.testing_utils")
+        self._patches.setattr(utilities, "compare_backend", self._compare_backend)
         model = import_coremltools().models.MLModel
         model.make_state = lambda _: "state"
         model.predict = self._predict
+
+    def pytest_sessionfinish(self) -> None:
+        # Or a test that runs live later would write over the last record's package.
+        self._patches.undo()
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         chosen = self._selection.choose(items)
