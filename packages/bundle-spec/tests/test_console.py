@@ -58,15 +58,8 @@ def test_output_is_utf_8_in_any_locale(toy):
     assert "voices/é.json" in json.loads(result.stdout)["download"]
 
 
-def test_help_imports_nothing_heavy():
-    script = "import sys, bundle_spec.cli; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    heavy = {"coremltools", "huggingface_hub", "jsonschema", "onnxruntime", "torch", "yaml"}
-    assert heavy.isdisjoint(modules)
-
-
 def test_compute_units_are_parsed_for_all_or_by_role():
-    assert console.parse_compute_units(None) is None
+    assert console.parse_compute_units("") == {}
     assert console.parse_compute_units("all, head=cpuOnly") == {"*": "all", "head": "cpuOnly"}
     with pytest.raises(mlprogram.InputError, match="found 'ane'"):
         console.parse_compute_units("head=ane")

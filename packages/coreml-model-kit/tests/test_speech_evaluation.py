@@ -4,8 +4,9 @@ import subprocess
 import numpy as np
 import pytest
 
+from coreml_model_kit.defaults import DEFAULT_WHISPER
 from coreml_model_kit.runtime.audio import read_audio
-from coreml_model_kit.speech_evaluation import DEFAULT_WHISPER, find_problems
+from coreml_model_kit.speech_evaluation import find_problems
 from coreml_model_kit.transcription import Transcriber, word_error_rate
 
 RATE = 24000

@@ -3,20 +3,18 @@
 import logging
 import re
 from pathlib import Path, PurePosixPath
-from typing import Literal, get_args
+from typing import get_args
 
 import mlprogram
 from bundle_spec import measure
 from bundle_spec.draft import Draft
 from bundle_spec.errors import BundleError
-from bundle_spec.manifest import path_in
+from bundle_spec.manifest import Platform, path_in
 from bundle_spec.writer import edit
 from mlprogram.engines.compiler import compile_package, require_macos
 from mlprogram.reader.package import StrPath
 
 _log = logging.getLogger(__name__)
-
-Platform = Literal["ios", "macos"]
 
 
 def compile_bundle(

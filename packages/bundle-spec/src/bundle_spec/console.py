@@ -11,15 +11,28 @@ import logging
 import os
 import sys
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, cast, get_args
 
 import typer
 
 import mlprogram
 from bundle_spec.rules import is_blocking
-from bundle_spec.session import ComputeUnitsChoice
 from mlprogram import Finding
+
+
+def parse_compute_units(text: str) -> dict[str, mlprogram.ComputeUnits]:
+    """`cpuOnly`, or `prefill=cpuAndGPU,decode=cpuAndNeuralEngine`."""
+    choice = {}
+    for part in text.split(",") if text else ():
+        role, _, units = part.strip().rpartition("=")
+        if units not in (known := get_args(mlprogram.ComputeUnits)):
+            raise mlprogram.InputError(
+                f"--compute-units: expected one of {', '.join(known)}; found {units!r}."
+            )
+        choice[role or "*"] = cast(mlprogram.ComputeUnits, units)
+    return choice
+
 
 BundleArgument = Annotated[
     str, typer.Argument(metavar="BUNDLE", help="A folder, or owner/name[@revision] on the Hub.")
@@ -28,8 +41,9 @@ EngineOption = Annotated[
     mlprogram.Engine, typer.Option(help="What runs the graphs. auto is Core ML on a Mac.")
 ]
 ComputeUnitsOption = Annotated[
-    str | None,
+    Mapping[str, mlprogram.ComputeUnits] | None,
     typer.Option(
+        parser=parse_compute_units,
         metavar="[ROLE=]UNITS,...",
         help=f"One of {', '.join(get_args(mlprogram.ComputeUnits))}, for all graphs or by role. "
         "Default: as bundle.json says.",
@@ -83,19 +97,6 @@ class App(typer.Typer):
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         print(printable(record.getMessage()), file=sys.stderr)
-
-
-def parse_compute_units(text: str | None) -> ComputeUnitsChoice:
-    """`cpuOnly`, or `prefill=cpuAndGPU,decode=cpuAndNeuralEngine`."""
-    choice = {}
-    for part in text.split(",") if text else ():
-        role, _, units = part.strip().rpartition("=")
-        if units not in (known := get_args(mlprogram.ComputeUnits)):
-            raise mlprogram.InputError(
-                f"--compute-units: expected one of {', '.join(known)}; found {units!r}."
-            )
-        choice[role or "*"] = cast(mlprogram.ComputeUnits, units)
-    return choice or None
 
 
 def printable(text: str) -> str:

@@ -15,6 +15,7 @@ SPEC_VERSION = "1.0"
 MAX_MANIFEST_BYTES = 16 * 2**20
 
 Format = Literal["mlpackage", "mlmodelc"]
+Platform = Literal["ios", "macos"]
 Precision = Literal["float16", "float32", "mixed"]
 
 

@@ -11,8 +11,6 @@ from coreml_model_kit.install import tool_versions
 from coreml_model_kit.sources import STAND_IN, Checkpoint, Location
 from mlprogram import UnsupportedError
 
-FIRST_VERSION = "1.0.0"
-
 _log = logging.getLogger(__name__)
 
 

@@ -1,40 +1,84 @@
-"""The options and printing that every model's commands share."""
+"""The options and printing that every model's commands share.
+
+Nothing here imports a job or NumPy before a command runs, so `--help` answers at once.
+"""
 
 import dataclasses
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
 import typer
 
 from bundle_spec import console
+from bundle_spec.console import ComputeUnitsOption, EngineOption, JsonOption
 from bundle_spec.manifest import Figure, read_manifest
-from coreml_model_kit.verify.job import Verification
-from coreml_model_kit.verify.parity import Bound
+from coreml_model_kit.defaults import FIRST_VERSION
 
-OutOption = Annotated[Path, typer.Option(metavar="DIR", help="Where to write the bundle.")]
+if TYPE_CHECKING:
+    from coreml_model_kit.verify.job import Verification
+
+Command = Callable[..., None]
+
 CheckpointOption = Annotated[
     str | None,
     typer.Option(
         metavar="DIR_OR_HUB_ID", help="Default: upstream, at the revision that is pinned here."
     ),
 ]
-StandInOption = Annotated[
-    bool, typer.Option("--stand-in", help="Build from a toy checkpoint, with no download.")
-]
-VersionOption = Annotated[str, typer.Option("--bundle-version", help="The bundle's own version.")]
 SourceOption = Annotated[
     str | None,
     typer.Option(metavar="DIR_OR_HUB_ID", help="Default: what the bundle was built from."),
 ]
 RecordOption = Annotated[bool, typer.Option(help="Store the result in the bundle.")]
-ReportOption = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE.html", help="Write a page with parity, faults and fp16 headroom."),
-]
 
 
-def print_built(bundle: Path, *, as_json: bool) -> None:
+def shared_half(shared: Command) -> Callable[[Callable[..., object]], Command]:
+    """Makes a decorator that completes a model's half of a command with `shared`.
+
+    The command has the options of both. `shared` gets the model's half as its first argument, with
+    that half's own options filled in, and passes it the rest as keywords.
+    """
+
+    def complete(own: Callable[..., object]) -> Command:
+        *own_options, _ = inspect.signature(own).parameters.values()
+        _, *shared_options = inspect.signature(shared).parameters.values()
+
+        def command(**options: Any) -> None:
+            shared(partial(own, **{o.name: options.pop(o.name) for o in own_options}), **options)
+
+        joined = [o.replace(kind=o.KEYWORD_ONLY) for o in (*own_options, *shared_options)]
+        joined.sort(key=lambda option: option.default is not option.empty)
+        command.__signature__ = inspect.Signature(joined)  # type: ignore[attr-defined]
+        command.__name__, command.__doc__ = own.__name__, own.__doc__
+        return command
+
+    return complete
+
+
+class Building(TypedDict):
+    out: Path
+    checkpoint: str | None
+    stand_in: bool
+    version: str
+
+
+@shared_half
+def builds(
+    build: Callable[..., Path],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write the bundle.")],
+    checkpoint: CheckpointOption = None,
+    stand_in: Annotated[
+        bool, typer.Option("--stand-in", help="Build from a toy checkpoint, with no download.")
+    ] = False,
+    version: Annotated[
+        str, typer.Option("--bundle-version", help="The bundle's own version.")
+    ] = FIRST_VERSION,
+    as_json: JsonOption = False,
+) -> None:
+    bundle = build(out=out, checkpoint=checkpoint, stand_in=stand_in, version=version)
     manifest = read_manifest(bundle)
     size = sum(entry["size"] for entry in manifest["files"].values())
     graphs = list(manifest["graphs"])
@@ -48,8 +92,39 @@ def print_built(bundle: Path, *, as_json: bool) -> None:
         print(f"{bundle}: {kind} of {size / 1e6:,.1f} MB, with {', '.join(graphs)}")
 
 
-def print_verification(result: Verification, *, as_json: bool) -> None:
-    """Print the result, and exit 1 if it failed."""
+class Verifying(TypedDict):
+    bundle: str
+    checkpoint: str | None
+    record: bool
+    report: Path | None
+    engine: EngineOption
+    compute_units: ComputeUnitsOption
+
+
+@shared_half
+def verifies(
+    verify: Callable[..., "Verification"],
+    bundle: console.BundleArgument,
+    checkpoint: SourceOption = None,
+    record: RecordOption = True,
+    report: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE.html", help="Write a page with parity, faults and fp16 headroom."
+        ),
+    ] = None,
+    engine: EngineOption = "auto",
+    compute_units: ComputeUnitsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    result = verify(
+        bundle=bundle,
+        checkpoint=checkpoint,
+        record=record,
+        report=report,
+        engine=engine,
+        compute_units=compute_units,
+    )
     if as_json:
         console.print_json(result)
     else:
@@ -67,6 +142,8 @@ def print_verification(result: Verification, *, as_json: bool) -> None:
 
 
 def _figure_cells(figure: Figure) -> tuple[str, str, str]:
+    from coreml_model_kit.verify.parity import Bound
+
     value, low, high = figure["value"], figure.get("minimum"), figure.get("maximum")
     limits = [f"{sign} {n:g}" for sign, n in ((">=", low), ("<=", high)) if n is not None]
     holds = value is not None and Bound(minimum=low, maximum=high).holds(value)

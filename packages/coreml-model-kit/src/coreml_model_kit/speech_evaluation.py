@@ -11,13 +11,13 @@ import numpy as np
 import bundle_spec
 from bundle_spec import Session
 from bundle_spec.manifest import read_manifest
+from coreml_model_kit.defaults import DEFAULT_WHISPER
 from coreml_model_kit.install import require_extra
 from coreml_model_kit.measuring import describe_machine
 from coreml_model_kit.runtime.audio import levels_db, write_audio
 from coreml_model_kit.runtime.speech import Report, Speech, SpeechError
 from mlprogram.arrays import Array
 
-DEFAULT_WHISPER = "openai/whisper-tiny"
 SAMPLES = "samples"
 RESULTS = "speech_validation.json"
 

@@ -8,12 +8,10 @@ from statistics import median
 from bundle_spec.session import ComputeUnitsChoice
 from coreml_model_kit.measuring import describe_machine, in_fresh_process, peak_memory_mib, timed
 from coreml_model_kit.sources import Location
-from gemma_ru_coreml.contract import HEAD
+from gemma_ru_coreml.contract import DEFAULT_TOKENS, HEAD
 from gemma_ru_coreml.runtime.decoder import Chain, Decoder
 from gemma_ru_coreml.runtime.layout import open_bundle, read_config
 from mlprogram import Engine
-
-DEFAULT_TOKENS = 16
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
 from bundle_spec import Draft
-from coreml_model_kit.building import FIRST_VERSION, new_bundle
+from coreml_model_kit.building import new_bundle
+from coreml_model_kit.defaults import FIRST_VERSION
 from coreml_model_kit.install import require_converter
 from coreml_model_kit.sources import Location
 from gemma_ru_coreml import contract

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, Unpack
 
 import typer
 
@@ -14,17 +14,14 @@ import gemma_ru_coreml
 from bundle_spec import console
 from bundle_spec.console import BundleArgument, ComputeUnitsOption, EngineOption, JsonOption
 from coreml_model_kit import commands
-from coreml_model_kit.building import FIRST_VERSION
-from gemma_ru_coreml import Message, Proofreading, contract
-from gemma_ru_coreml import benchmark as timing
-from gemma_ru_coreml import evaluate as scoring
-from gemma_ru_coreml.contract import Compression, HeadWeights, PrefillChunks
-from gemma_ru_coreml.runtime.decoder import Prefill
-from gemma_ru_coreml.runtime.document import Document, read_document
-from gemma_ru_coreml.runtime.flags import parse_flag, read_flags
-from gemma_ru_coreml.runtime.proofreader import line_of
-from gemma_ru_coreml.verify import DEFAULT_POSITIONS
+from gemma_ru_coreml import contract
+from gemma_ru_coreml.contract import Compression, Flagger, HeadWeights, Prefill, PrefillChunks
 from mlprogram import InputError
+
+if TYPE_CHECKING:
+    from coreml_model_kit.verify.job import Verification
+    from gemma_ru_coreml import Proofreading
+    from gemma_ru_coreml.runtime.document import Document
 
 app = console.App(
     "Gemma 4 as a Russian proofreader, as a Core ML bundle.", "coreml_model_kit", "gemma_ru_coreml"
@@ -45,10 +42,8 @@ _log = logging.getLogger(__name__)
 
 
 @app.command()
+@commands.builds
 def build(
-    out: commands.OutOption,
-    checkpoint: commands.CheckpointOption = None,
-    stand_in: commands.StandInOption = False,
     adapter: Annotated[
         str | None, typer.Option(metavar="DIR_OR_HUB_ID", help="A PEFT LoRA to merge.")
     ] = None,
@@ -83,14 +78,10 @@ def build(
     head: Annotated[
         HeadWeights | None, typer.Option(help="Default: int4, or fp16 without compression.")
     ] = None,
-    version: commands.VersionOption = FIRST_VERSION,
-    as_json: JsonOption = False,
-) -> None:
+    **shared: Unpack[commands.Building],
+) -> Path:
     """Convert a checkpoint into a bundle."""
-    bundle = gemma_ru_coreml.build(
-        out,
-        checkpoint=checkpoint,
-        stand_in=stand_in,
+    return gemma_ru_coreml.build(
         adapter=adapter,
         prompt_file=prompt_file,
         vocab_size=_parse_size(vocab_size),
@@ -101,37 +92,22 @@ def build(
         prefill_chunks=prefill_chunks,
         compression=compression,
         head=head,
-        version=version,
+        **shared,
     )
-    commands.print_built(bundle, as_json=as_json)
 
 
 @app.command()
+@commands.verifies
 def verify(
-    bundle: BundleArgument,
-    checkpoint: commands.SourceOption = None,
     adapter: commands.SourceOption = None,
     text: Annotated[Path | None, typer.Option(metavar="FILE", help="Compare on this text.")] = None,
-    positions: Annotated[int, typer.Option(help="Single steps to compare.")] = DEFAULT_POSITIONS,
-    record: commands.RecordOption = True,
-    report: commands.ReportOption = None,
-    engine: EngineOption = "auto",
-    compute_units: ComputeUnitsOption = None,
-    as_json: JsonOption = False,
-) -> None:
+    positions: Annotated[
+        int, typer.Option(help="Single steps to compare.")
+    ] = contract.DEFAULT_POSITIONS,
+    **shared: Unpack[commands.Verifying],
+) -> "Verification":
     """Compare every package with transformers."""
-    result = gemma_ru_coreml.verify(
-        bundle,
-        checkpoint=checkpoint,
-        adapter=adapter,
-        text=text,
-        positions=positions,
-        engine=engine,
-        compute_units=console.parse_compute_units(compute_units),
-        record=record,
-        report=report,
-    )
-    commands.print_verification(result, as_json=as_json)
+    return gemma_ru_coreml.verify(adapter=adapter, text=text, positions=positions, **shared)
 
 
 @app.command()
@@ -157,6 +133,8 @@ def proofread(
     as_json: JsonOption = False,
 ) -> None:
     """Correct the flagged words. Every other byte comes back as it was."""
+    from gemma_ru_coreml.runtime.flags import parse_flag, read_flags
+
     if diff and as_json:
         raise InputError("Give --diff or --json, not both.")
     pipeline = _open(bundle, prefill, engine, compute_units)
@@ -197,6 +175,8 @@ def chat(
     as_json: JsonOption = False,
 ) -> None:
     """Talk to the model, and stream its reply."""
+    from gemma_ru_coreml import Message
+
     pipeline = _open(bundle, prefill, engine, compute_units)
     is_conversation = text is None and file is None and sys.stdin.isatty()
     messages = [Message(role="system", content=system)] if system else []
@@ -226,7 +206,7 @@ def evaluate(
     sources: Annotated[Path, typer.Argument(help="Sentences as typed, one on each line.")],
     corrections: Annotated[Path, typer.Argument(help="The same lines, corrected.")],
     flagger: Annotated[
-        scoring.Flagger, typer.Option(help="oracle: flag what the corrections change.")
+        Flagger, typer.Option(help="oracle: flag what the corrections change.")
     ] = "dictionary",
     limit: Annotated[int | None, typer.Option(min=1, help="Only the first lines.")] = None,
     prefill: PrefillOption = "auto",
@@ -235,8 +215,10 @@ def evaluate(
     as_json: JsonOption = False,
 ) -> None:
     """Measure word-level precision, recall and F1."""
+    from gemma_ru_coreml.evaluate import evaluate
+
     pipeline = _open(bundle, prefill, engine, compute_units)
-    result = scoring.evaluate(pipeline, sources, corrections, flagger=flagger, limit=limit)
+    result = evaluate(pipeline, sources, corrections, flagger=flagger, limit=limit)
     if as_json:
         console.print_json(result)
     else:
@@ -246,15 +228,16 @@ def evaluate(
 @app.command()
 def benchmark(
     bundle: BundleArgument,
-    tokens: Annotated[int, typer.Option(min=1, help="Steps to time.")] = timing.DEFAULT_TOKENS,
+    tokens: Annotated[int, typer.Option(min=1, help="Steps to time.")] = contract.DEFAULT_TOKENS,
     runs: Annotated[int, typer.Option(min=1, help="Prefill blocks to time.")] = 3,
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Measure load time, memory, and tokens a second."""
-    units = console.parse_compute_units(compute_units)
-    result = timing.benchmark(bundle, tokens=tokens, runs=runs, engine=engine, compute_units=units)
+    from gemma_ru_coreml.benchmark import benchmark
+
+    result = benchmark(bundle, tokens=tokens, runs=runs, engine=engine, compute_units=compute_units)
     if as_json:
         console.print_json(result)
     else:
@@ -263,10 +246,11 @@ def benchmark(
 
 
 def _open(
-    bundle: str, prefill: Prefill, engine: EngineOption, compute_units: str | None
-) -> gemma_ru_coreml.Pipeline:
-    units = console.parse_compute_units(compute_units)
-    return gemma_ru_coreml.Pipeline(bundle, prefill=prefill, engine=engine, compute_units=units)
+    bundle: str, prefill: Prefill, engine: EngineOption, compute_units: ComputeUnitsOption
+) -> "gemma_ru_coreml.Pipeline":
+    return gemma_ru_coreml.Pipeline(
+        bundle, prefill=prefill, engine=engine, compute_units=compute_units
+    )
 
 
 def _parse_size(text: str | None) -> int | Literal["full"] | None:
@@ -276,7 +260,9 @@ def _parse_size(text: str | None) -> int | Literal["full"] | None:
         raise InputError(f"--vocab-size: expected a number or full, found {text!r}.") from error
 
 
-def _read(text: str | None, file: Path | None, encoding: str | None) -> Document:
+def _read(text: str | None, file: Path | None, encoding: str | None) -> "Document":
+    from gemma_ru_coreml.runtime.document import Document, read_document
+
     if text is not None and file is not None:
         raise InputError("Give a text or --file, not both.")
     if text is None or text == "-":
@@ -284,7 +270,9 @@ def _read(text: str | None, file: Path | None, encoding: str | None) -> Document
     return Document(text)
 
 
-def _give_notices(text: str, result: Proofreading) -> None:
+def _give_notices(text: str, result: "Proofreading") -> None:
+    from gemma_ru_coreml.runtime.proofreader import line_of
+
     for start, _ in result.skipped[:_MOST_NOTICES]:
         _log.warning("Line %d: not corrected, as the model strayed from it.", line_of(text, start))
     for edit in result.dropped[:_MOST_NOTICES]:

@@ -46,6 +46,8 @@ DEFAULT_CONTEXT = 2048
 MAX_CONTEXT = 16384  # the longest axis that most Neural Engines take
 DEFAULT_PREFILL_LENGTH = 512
 DEFAULT_VOCAB_SIZE = 49_344
+DEFAULT_POSITIONS = 48  # that `verify` compares
+DEFAULT_TOKENS = 16  # that `benchmark` times
 
 # How checkpoints and adapters name their tensors: from the whole model, or from the text one.
 TEXT_PREFIXES = ("model.language_model.", "model.")
@@ -57,6 +59,8 @@ Role = Literal["decode", "prefill"]
 Compression = Literal["pal8", "none"]
 HeadWeights = Literal["int4", "int8", "fp16"]
 PrefillChunks = Literal["all", "stateful"]
+Prefill = Literal["auto", "always", "never"]
+Flagger = Literal["dictionary", "oracle"]
 
 
 @dataclass(frozen=True)

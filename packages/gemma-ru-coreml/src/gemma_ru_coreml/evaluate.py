@@ -7,14 +7,13 @@ corrected file. Case, punctuation and ё are ignored, as the RUSpellRU corpus ne
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
+from gemma_ru_coreml.contract import Flagger
 from gemma_ru_coreml.runtime.document import read_pairs
 from gemma_ru_coreml.runtime.pipeline import Pipeline
 from gemma_ru_coreml.runtime.words import align, find_words, fold
 from mlprogram import InputError
 
-Flagger = Literal["dictionary", "oracle"]
 """The oracle flags what the corrected file changes, which measures the model alone."""
 
 _Correction = tuple[int, int, tuple[str, ...]]  # from and to which word, and the new words

@@ -41,7 +41,6 @@ HIDDEN_THRESHOLDS = {
 }
 # What a compressed head may take off the cosine of the logits, and off the worst one.
 HEAD_ALLOWANCE = {"none": 0.0, "int8": 0.001, "int4": 0.03}
-DEFAULT_POSITIONS = 48
 
 _AROUND_A_BORDER = 2
 _GOLDEN_TIE = 1.0  # in logits: compression may swap two tokens that upstream rates this close
@@ -68,7 +67,7 @@ def verify(
     checkpoint: Location | None = None,
     adapter: Location | None = None,
     text: Path | None = None,
-    positions: int = DEFAULT_POSITIONS,
+    positions: int = contract.DEFAULT_POSITIONS,
     engine: Engine = "auto",
     compute_units: ComputeUnitsChoice = None,
     record: bool = True,

@@ -1,15 +1,20 @@
 """Read, run and lint Core ML programs on any machine."""
 
-from mlprogram.costs import Cost, count_cost
-from mlprogram.engines import Engine, load
-from mlprogram.engines.base import ComputeUnits, Model, State
-from mlprogram.errors import Error, InputError, PackageError, UnsupportedError
-from mlprogram.findings import Finding
-from mlprogram.linting import Assessment, Waiver, assess, lint
-from mlprogram.placement import Placement, read_placement
-from mlprogram.reader.package import describe
-from mlprogram.reader.signature import Description, Feature, Signature
-from mlprogram.trace import Peak, Trace
+from mlprogram.lazy import export_lazily
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from mlprogram.choices import ComputeUnits, Engine
+    from mlprogram.costs import Cost, count_cost
+    from mlprogram.engines import load
+    from mlprogram.engines.base import Model, State
+    from mlprogram.errors import Error, InputError, PackageError, UnsupportedError
+    from mlprogram.findings import Finding
+    from mlprogram.linting import Assessment, Waiver, assess, lint
+    from mlprogram.placement import Placement, read_placement
+    from mlprogram.reader.package import describe
+    from mlprogram.reader.signature import Description, Feature, Signature
+    from mlprogram.trace import Peak, Trace
 
 __all__ = [
     "Assessment",
@@ -37,3 +42,5 @@ __all__ = [
     "load",
     "read_placement",
 ]
+
+export_lazily(__name__)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mlprogram.engines.base import ComputeUnits
+from mlprogram.choices import ComputeUnits
 from mlprogram.engines.compiler import compiled_copy, require_core_ml
 from mlprogram.engines.coreml import COMPUTE_UNIT_NAMES
 from mlprogram.errors import PackageError

@@ -22,20 +22,23 @@ def import_coremltools() -> ModuleType:
 def keeping_interrupts() -> Iterator[None]:
     """coremltools' bare `except` clauses swallow Ctrl-C. This raises it again at the end."""
     is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+    if not is_main or not callable(previous := signal.getsignal(signal.SIGINT)):
         yield
         return
     interrupted = False
 
     def note(number: int, frame: FrameType | None) -> None:
         nonlocal interrupted
-        interrupted = True
-        raise KeyboardInterrupt
+        try:
+            previous(number, frame)
+        except KeyboardInterrupt:
+            interrupted = True
+            raise
 
     signal.signal(signal.SIGINT, note)
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGINT, previous)
         if interrupted:
             raise KeyboardInterrupt

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from bundle_spec import Draft
 from bundle_spec.manifest import Precision
-from coreml_model_kit.building import FIRST_VERSION, new_bundle, require_compiled
+from coreml_model_kit.building import new_bundle, require_compiled
+from coreml_model_kit.defaults import FIRST_VERSION
 from coreml_model_kit.install import require_converter
 from coreml_model_kit.sources import Location
 from moss_tts_coreml import contract

@@ -63,6 +63,21 @@ class Sizes:
     prefill_limit: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class Decoding:
+    """Upstream's defaults. `max_frames` and `part_tokens` bound each part of a long text."""
+
+    seed: int = 0
+    greedy: bool = False
+    temperature: float = 0.8
+    top_k: int = 25
+    top_p: float = 0.95
+    repetition_penalty: float = 1.2
+    text_temperature: float = 1.0
+    max_frames: int = 375
+    part_tokens: int = 75
+
+
 class Token(IntEnum):
     """Apps have these built in. Upstream's config names each one `<name>_token_id`."""
 

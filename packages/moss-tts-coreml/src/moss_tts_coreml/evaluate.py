@@ -5,10 +5,11 @@ from functools import partial
 from pathlib import Path
 
 from bundle_spec.session import ComputeUnitsChoice
+from coreml_model_kit.defaults import DEFAULT_WHISPER
 from coreml_model_kit.runtime.audio import AudioError, write_audio
 from coreml_model_kit.runtime.speech import Speech, SpeechError
 from coreml_model_kit.sources import Location
-from coreml_model_kit.speech_evaluation import DEFAULT_WHISPER, Case, Evaluation, evaluate_speech
+from coreml_model_kit.speech_evaluation import Case, Evaluation, evaluate_speech
 from mlprogram import Engine
 from moss_tts_coreml import contract
 from moss_tts_coreml.runtime.pipeline import Pipeline

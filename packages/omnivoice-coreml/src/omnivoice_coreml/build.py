@@ -9,7 +9,8 @@ from pathlib import Path
 
 from bundle_spec import Draft
 from bundle_spec.textfile import read_text
-from coreml_model_kit.building import FIRST_VERSION, new_bundle, require_compiled
+from coreml_model_kit.building import new_bundle, require_compiled
+from coreml_model_kit.defaults import FIRST_VERSION
 from coreml_model_kit.install import require_converter
 from coreml_model_kit.sources import Location
 from mlprogram import InputError

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Unpack
 
 import typer
 
@@ -10,16 +10,13 @@ import omnivoice_coreml
 from bundle_spec import console
 from bundle_spec.console import BundleArgument, ComputeUnitsOption, EngineOption, JsonOption
 from coreml_model_kit import commands, speech_commands
-from coreml_model_kit.building import FIRST_VERSION
-from coreml_model_kit.runtime.speech import Recorder
-from coreml_model_kit.speech_evaluation import DEFAULT_WHISPER
 from mlprogram import InputError
-from omnivoice_coreml import benchmark as timing
-from omnivoice_coreml import evaluate as scoring
-from omnivoice_coreml import voices as voicing
-from omnivoice_coreml.runtime.pipeline import DEFAULT_QUALITY
-from omnivoice_coreml.runtime.voices import Voice
-from omnivoice_coreml.verify import DEFAULT_STEPS
+from omnivoice_coreml.contract import DEFAULT_QUALITY, DEFAULT_STEPS
+
+if TYPE_CHECKING:
+    from coreml_model_kit.speech_evaluation import Evaluation
+    from coreml_model_kit.verify.job import Verification
+    from omnivoice_coreml.runtime.voices import Voice
 
 app = console.App(
     "OmniVoice, the speech model, as a Core ML bundle.", "coreml_model_kit", "omnivoice_coreml"
@@ -39,10 +36,8 @@ ReplaceOption = Annotated[bool, typer.Option("--replace", help="Replace a voice 
 
 
 @app.command()
+@commands.builds
 def build(
-    out: commands.OutOption,
-    checkpoint: commands.CheckpointOption = None,
-    stand_in: commands.StandInOption = False,
     buckets: Annotated[
         str | None,
         typer.Option(
@@ -62,49 +57,30 @@ def build(
         list[Path] | None,
         typer.Option(metavar="FILE", help="Meta's or Boson's licence text. May be repeated."),
     ] = None,
-    version: commands.VersionOption = FIRST_VERSION,
-    as_json: JsonOption = False,
-) -> None:
+    **shared: Unpack[commands.Building],
+) -> Path:
     """Convert a checkpoint into a bundle."""
     try:
         targets = None if buckets is None else [int(each) for each in buckets.split(",")]
     except ValueError:
         raise InputError(f"--buckets: expected numbers like 64,128; found {buckets!r}.") from None
-    bundle = omnivoice_coreml.build(
-        out,
-        checkpoint=checkpoint,
-        stand_in=stand_in,
+    return omnivoice_coreml.build(
         buckets=targets,
         longest_voice=longest_voice,
         voices=voices,
         license_files=license_file or (),
-        version=version,
+        **shared,
     )
-    commands.print_built(bundle, as_json=as_json)
 
 
 @app.command()
+@commands.verifies
 def verify(
-    bundle: BundleArgument,
-    checkpoint: commands.SourceOption = None,
     steps: Annotated[int, typer.Option(help="Steps to compare in each bucket.")] = DEFAULT_STEPS,
-    record: commands.RecordOption = True,
-    report: commands.ReportOption = None,
-    engine: EngineOption = "auto",
-    compute_units: ComputeUnitsOption = None,
-    as_json: JsonOption = False,
-) -> None:
+    **shared: Unpack[commands.Verifying],
+) -> "Verification":
     """Compare every function with transformers."""
-    result = omnivoice_coreml.verify(
-        bundle,
-        checkpoint=checkpoint,
-        steps=steps,
-        engine=engine,
-        compute_units=console.parse_compute_units(compute_units),
-        record=record,
-        report=report,
-    )
-    commands.print_verification(result, as_json=as_json)
+    return omnivoice_coreml.verify(steps=steps, **shared)
 
 
 @app.command()
@@ -129,10 +105,12 @@ def speak(
     as_json: JsonOption = False,
 ) -> None:
     """Turn text into speech. It may hold tags such as [laughter] and [sigh]."""
-    said = speech_commands.read_speech_text(text, file)
-    units = console.parse_compute_units(compute_units)
-    pipeline = omnivoice_coreml.Pipeline(bundle, engine=engine, compute_units=units)
-    speech_commands.speak(
+    from coreml_model_kit import speaking
+    from coreml_model_kit.runtime.speech import Recorder
+
+    said = speaking.read_speech_text(text, file)
+    pipeline = omnivoice_coreml.Pipeline(bundle, engine=engine, compute_units=compute_units)
+    speaking.speak(
         lambda: pipeline.stream(
             said,
             seed=seed,
@@ -151,30 +129,14 @@ def speak(
 
 
 @app.command()
+@speech_commands.evaluates
 def evaluate(
-    bundle: BundleArgument,
-    quality: QualityOption = DEFAULT_QUALITY,
-    seed: speech_commands.SeedOption = 0,
-    whisper: speech_commands.WhisperOption = DEFAULT_WHISPER,
-    transcribe: speech_commands.TranscribeOption = True,
-    record: commands.RecordOption = False,
-    samples: speech_commands.SamplesOption = None,
-    engine: EngineOption = "auto",
-    compute_units: ComputeUnitsOption = None,
-    as_json: JsonOption = False,
-) -> None:
+    quality: QualityOption = DEFAULT_QUALITY, **shared: Unpack[speech_commands.Evaluating]
+) -> "Evaluation":
     """Speak fixed sentences, check for silence and droning, and measure the word error rate."""
-    result = scoring.evaluate(
-        bundle,
-        quality=quality,
-        seed=seed,
-        whisper=whisper if transcribe else None,
-        record=record,
-        samples=samples,
-        engine=engine,
-        compute_units=console.parse_compute_units(compute_units),
-    )
-    speech_commands.print_evaluation(result, as_json=as_json)
+    from omnivoice_coreml.evaluate import evaluate
+
+    return evaluate(quality=quality, **shared)
 
 
 @app.command()
@@ -188,9 +150,10 @@ def benchmark(
     as_json: JsonOption = False,
 ) -> None:
     """Measure the real-time factor at each quality level."""
-    units = console.parse_compute_units(compute_units)
-    result = timing.benchmark(
-        bundle, voice=voice, runs=runs, record=record, engine=engine, compute_units=units
+    from omnivoice_coreml.benchmark import benchmark
+
+    result = benchmark(
+        bundle, voice=voice, runs=runs, record=record, engine=engine, compute_units=compute_units
     )
     if as_json:
         console.print_json(result)
@@ -225,11 +188,14 @@ def add_voice(
     as_json: JsonOption = False,
 ) -> None:
     """Make a voice from a recording and its transcript, or from a description."""
+    from coreml_model_kit import speaking
+    from omnivoice_coreml.voices import Voices
+
     if file is not None:
-        text = speech_commands.read_speech_text(text, file)
+        text = speaking.read_speech_text(text, file)
     given = {"reader": reader, "url": url, "license": license}
     source = {key: value for key, value in given.items() if value is not None}
-    voices = _open_voices(bundle, engine, compute_units)
+    voices = Voices(bundle, engine=engine, compute_units=compute_units)
     if recording is not None and text is not None and instruct is None:
         voice = voices.add_recording(
             name, recording, text, source=source, checkpoint=checkpoint, replace=replace
@@ -257,28 +223,29 @@ def add_default_voices(
     as_json: JsonOption = False,
 ) -> None:
     """Design f1, f2, m1 and m2 from fixed seeds, unless the bundle has them."""
-    voices = _open_voices(bundle, engine, compute_units)
+    from omnivoice_coreml.voices import Voices
+
+    voices = Voices(bundle, engine=engine, compute_units=compute_units)
     _print_voices(voices.add_defaults(text=text, language=language, replace=replace), as_json)
 
 
 @voice_app.command("list")
 def list_voices(bundle: BundleArgument, as_json: JsonOption = False) -> None:
     """Show the voices."""
-    _print_voices(voicing.list_voices(bundle), as_json)
+    from omnivoice_coreml.voices import list_voices
+
+    _print_voices(list_voices(bundle), as_json)
 
 
 @voice_app.command("remove")
 def remove_voice(bundle: FolderArgument, name: str) -> None:
     """Delete a voice."""
-    voicing.Voices(bundle).remove(name)
+    from omnivoice_coreml.voices import Voices
+
+    Voices(bundle).remove(name)
 
 
-def _open_voices(bundle: Path, engine: EngineOption, compute_units: str | None) -> voicing.Voices:
-    units = console.parse_compute_units(compute_units)
-    return voicing.Voices(bundle, engine=engine, compute_units=units)
-
-
-def _print_voices(voices: Iterable[Voice], as_json: bool) -> None:
+def _print_voices(voices: Iterable["Voice"], as_json: bool) -> None:
     rows = [
         {"name": v.name, "frames": v.frames, "kind": v.source["kind"], "text": v.text}
         for v in voices

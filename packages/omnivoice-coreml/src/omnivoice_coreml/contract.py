@@ -36,6 +36,8 @@ SPECIAL_TOKENS = (DENOISE, *LANGUAGE_MARKS, *INSTRUCT_MARKS, *TEXT_MARKS)
 GUIDANCE_SCALE = 2.0
 Quality = Literal["low", "normal", "high", "highest"]
 QUALITY_STEPS: dict[Quality, int] = {"low": 8, "normal": 12, "high": 16, "highest": 32}
+DEFAULT_QUALITY: Quality = "normal"
+DEFAULT_STEPS = 3  # that `verify` compares in each bucket
 
 ALIGNMENT = 32  # fp16 values in the 64 bytes to which the Neural Engine pads a row
 DEFAULT_BUCKETS = tuple(range(32, 385, 32))

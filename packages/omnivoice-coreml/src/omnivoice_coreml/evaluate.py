@@ -4,12 +4,13 @@ from functools import partial
 from pathlib import Path
 
 from bundle_spec.session import ComputeUnitsChoice
+from coreml_model_kit.defaults import DEFAULT_WHISPER
 from coreml_model_kit.sources import Location
-from coreml_model_kit.speech_evaluation import DEFAULT_WHISPER, Case, Evaluation, evaluate_speech
+from coreml_model_kit.speech_evaluation import Case, Evaluation, evaluate_speech
 from mlprogram import Engine
 from omnivoice_coreml import contract
 from omnivoice_coreml.runtime.layout import open_bundle
-from omnivoice_coreml.runtime.pipeline import DEFAULT_QUALITY, Pipeline
+from omnivoice_coreml.runtime.pipeline import Pipeline
 
 _SHORT = "The ferry leaves at dawn, so pack your bag tonight."
 _PORTUGUESE = "A padaria da esquina só abre às sete, mas a fila começa antes."
@@ -23,7 +24,7 @@ _LONG = (
 def evaluate(
     bundle: Location,
     *,
-    quality: str | int = DEFAULT_QUALITY,
+    quality: str | int = contract.DEFAULT_QUALITY,
     seed: int = 0,
     whisper: str | None = DEFAULT_WHISPER,
     record: bool = False,

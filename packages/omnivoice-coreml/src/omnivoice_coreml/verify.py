@@ -49,7 +49,6 @@ THRESHOLDS = {
         DECODER: {"worst_snr_db": Bound(minimum=40)},
     },
 }
-DEFAULT_STEPS = 3
 
 _PROBE_TOLERANCES = {
     contract.TOKENS: Tolerance(min_agreement=0.8),
@@ -88,7 +87,7 @@ def verify(
     bundle: Location,
     *,
     checkpoint: Location | None = None,
-    steps: int = DEFAULT_STEPS,
+    steps: int = contract.DEFAULT_STEPS,
     engine: Engine = "auto",
     compute_units: ComputeUnitsChoice = None,
     record: bool = True,

@@ -3,7 +3,8 @@
 import logging
 from pathlib import Path
 
-from coreml_model_kit.building import FIRST_VERSION, new_bundle
+from coreml_model_kit.building import new_bundle
+from coreml_model_kit.defaults import FIRST_VERSION
 from coreml_model_kit.install import require_converter
 from coreml_model_kit.sources import Location
 from mlprogram import InputError

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Unpack
 
 import typer
 
@@ -12,13 +12,11 @@ from bundle_spec import console
 from bundle_spec.console import BundleArgument, ComputeUnitsOption, EngineOption, JsonOption
 from bundle_spec.textfile import read_text
 from coreml_model_kit import commands
-from coreml_model_kit.building import FIRST_VERSION
 from mlprogram import InputError
-from zenz_coreml import benchmark as timing
-from zenz_coreml import evaluate as scoring
-from zenz_coreml.contract import DEFAULT_CONTEXT, Shapes, VariantName
-from zenz_coreml.runtime.prompt import Conditions
-from zenz_coreml.verify import DEFAULT_POSITIONS
+from zenz_coreml.contract import DEFAULT_CONTEXT, DEFAULT_POSITIONS, Shapes, VariantName
+
+if TYPE_CHECKING:
+    from coreml_model_kit.verify.job import Verification
 
 app = console.App(
     "zenz, the kana-kanji converter, as a Core ML bundle.", "coreml_model_kit", "zenz_coreml"
@@ -31,10 +29,8 @@ _log = logging.getLogger(__name__)
 
 
 @app.command()
+@commands.builds
 def build(
-    out: commands.OutOption,
-    checkpoint: commands.CheckpointOption = None,
-    stand_in: commands.StandInOption = False,
     context: Annotated[
         int, typer.Option(help="Tokens of prompt and output together.")
     ] = DEFAULT_CONTEXT,
@@ -43,46 +39,21 @@ def build(
         typer.Option(help="fixed: one token a call, for devices that refuse ranges with state."),
     ] = "range",
     only: Annotated[VariantName | None, typer.Option(help="Build one variant.")] = None,
-    version: commands.VersionOption = FIRST_VERSION,
-    as_json: JsonOption = False,
-) -> None:
+    **shared: Unpack[commands.Building],
+) -> Path:
     """Convert a checkpoint into a bundle."""
-    bundle = zenz_coreml.build(
-        out,
-        checkpoint=checkpoint,
-        stand_in=stand_in,
-        context=context,
-        shapes=shapes,
-        only=only,
-        version=version,
-    )
-    commands.print_built(bundle, as_json=as_json)
+    return zenz_coreml.build(context=context, shapes=shapes, only=only, **shared)
 
 
 @app.command()
+@commands.verifies
 def verify(
-    bundle: BundleArgument,
-    checkpoint: commands.SourceOption = None,
     text: Annotated[Path | None, typer.Option(metavar="FILE", help="Compare on this text.")] = None,
     positions: Annotated[int, typer.Option(help="Rows of logits to compare.")] = DEFAULT_POSITIONS,
-    record: commands.RecordOption = True,
-    report: commands.ReportOption = None,
-    engine: EngineOption = "auto",
-    compute_units: ComputeUnitsOption = None,
-    as_json: JsonOption = False,
-) -> None:
+    **shared: Unpack[commands.Verifying],
+) -> "Verification":
     """Compare every package with transformers."""
-    result = zenz_coreml.verify(
-        bundle,
-        checkpoint=checkpoint,
-        text=text,
-        positions=positions,
-        engine=engine,
-        compute_units=console.parse_compute_units(compute_units),
-        record=record,
-        report=report,
-    )
-    commands.print_verification(result, as_json=as_json)
+    return zenz_coreml.verify(text=text, positions=positions, **shared)
 
 
 @app.command()
@@ -105,6 +76,8 @@ def convert(
     as_json: JsonOption = False,
 ) -> None:
     """Convert kana to text: one line of output for each line of input."""
+    from zenz_coreml.runtime.prompt import Conditions
+
     readings = list(_readings(reading, file))
     pipeline = _open(bundle, variant, engine, compute_units)
     conditions = Conditions(
@@ -137,7 +110,9 @@ def evaluate(
     as_json: JsonOption = False,
 ) -> None:
     """Measure Acc@1 and MinCER."""
-    result = scoring.evaluate(_open(bundle, variant, engine, compute_units), file)
+    from zenz_coreml.evaluate import evaluate
+
+    result = evaluate(_open(bundle, variant, engine, compute_units), file)
     if as_json:
         console.print_json(result)
     else:
@@ -158,9 +133,10 @@ def benchmark(
     as_json: JsonOption = False,
 ) -> None:
     """Measure load time, memory and latency."""
-    units = console.parse_compute_units(compute_units)
-    result = timing.benchmark(
-        bundle, variant=variant, runs=runs, engine=engine, compute_units=units
+    from zenz_coreml.benchmark import benchmark
+
+    result = benchmark(
+        bundle, variant=variant, runs=runs, engine=engine, compute_units=compute_units
     )
     if as_json:
         console.print_json(result)
@@ -170,10 +146,12 @@ def benchmark(
 
 
 def _open(
-    bundle: str, variant: VariantName | None, engine: EngineOption, compute_units: str | None
-) -> zenz_coreml.Pipeline:
-    units = console.parse_compute_units(compute_units)
-    return zenz_coreml.Pipeline(bundle, variant=variant, engine=engine, compute_units=units)
+    bundle: str,
+    variant: VariantName | None,
+    engine: EngineOption,
+    compute_units: ComputeUnitsOption,
+) -> "zenz_coreml.Pipeline":
+    return zenz_coreml.Pipeline(bundle, variant=variant, engine=engine, compute_units=compute_units)
 
 
 def _readings(reading: str | None, file: Path | None) -> Iterator[tuple[str, str]]:

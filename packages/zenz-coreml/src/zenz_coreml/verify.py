@@ -37,7 +37,6 @@ THRESHOLDS = {
     "fp16": {"mean_kl": Bound(maximum=1e-3), "top1_or_tie": Bound(minimum=0.995)},
     "8bit": {"mean_kl": Bound(maximum=0.05), "top1": Bound(minimum=0.85)},
 }
-DEFAULT_POSITIONS = 2048
 
 # A device rounds otherwise than the engine that recorded a probe, and one row is a small sample.
 _PROBE_KL = {"fp16": 0.02, "8bit": 0.1}
@@ -52,7 +51,7 @@ def verify(
     *,
     checkpoint: Location | None = None,
     text: Path | None = None,
-    positions: int = DEFAULT_POSITIONS,
+    positions: int = contract.DEFAULT_POSITIONS,
     engine: Engine = "auto",
     compute_units: ComputeUnitsChoice = None,
     record: bool = True,

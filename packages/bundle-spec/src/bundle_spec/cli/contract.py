@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from bundle_spec import compatibility, console, survey, validation
+import bundle_spec
+from bundle_spec import console
 from bundle_spec.console import BundleArgument, JsonOption
 from bundle_spec.manifest import MANIFEST
 
@@ -20,7 +21,7 @@ def validate(
     as_json: JsonOption = False,
 ) -> None:
     """Check a bundle against its bundle.json."""
-    findings = validation.validate(bundle, quick=quick)
+    findings = bundle_spec.validate(bundle, quick=quick)
     valid = not console.has_errors(findings)
     if as_json:
         console.print_json({"valid": valid, "findings": findings})
@@ -42,7 +43,7 @@ def init(
     as_json: JsonOption = False,
 ) -> None:
     """Write a folder's bundle.json, or measure its files again."""
-    manifest = survey.init(folder, name=name, version=version, license=license)
+    manifest = bundle_spec.init(folder, name=name, version=version, license=license)
     if as_json:
         console.print_json(manifest)
         return
@@ -52,13 +53,27 @@ def init(
 
 
 @commands.command()
+def inspect(
+    bundle: BundleArgument,
+    cost: Annotated[
+        bool, typer.Option("--cost", help="Count each function's bytes, multiply-adds and ops.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Print the contract, and each variant's download list."""
+    from bundle_spec.cli.inspecting import print_bundle
+
+    print_bundle(bundle, cost=cost, as_json=as_json)
+
+
+@commands.command()
 def diff(
     old: Annotated[str, typer.Argument(metavar="OLD", help="The bundle that the app knows.")],
     new: Annotated[str, typer.Argument(metavar="NEW", help="The bundle that would replace it.")],
     as_json: JsonOption = False,
 ) -> None:
     """Say whether an app written for OLD works with NEW."""
-    result = compatibility.diff(old, new)
+    result = bundle_spec.diff(old, new)
     if as_json:
         console.print_json(result)
     else:

@@ -5,17 +5,19 @@ import math
 import platform as host
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import bundle_spec
 import mlprogram
 from bundle_spec import console
-from bundle_spec.compiling import Platform, compile_bundle
 from bundle_spec.console import ComputeUnitsOption, JsonOption
-from bundle_spec.linting import assess_graphs
-from bundle_spec.placement import PlacedFunction, place
-from mlprogram import Assessment, Finding
+from bundle_spec.manifest import Platform
+from mlprogram import Finding
+
+if TYPE_CHECKING:
+    from bundle_spec.placement import PlacedFunction
 
 commands = typer.Typer()
 _log = logging.getLogger(__name__)
@@ -44,6 +46,8 @@ def lint(
     as_json: JsonOption = False,
 ) -> None:
     """Look for known reasons why a graph would fail on a device."""
+    from bundle_spec.linting import assess_graphs
+
     assessments = assess_graphs(bundle, neural_engine=neural_engine)
     findings = [finding for each in assessments.values() for finding in each.findings]
     counts = Counter("waived" if finding.waived else finding.severity for finding in findings)
@@ -76,7 +80,9 @@ def compile_(
     as_json: JsonOption = False,
 ) -> None:
     """Add a .mlmodelc for each package. Needs macOS and Xcode."""
-    compiled = compile_bundle(bundle, platform=platform, deployment_target=deployment_target)
+    compiled = bundle_spec.compile_bundle(
+        bundle, platform=platform, deployment_target=deployment_target
+    )
     if as_json:
         console.print_json({"compiled": compiled})
     else:
@@ -98,11 +104,13 @@ def placement(
     as_json: JsonOption = False,
 ) -> None:
     """Show where this Mac would run each graph. Needs macOS."""
+    from bundle_spec.placement import place
+
     if min_ane_share is not None and not 0 <= min_ane_share <= 1:
         raise mlprogram.InputError(
             f"--min-ane-share: expected a share from 0 to 1, such as 0.9; found {min_ane_share:g}."
         )
-    functions = place(bundle, compute_units=console.parse_compute_units(compute_units))
+    functions = place(bundle, compute_units=compute_units)
     findings = _below(functions, min_ane_share) if min_ane_share else []
     system = f"macOS {host.mac_ver()[0]} on {host.machine()}"
     if as_json:
@@ -116,7 +124,7 @@ def placement(
     console.finish(not findings)
 
 
-def _print_eligibility(assessments: Mapping[str, Assessment]) -> None:
+def _print_eligibility(assessments: Mapping[str, "mlprogram.Assessment"]) -> None:
     rows = [
         (
             graph,
@@ -137,7 +145,7 @@ def _print_eligibility(assessments: Mapping[str, Assessment]) -> None:
         print()
 
 
-def _below(functions: list[PlacedFunction], least: float) -> list[Finding]:
+def _below(functions: list["PlacedFunction"], least: float) -> list[Finding]:
     """A graph that is meant for the GPU is not held to the bar, unless no graph could meet it."""
     held = [each for each in functions if each.may_use_neural_engine] or functions
     shares = ((each, each.placement.shares.get("neural_engine")) for each in held)
@@ -155,7 +163,7 @@ def _below(functions: list[PlacedFunction], least: float) -> list[Finding]:
     ]
 
 
-def _placement_row(each: PlacedFunction) -> tuple[str, ...]:
+def _placement_row(each: "PlacedFunction") -> tuple[str, ...]:
     shares = each.placement.shares
     meant = {"cpuOnly": "cpu", "cpuAndGPU": "gpu"}.get(each.compute_units, "neural_engine")
     elsewhere: dict[str, float] = defaultdict(float)

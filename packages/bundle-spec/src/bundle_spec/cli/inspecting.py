@@ -1,29 +1,15 @@
-"""The command that shows a bundle to an app developer."""
+"""What `inspect` prints: a bundle, as an app developer needs to see it."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from bundle_spec import console, features, measure, overview
-from bundle_spec.console import BundleArgument, JsonOption
 from bundle_spec.locate import locate
 from bundle_spec.manifest import Graph, Manifest, Sidecar, Tensor, read_manifest
 from mlprogram import Cost
 
-commands = typer.Typer()
 
-
-@commands.command()
-def inspect(
-    bundle: BundleArgument,
-    cost: Annotated[
-        bool, typer.Option("--cost", help="Count each function's bytes, multiply-adds and ops.")
-    ] = False,
-    as_json: JsonOption = False,
-) -> None:
-    """Print the contract, and each variant's download list."""
+def print_bundle(bundle: str, *, cost: bool, as_json: bool) -> None:
     root = locate(bundle)
     manifest = read_manifest(root)
     if as_json:

@@ -2,13 +2,16 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import bundle_spec
 from bundle_spec import console
 from bundle_spec.console import BundleArgument, JsonOption
-from bundle_spec.hub import pulling, pushing
+
+if TYPE_CHECKING:
+    from bundle_spec.hub.pushing import Override, Push
 
 commands = typer.Typer()
 _log = logging.getLogger(__name__)
@@ -45,13 +48,13 @@ def push(
     as_json: JsonOption = False,
 ) -> None:
     """Validate and lint a bundle, then publish it as one commit."""
-    overrides: dict[pushing.Override, bool] = {
+    overrides: dict[Override, bool] = {
         "push-unverified": unverified,
         "push-format": missing_formats,
         "push-replay": no_replay,
         "push-breaking": breaking,
     }
-    result = pushing.push(
+    result = bundle_spec.push(
         bundle,
         repository,
         revision=revision,
@@ -69,7 +72,7 @@ def push(
     console.finish(result.accepted)
 
 
-def _describe(result: pushing.Push) -> list[str]:
+def _describe(result: "Push") -> list[str]:
     target = f"{result.repository}@{result.revision}"
     if not result.accepted:
         return [f"{target}: refused, and nothing was sent"]
@@ -92,7 +95,7 @@ def pull(
     as_json: JsonOption = False,
 ) -> None:
     """Download a bundle as real files, and print its folder."""
-    result = pulling.pull(address, out=out, variant=variant)
+    result = bundle_spec.pull(address, out=out, variant=variant)
     if as_json:
         console.print_json(result)
     else:

@@ -5,15 +5,11 @@ from typing import Annotated
 
 import typer
 
+import bundle_spec
 import mlprogram
 from bundle_spec import console
 from bundle_spec.console import BundleArgument, ComputeUnitsOption, EngineOption, JsonOption
 from bundle_spec.errors import BundleError
-from bundle_spec.locate import is_on_hub
-from bundle_spec.replay import record_run, run_probes
-from bundle_spec.report import write_report
-from bundle_spec.session import Session
-from bundle_spec.validation import validate
 
 commands = typer.Typer()
 
@@ -36,12 +32,14 @@ def replay(
     as_json: JsonOption = False,
 ) -> None:
     """Run the probes, and compare with upstream's results."""
+    from bundle_spec.replay import record_run, run_probes
+    from bundle_spec.report import write_report
+
     if record:
         _require_recordable(bundle)
     is_traced = engine == "numpy-fp16" or (engine == "auto" and report is not None)
     trace = mlprogram.Trace() if is_traced else None
-    units = console.parse_compute_units(compute_units)
-    session = Session(bundle, engine=engine, compute_units=units, trace=trace)
+    session = bundle_spec.Session(bundle, engine=engine, compute_units=compute_units, trace=trace)
     result = run_probes(session, repeats=repeat)
     if not result.comparisons:
         raise BundleError(
@@ -68,9 +66,11 @@ def replay(
 
 def _require_recordable(bundle: str) -> None:
     """A record speaks for the listed files, so those must be the ones that run."""
+    from bundle_spec.locate import is_on_hub
+
     if is_on_hub(bundle):
         raise BundleError(f"{bundle}: --record needs a folder. Run `coreml-bundle pull --out DIR`.")
-    for finding in validate(bundle):
+    for finding in bundle_spec.validate(bundle):
         if finding.severity == "error" or finding.rule == "variant-copy":
             raise BundleError(
                 f"{bundle}: --record needs a whole, valid bundle, but found [{finding.rule}] at "

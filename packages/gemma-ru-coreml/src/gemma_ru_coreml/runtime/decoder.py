@@ -1,17 +1,24 @@
 """Logits after a sequence of ids, computing as little as the graphs allow."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from bundle_spec import BundleError, Session
-from gemma_ru_coreml.contract import CHUNKS, HEAD, HIDDEN, LOGITS, Role, graph_name, input_for
+from gemma_ru_coreml.contract import (
+    CHUNKS,
+    HEAD,
+    HIDDEN,
+    LOGITS,
+    Prefill,
+    Role,
+    graph_name,
+    input_for,
+)
 from gemma_ru_coreml.runtime.inputs import Inputs
 from mlprogram import Error, InputError, State
 from mlprogram.arrays import Array
-
-Prefill = Literal["auto", "always", "never"]
 
 
 class Chain:

@@ -8,7 +8,8 @@ from bundle_spec.session import ComputeUnitsChoice
 from coreml_model_kit.runtime.sampling import Sampler, seeded
 from coreml_model_kit.sources import Location
 from gemma_ru_coreml import contract
-from gemma_ru_coreml.runtime.decoder import Decoder, Prefill
+from gemma_ru_coreml.contract import Prefill
+from gemma_ru_coreml.runtime.decoder import Decoder
 from gemma_ru_coreml.runtime.flags import Flag, resolve_flags
 from gemma_ru_coreml.runtime.generation import Generator, Reply
 from gemma_ru_coreml.runtime.layout import open_bundle, read_config

@@ -2,9 +2,10 @@
 
 import sys
 from pathlib import Path
-from typing import Literal, get_args
+from typing import get_args
 
-from mlprogram.engines.base import ComputeUnits, Model
+from mlprogram.choices import ComputeUnits, Engine
+from mlprogram.engines.base import Model
 from mlprogram.engines.coreml import CoreMLModel
 from mlprogram.engines.interpreter import NumpyModel
 from mlprogram.errors import InputError, UnsupportedError
@@ -12,8 +13,6 @@ from mlprogram.reader.compiled import is_compiled
 from mlprogram.reader.package import Package, StrPath, describe
 from mlprogram.reader.signature import Description
 from mlprogram.trace import Trace
-
-Engine = Literal["auto", "coreml", "numpy", "numpy-fp16", "onnx"]
 
 
 def load(

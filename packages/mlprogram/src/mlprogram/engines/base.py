@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -11,8 +11,6 @@ from mlprogram.arrays import Array
 from mlprogram.engines.inputs import check_inputs
 from mlprogram.errors import InputError
 from mlprogram.reader.signature import Feature, Signature
-
-ComputeUnits = Literal["all", "cpuOnly", "cpuAndGPU", "cpuAndNeuralEngine"]
 
 
 class State(ABC):

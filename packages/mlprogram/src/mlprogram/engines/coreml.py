@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from mlprogram.arrays import Array, compute_dtype
-from mlprogram.engines.base import ComputeUnits, Model, State
+from mlprogram.choices import ComputeUnits
+from mlprogram.engines.base import Model, State
 from mlprogram.engines.compiler import compiled_copy, macos_version, require_core_ml
 from mlprogram.errors import Error, PackageError, UnsupportedError
 from mlprogram.reader.compiled import is_compiled

@@ -42,18 +42,8 @@ class Options(TypedDict, total=False):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """Upstream's defaults. `max_frames` and `part_tokens` bound each part of a long text."""
-
-    seed: int = 0
-    greedy: bool = False
-    temperature: float = 0.8
-    top_k: int = 25
-    top_p: float = 0.95
-    repetition_penalty: float = 1.2
-    text_temperature: float = 1.0
-    max_frames: int = 375
-    part_tokens: int = 75
+class Settings(contract.Decoding):
+    """One request's choices, checked."""
 
     def __post_init__(self) -> None:
         for name in ("max_frames", "part_tokens"):

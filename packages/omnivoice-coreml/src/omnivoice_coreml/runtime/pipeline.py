@@ -23,8 +23,6 @@ from omnivoice_coreml.runtime.sampler import MAX_STEPS, unmask
 from omnivoice_coreml.runtime.style import resolve_instruct, resolve_language
 from omnivoice_coreml.runtime.voices import Voice, find_voice, voice_files
 
-DEFAULT_QUALITY: contract.Quality = "normal"
-
 
 class Options(TypedDict, total=False):
     """The keywords of `Pipeline.stream`."""
@@ -91,7 +89,7 @@ class Pipeline:
         voice: Location | None = None,
         instruct: str | None = None,
         language: str | None = None,
-        quality: str | int = DEFAULT_QUALITY,
+        quality: str | int = contract.DEFAULT_QUALITY,
         speed: float = 1.0,
         duration: float | None = None,
     ) -> Iterator[Chunk]:

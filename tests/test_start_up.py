@@ -1,0 +1,60 @@
+"""A program starts with few imports, and Ctrl-C among them is as quiet as it is later."""
+
+import subprocess
+import sys
+
+import pytest
+from manual_pages import MODULES
+
+each_program = pytest.mark.parametrize("package", MODULES.values())
+
+INTERRUPTED = """
+import signal, sys
+
+class Interrupter:
+    def find_spec(self, name, *_):
+        if name == {module!r}:
+            try:
+                signal.raise_signal(signal.SIGINT)
+            except KeyboardInterrupt:
+                raise {raised} from None
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+sys.meta_path.insert(0, Interrupter())
+from {package}.__main__ import main
+main({arguments!r})
+"""
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+
+
+@each_program
+def test_help_imports_nothing_heavy(package):
+    result = python("-X", "importtime", "-m", package, "--help")
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "Commands:" in result.stdout
+    assert "typer" in imported
+    assert imported.isdisjoint({"huggingface_hub", "jsonschema", "numpy", "regex", "rich", "yaml"})
+
+
+@pytest.mark.parametrize(
+    ("package", "module", "raised", "arguments"),
+    [
+        *((package, "typer", "KeyboardInterrupt", ["--help"]) for package in MODULES.values()),
+        ("bundle_spec", "numpy", "ImportError", ["validate", "."]),  # as NumPy's extension does
+    ],
+)
+def test_ctrl_c_during_an_import_prints_nothing(package, module, raised, arguments):
+    script = INTERRUPTED.format(package=package, module=module, raised=raised, arguments=arguments)
+    result = python("-c", script)
+    assert (result.returncode, result.stdout, result.stderr) == (130, "", "")
+
+
+def test_a_submodule_does_not_hide_the_function_of_its_name():
+    script = (
+        "import zenz_coreml.build, bundle_spec.replay; from zenz_coreml import *;"
+        "print(build.__module__, bundle_spec.replay.__module__, 'validate' in dir(bundle_spec))"
+    )
+    assert python("-c", script).stdout == "zenz_coreml.build bundle_spec.replay True\n"
