@@ -1,0 +1,81 @@
+"""What a release offered still works. `record_release.py` wrote the records, with that release."""
+
+import json
+import subprocess
+import sys
+import tarfile
+
+import numpy as np
+import pytest
+from manual_pages import MODELS, app_of
+from record_release import RELEASES, TEXT, first_codes
+from released_surface import breaks, surface
+
+import bundle_spec
+from bundle_spec.measure import is_verified
+
+NUMPY = ("--engine", "numpy")
+
+
+@pytest.fixture(scope="module", params=sorted(RELEASES.glob("[0-9]*")), ids=lambda path: path.name)
+def release(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def bundles(release, tmp_path_factory):
+    with tarfile.open(release / "bundles.tar.xz") as archive:
+        archive.extractall(folder := tmp_path_factory.mktemp("released"), filter="data")
+    return folder
+
+
+def test_every_name_argument_command_flag_and_rule_is_still_there(release):
+    lines = (line.partition(":") for line in (release / "surface.txt").read_text().splitlines())
+    assert list(breaks({name: words.split() for name, _, words in lines}, surface())) == []
+
+
+@pytest.mark.parametrize(
+    ("now", "broken"),
+    [
+        ("a b=1 c= * d= e=", []),
+        ("a b=2 * d=", ["f() has lost b=1", "f() takes its arguments in another order"]),
+        ("a * b=1 d=", ["f() takes its arguments in another order"]),
+        ("a b=1 * d= e", ["f() now needs e"]),
+    ],
+)
+def test_a_change_breaks_a_caller_unless_it_adds_an_option(now, broken):
+    assert list(breaks({"f()": ["a", "b=1", "*", "d="]}, {"f()": now.split()})) == broken
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_its_bundles_are_valid(bundles, model):
+    assert {finding.rule for finding in bundle_spec.validate(bundles / model)} <= {
+        "format-missing",  # they were built off a Mac,
+        "license-missing",  # and without Meta's licence
+    }
+
+
+@pytest.mark.parametrize(
+    ("model", "command"),
+    [("zenz", ["convert", "にほんご"]), ("gemma-ru", ["chat", "Привет!", "--max-tokens", 3])],
+)
+def test_its_text_bundles_stay_verified_and_run(bundles, run_cli, model, command):
+    session = bundle_spec.Session(bundles / model, engine="numpy")
+    assert is_verified(session.manifest)
+    assert session.manifest["probes"]
+    assert bundle_spec.replay(session) == []
+    result = run_cli(app_of(f"{model}-coreml"), command[0], session.path, *command[1:], *NUMPY)
+    assert result.code == 0, result
+
+
+def test_its_speech_bundles_and_voices_give_the_same_codes(bundles):
+    expected, found = json.loads((bundles / "codes.json").read_text()), first_codes(bundles)
+    assert found.keys() == expected.keys()
+    for name, codes in expected.items():
+        assert np.mean(np.equal(found[name], codes)) >= 0.9, name  # a near tie may flip
+
+
+def test_the_script_in_its_bundle_still_starts_the_command(bundles):
+    script = [sys.executable, bundles / "moss-tts/run_coreml.py", TEXT, "-o", "-", *NUMPY]
+    result = subprocess.run([*script, "--greedy", "--max-frames", "1"], capture_output=True)
+    assert len(result.stdout) == 3840 * 2 * 2, result.stderr  # one frame of 16-bit stereo
