@@ -1,13 +1,13 @@
 """What the bundle tells an app: `model_config.json`, the licence and the notice."""
 
 from dataclasses import dataclass
-from importlib import metadata, resources
+from importlib import resources
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from bundle_spec import Draft
-from bundle_spec.manifest import License
+from coreml_model_kit.converter.notices import write_apache_license
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.contract import KINDS, Layout, Role, graph_name
 from gemma_ru_coreml.converter.config import Config
@@ -108,14 +108,8 @@ def _write_license(draft: Draft, contents: Contents) -> None:
         else "Gemma 4 by Google DeepMind (google/gemma-4-E2B-it), under the Apache License 2.0."
     )
     changes = (
-        "Changes: converted to Core ML without the vision and audio towers; "
+        "without the vision and audio towers; "
         f"the vocabulary cut from {contents.config.vocab_size:,} to {len(contents.kept):,} tokens; "
-        f"weights {'rounded to fp16' if layout.compression == 'none' else 'compressed'}."
+        f"weights {'rounded to fp16' if layout.compression == 'none' else 'compressed'}; {tuning}"
     )
-    draft.write_text("NOTICE", f"{credit}\n\nConverted from {model}: {tuning}.\n{changes}\n")
-    # This package is under the same licence, so its own copy has the text.
-    text = metadata.distribution(contract.NAME).read_text("licenses/LICENSE")
-    if text is not None:
-        draft.write_text("LICENSE", text)
-    files = ["LICENSE", "NOTICE"]
-    draft.manifest["licenses"] = [License(id="Apache-2.0", files=files, credit=credit)]
+    write_apache_license(draft, credit, changes)

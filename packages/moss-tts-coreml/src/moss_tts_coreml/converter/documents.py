@@ -4,8 +4,8 @@ import dataclasses
 from importlib import metadata, resources
 
 from bundle_spec import Draft
-from bundle_spec.manifest import License, Link, Place, Tensor
-from coreml_model_kit.errors import InstallError
+from bundle_spec.manifest import Link, Place, Tensor
+from coreml_model_kit.converter.notices import write_apache_license
 from moss_tts_coreml import contract
 from moss_tts_coreml.architecture import CodecConfig, SpeechConfig
 from moss_tts_coreml.contract import (
@@ -80,7 +80,7 @@ def write_documents(draft: Draft, speech: SpeechConfig, codec: CodecConfig) -> N
     draft.manifest["description"] = _DESCRIPTION
     _write_config(draft, sizes)
     _write_scripts(draft)
-    _write_license(draft)
+    write_apache_license(draft, _CREDIT, "with two of the graphs' weights rounded to fp16")
     _declare_relations(draft, sizes, speech.vocab_size)
 
 
@@ -109,20 +109,6 @@ def _write_scripts(draft: Draft) -> None:
         draft.write_text(name, _FRONT.format(command=command))
     pins = "".join(f"{name}=={metadata.version(name)}\n" for name in _PINNED)
     draft.write_text("requirements-runtime.txt", _REQUIREMENTS.format(name=contract.NAME) + pins)
-
-
-def _write_license(draft: Draft) -> None:
-    """The codec's repository has no licence file. This package's own is the same text."""
-    text = metadata.distribution(contract.NAME).read_text("licenses/LICENSE")
-    if text is None:
-        raise InstallError(f"{contract.NAME} is installed without its LICENSE. Install it again.")
-    draft.write_text("LICENSE", text)
-    sources = ", ".join(source["location"] for source in draft.manifest["sources"].values())
-    changes = "Changes: converted to Core ML, with two of the graphs' weights rounded to fp16."
-    draft.write_text("NOTICE", f"{_CREDIT}\n\nConverted from: {sources}\n{changes}\n")
-    draft.manifest["licenses"] = [
-        License(id="Apache-2.0", files=["LICENSE", "NOTICE"], credit=_CREDIT)
-    ]
 
 
 def _declare_relations(draft: Draft, sizes: Sizes, vocab_size: int) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from bundle_spec import Draft
 from bundle_spec.manifest import License
 from bundle_spec.textfile import read_text
+from coreml_model_kit.converter.notices import NOTICE, write_notice
 from coreml_model_kit.sources import Checkpoint, Location
 from mlprogram import InputError
 from omnivoice_coreml.contract import CODEC_FOLDER
@@ -34,7 +35,7 @@ _BOSON_NOTICE = (
     "Boson Higgs Audio 2 is licensed under the Boson Community License, "
     "Copyright © Boson AI USA, Inc. All Rights Reserved."
 )
-_NOTICE = f"""\
+_CREDITS = f"""\
 {_STEP_CREDIT}
 
 HiggsAudio2Decoder is converted from the decoder of Boson AI's Higgs Audio 2 tokenizer.
@@ -44,11 +45,11 @@ HiggsAudio2Decoder is converted from the decoder of Boson AI's Higgs Audio 2 tok
 {_BOSON_NOTICE}
 
 The duration rules in omnivoice.json are from OmniVoice's code (Xiaomi Corp., Apache-2.0).
-Each file in voices/ records its own source.
-
-Changes: converted to Core ML, with the weights rounded to fp16, and with normalisation, attention,
-guidance, Snake and the transposed convolutions rewritten for the Neural Engine.
-"""
+Each file in voices/ records its own source."""
+_CHANGES = (
+    "with the weights rounded to fp16, and with normalisation, attention, guidance, Snake and the "
+    "transposed convolutions rewritten for the Neural Engine"
+)
 
 _log = logging.getLogger(__name__)
 
@@ -60,9 +61,9 @@ def write_licenses(draft: Draft, checkpoint: Checkpoint, given: Sequence[Locatio
     for path in given:
         text = read_text(Path(path).expanduser(), legacy=["cp1252"])
         draft.write_text(_name_of(text, path), text)
-    draft.write_text("NOTICE", f"{_NOTICE}Converted from: {checkpoint.source['location']}\n")
+    write_notice(draft, _CREDITS, _CHANGES)
     draft.manifest["licenses"] = [
-        License(id="CC-BY-NC-4.0", files=["NOTICE"], credit=_STEP_CREDIT),
+        License(id="CC-BY-NC-4.0", files=[NOTICE], credit=_STEP_CREDIT),
         License(id="LicenseRef-Boson-Higgs-Audio-2", files=[BOSON], credit=_CODEC_CREDIT),
         License(id="LicenseRef-Meta-Llama-3", files=[LLAMA], credit=_LLAMA_NOTICE),
     ]

@@ -9,6 +9,7 @@ from typing import Any
 from bundle_spec import Draft
 from bundle_spec.manifest import License, Place
 from bundle_spec.textfile import read_text
+from coreml_model_kit.converter.notices import NOTICE, write_notice
 from coreml_model_kit.sources import Checkpoint
 from zenz_coreml import contract
 from zenz_coreml.contract import Shapes, Variant
@@ -70,7 +71,7 @@ def write_documents(draft: Draft, checkpoint: Checkpoint, contents: Contents) ->
     _declare_dimensions(draft, contents)
     if stateful := [variant for variant in contents.variants if variant.role == "stateful"]:
         _write_notes(draft, stateful[0].name, contents)
-    shared = [contract.CONFIG, contract.TOKENIZER_FOLDER, "NOTICE"]
+    shared = [contract.CONFIG, contract.TOKENIZER_FOLDER, NOTICE]
     draft.manifest["variants"] = {
         variant.name: {"description": variant.advice, "paths": [variant.path, *shared]}
         for variant in contents.variants
@@ -145,9 +146,8 @@ def _write_license(draft: Draft, checkpoint: Checkpoint, vocabulary: Vocabulary)
         )
         name = stated[1] if stated else "NOASSERTION"
         credit = f"{source}, under the licence that its model card states: {name}."
-    changes = "Changes: converted to Core ML, with the weights rounded to fp16 or palettized."
-    draft.write_text("NOTICE", f"{credit}\n\nConverted from: {source}\n{changes}\n")
-    draft.manifest["licenses"] = [License(id=name, files=["NOTICE"], credit=credit)]
+    write_notice(draft, credit, "with the weights rounded to fp16 or palettized")
+    draft.manifest["licenses"] = [License(id=name, files=[NOTICE], credit=credit)]
 
 
 def _declare_dimensions(draft: Draft, contents: Contents) -> None:
