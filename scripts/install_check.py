@@ -6,10 +6,12 @@ It checks the last commit: uncommitted changes are not in the clone that it inst
 import argparse
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
 import tomllib
+import zipfile
 from pathlib import Path
 
 from demo import DEMOS
@@ -33,6 +35,12 @@ class Checker:
         self.folder, self.python = folder, python
         self.clone = folder / "clone"
         self.run("git", "clone", "--quiet", ROOT, self.clone)
+        # Git cannot fetch from a shallow clone, as CI's is, so this one gets a new history.
+        shutil.rmtree(self.clone / ".git")
+        settings = ("user.name=check", "user.email=check@localhost", "commit.gpgsign=false")
+        git = ["git", "-C", str(self.clone), *(word for s in settings for word in ("-c", s))]
+        for step in (["init"], ["add", "--all"], ["commit", "--no-verify", "--message=check"]):
+            self.run(*git, *step)
         # This builds each wheel from its sdist.
         self.run("uv", "build", "--quiet", "--all-packages", "--directory", self.clone)
 
@@ -63,6 +71,18 @@ class Checker:
 
     def wheel(self, package: str) -> str:
         return str(next(self.clone.glob(f"dist/{package.replace('-', '_')}-*.whl")))
+
+    def check_wheel(self, package: str) -> None:
+        """A runtime can do without some files, such as C sources, and only be slower."""
+        source = self.clone / "packages" / package / "src"
+        wanted = {
+            Path(folder, name).relative_to(source).as_posix()
+            for folder, _, names in os.walk(source, followlinks=True)
+            for name in names
+        }
+        with zipfile.ZipFile(self.wheel(package)) as wheel:
+            if missing := wanted.difference(wheel.namelist()):
+                sys.exit(f"The wheel of {package} lacks {', '.join(sorted(missing))}.")
 
     def with_siblings(self, package: str) -> set[str]:
         project = tomllib.loads((self.clone / "packages" / package / "pyproject.toml").read_text())
@@ -105,6 +125,8 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         checker = Checker(Path(folder), options.python)
+        for package in (*LIBRARIES, *(f"{model}-coreml" for model in DEMOS)):
+            checker.check_wheel(package)
         for route in options.route or ROUTES:
             for model in DEMOS:
                 checker.check_model(model, route)
