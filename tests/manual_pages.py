@@ -21,6 +21,13 @@ def app_of(program):
     return importlib.import_module(f"{MODULES[program]}.cli").app
 
 
+def flags(command):
+    """Of a Click command, and of all below it."""
+    own = {flag for each in command.params for flag in (*each.opts, *each.secondary_opts)}
+    below = map(flags, getattr(command, "commands", {}).values())
+    return {flag for flag in own if flag.startswith("--")}.union(*below)
+
+
 def blocks(page, language, until=None):
     text = page.read_text("utf-8").partition(until or "\0")[0]
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import soundfile
 import typer.main
-from manual_pages import MODELS, PAGES, ROOT, app_of, blocks, commands
+from manual_pages import MODELS, MODULES, PAGES, ROOT, app_of, blocks, commands, flags
 
 import bundle_spec
 
@@ -51,6 +51,14 @@ def test_commands_have_the_subcommands_and_flags_that_are_shown(page):
         assert command.make_context(program, words).args == []
 
 
+def test_the_flags_in_the_prose_exist():
+    ours = set().union(*(flags(typer.main.get_command(app_of(each))) for each in MODULES))
+    for page in PAGES:
+        if page.name not in ("ops.md", "performance.md"):  # these have tools of their own
+            prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.M | re.S)
+            assert set(re.findall(r"`(--[a-z-]+)", prose)) <= {*ours, "--help"}, page
+
+
 @each_page
 def test_the_tasks_that_are_named_exist(page):
     noxfile = (ROOT / "noxfile.py").read_text()
@@ -83,6 +91,19 @@ def test_a_models_python_examples_run(followed):
     assert examples
     with chdir(followed.parent.parent):
         exec("\n".join(examples), {})
+
+
+def test_a_models_page_has_each_build_option_and_each_tensor(followed):
+    page = (ROOT / f"docs/{followed.name}.md").read_text("utf-8")
+    build = typer.main.get_command(app_of(f"{followed.name}-coreml")).commands["build"]
+    options = set(re.findall(r"^\| `(--[a-z-]+)", page.partition("| `build` option")[2], re.M))
+    assert options == flags(build) - {"--out", "--bundle-version", "--json"}
+    for graph in bundle_spec.Session(followed).manifest["graphs"].values():
+        for function in graph["functions"].values():
+            # MOSS's app never names a state, so its page does not either.
+            states = () if followed.name == "moss-tts" else function["states"]
+            names = (*function["inputs"], *function["outputs"], *states)
+            assert [name for name in names if f"`{name}`" not in page] == []
 
 
 def test_the_bundle_is_valid_and_its_probes_pass_in_fp16(followed, run_cli):

@@ -6,36 +6,23 @@ Run this file with Python to write the rule tables of docs/validation.md again.
 import hashlib
 import json
 import re
-import shlex
 from pathlib import Path
 from typing import get_type_hints
 
 import pytest
-import typer
 from jsonschema import Draft202012Validator
+from manual_pages import ROOT, blocks
 from referencing import Registry
 
 from bundle_spec import manifest, rules
-from bundle_spec.cli import app
 
-ROOT = Path(__file__).parents[3]
 RULES_PAGE = ROOT / "docs/validation.md"
-PAGES = [
-    "docs/spec.md",
-    "docs/validation.md",
-    "docs/publishing.md",
-    "packages/bundle-spec/README.md",
-]
 
 
 def stock_validator(name):
     """With an empty registry, so that it could fetch nothing."""
     schema = json.loads((ROOT / f"schemas/bundle/{name}.schema.json").read_bytes())
     return Draft202012Validator(schema, registry=Registry())
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
 def with_current_tables(text):
@@ -96,7 +83,7 @@ def test_the_types_the_schema_and_the_prose_have_the_same_fields(name):
 
 
 def test_the_examples_in_the_spec_fit_the_schemas():
-    whole, *parts, probe = map(json.loads, blocks("docs/spec.md", "json"))
+    whole, *parts, probe = map(json.loads, blocks(ROOT / "docs/spec.md", "json"))
     for part in [{}, *parts]:
         assert part.keys() <= get_type_hints(manifest.Manifest).keys()
         stock_validator("bundle").validate(whole | part)
@@ -115,16 +102,6 @@ def test_the_rule_tables_are_current():
     text = RULES_PAGE.read_text("utf-8")
     assert text == with_current_tables(text), f"run: python {Path(__file__).relative_to(ROOT)}"
     assert all(f"`{id}`" in text for id in rules.VALIDATE | rules.REPLAY | rules.DIFF | rules.PUSH)
-
-
-@pytest.mark.parametrize("page", PAGES)
-def test_documented_commands_parse_and_documented_flags_exist(page):
-    commands = typer.main.get_command(app).commands
-    for line in "".join(blocks(page, "sh")).splitlines():
-        if words := shlex.split(line, comments=True):
-            commands[words[1]].make_context(words[1], words[2:])
-    flags = {flag for each in commands.values() for option in each.params for flag in option.opts}
-    assert set(re.findall(r"`(--[a-z-]+)", (ROOT / page).read_text("utf-8"))) <= flags
 
 
 if __name__ == "__main__":

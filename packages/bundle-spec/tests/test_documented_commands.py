@@ -1,0 +1,46 @@
+"""The manual's `coreml-bundle` commands run as written: on doubles of a Mac, and a loopback Hub."""
+
+import shutil
+
+import pytest
+from bundle_edits import contents
+from device_doubles import FakePlanner, FakeXcode
+from manual_pages import ROOT, commands
+
+# huggingface_hub's own way of sending a file.
+pytestmark = pytest.mark.filterwarnings("ignore:Use .content=:DeprecationWarning")
+
+FOLDERS = {"BUNDLE", "FOLDER", "OLD", "NEW", "my-model", "dist/model", "dist/zenz"}
+# Checks that the toy fails, with what they say.
+FAILING = {
+    "placement BUNDLE --min-ane-share 0.9": "[placement-share]",
+    "diff owner/name dist/model": "[file-removed] decode.mlmodelc",
+}
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/validation.md",
+        "docs/lint.md",
+        "docs/debugging.md",
+        "docs/publishing.md",
+        "packages/bundle-spec/README.md",
+    ],
+)
+def test_a_page_can_be_followed(page, cli, hub, bundle, fake_mac, tmp_path, monkeypatch):
+    FakeXcode(monkeypatch, fake_mac), FakePlanner(monkeypatch)
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(bundle / "decode.mlpackage", "Model.mlpackage")
+    if page != "docs/publishing.md":  # which starts with no repository
+        hub.add("owner/name", contents(bundle))
+    lines = [words for program, *words in commands(ROOT / page) if program == "coreml-bundle"]
+    assert lines
+    for words in lines:
+        if "owner/name@v1.1.0" in words:  # the page leaves that second push to the reader
+            tags = hub.repositories["owner/name"].tags
+            tags["v1.1.0"] = tags["v1.0.0"]
+        result = cli(*({"300": 2}.get(w, bundle if w in FOLDERS else w) for w in words))
+        finding = FAILING.get(" ".join(words), "")
+        assert (result.code, finding in result.out) == (int(bool(finding)), True), (words, result)
