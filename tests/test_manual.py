@@ -63,7 +63,7 @@ def test_the_flags_in_the_prose_exist():
 def test_the_tasks_that_are_named_exist(page):
     noxfile = (ROOT / "noxfile.py").read_text()
     tasks = {
-        *re.findall(r'(?:(?:@task|@nox.session.*)\ndef |name=")([\w-]+)', noxfile),
+        *re.findall(r'(?:(?:@task|@nox.session\(p.*)\ndef |name=")([\w-]+)', noxfile),
         *(f"build-{m}" for m in MODELS),
     }
     assert set(re.findall(r"nox -s ([a-z-]*[a-z])(?![\w<-])", page.read_text("utf-8"))) <= tasks
