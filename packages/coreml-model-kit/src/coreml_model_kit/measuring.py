@@ -1,5 +1,6 @@
 """Time and memory, measured in a process that has done nothing else."""
 
+import logging
 import pickle
 import platform
 import resource
@@ -7,13 +8,36 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar
 
+from bundle_spec import Session
 from mlprogram import Error
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    """What a result that a bundle records begins with. `digest` identifies the packages timed."""
+
+    machine: str
+    compute_units: dict[str, str]
+    stand_in: bool
+    digest: str
+
+    @classmethod
+    def of(cls, session: Session, **results: Any) -> Self:
+        manifest = session.manifest
+        return cls(
+            machine=describe_machine(),
+            compute_units={name: session.compute_units(name) for name in manifest["graphs"]},
+            stand_in=manifest.get("stand_in", False),
+            digest=session.digest,
+            **results,
+        )
 
 
 def in_fresh_process(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
@@ -55,6 +79,7 @@ def describe_machine() -> str:
 def _work() -> None:
     function, args, kwargs = pickle.load(sys.stdin.buffer)
     results, sys.stdout = sys.stdout.buffer, sys.stderr
+    logging.disable()  # the caller has given the bundle's notices
     try:
         result = function(*args, **kwargs)
     except Error as error:

@@ -1,6 +1,5 @@
 """Load time, memory, and the rates of prefill and decoding, in a fresh process."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import median
@@ -56,7 +55,6 @@ def benchmark(
 def _measure(
     bundle: Location, tokens: int, runs: int, engine: Engine, units: ComputeUnitsChoice
 ) -> Timings:
-    logging.disable()  # the caller has given the bundle's notices
     session = open_bundle(bundle, engine, units)
     config = read_config(session)
     steps, blocks = Decoder(session, config, "never"), Chain(session, config, "prefill")

@@ -18,7 +18,7 @@ from bundle_spec.session import ComputeUnitsChoice
 from coreml_model_kit.install import require_extra
 from coreml_model_kit.sources import Location
 from coreml_model_kit.verify.job import Evidence, Verification, run_verification
-from coreml_model_kit.verify.parity import Bound, LogitParity, compare
+from coreml_model_kit.verify.parity import Bound, LogitParity, compare, precision_of
 from gemma_ru_coreml import contract, stand_in, upstream
 from gemma_ru_coreml.contract import HEAD, graph_name
 from gemma_ru_coreml.runtime.decoder import Chain, Decoder, block_starts
@@ -251,7 +251,7 @@ def _judge(
 
     graphs, engine = session.manifest["graphs"], session.model(HEAD).engine
     compression = graphs[graph_name("decode", 0)]["compression"]
-    is_rounded = compression == "none" and engine in ("numpy-fp16", "coreml")
+    is_rounded = compression == "none" and precision_of(engine) == "fp16"
     overall, worst = HIDDEN_THRESHOLDS["rounded" if is_rounded else compression]
     for name, found, wanted, allowance in (
         ("hidden", hidden, expected.hidden[list(rows)], 0.0),

@@ -11,7 +11,7 @@ from statistics import median
 import bundle_spec
 from bundle_spec.manifest import read_manifest
 from bundle_spec.session import ComputeUnitsChoice
-from coreml_model_kit.measuring import describe_machine, in_fresh_process, peak_memory_mib, timed
+from coreml_model_kit.measuring import Measurement, in_fresh_process, peak_memory_mib, timed
 from coreml_model_kit.runtime.audio import write_audio
 from coreml_model_kit.sources import Location
 from mlprogram import Engine
@@ -53,13 +53,7 @@ class Timings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Benchmark:
-    """`digest` identifies the packages that were timed."""
-
-    machine: str
-    compute_units: dict[str, str]
-    stand_in: bool
-    digest: str
+class Benchmark(Measurement):
     method: str
     runs: int
     plain: Timings
@@ -86,16 +80,7 @@ def benchmark(
         plain = in_fresh_process(_measure, *common, *_PLAIN, reference=None, keep=spoken)
         _log.info("Timing voice cloning")
         cloning = in_fresh_process(_measure, *common, *_CLONED, reference=reference or spoken)
-    result = Benchmark(
-        machine=describe_machine(),
-        compute_units={name: session.compute_units(name) for name in session.manifest["graphs"]},
-        stand_in=session.manifest.get("stand_in", False),
-        digest=session.digest,
-        method=_METHOD,
-        runs=runs,
-        plain=plain,
-        cloning=cloning,
-    )
+    result = Benchmark.of(session, method=_METHOD, runs=runs, plain=plain, cloning=cloning)
     if record:
         shared = dataclasses.asdict(result)
         plain_part, cloning_part = shared.pop("plain"), shared.pop("cloning")
@@ -116,7 +101,6 @@ def _measure(
     reference: Path | None,
     keep: Path | None = None,
 ) -> Timings:
-    logging.disable()  # the caller has given the bundle's notices
     pipeline, load = timed(lambda: Pipeline(bundle, engine=engine, compute_units=units))
 
     def latency(request: str, count: int, voice: Path | Array | None) -> Latency:

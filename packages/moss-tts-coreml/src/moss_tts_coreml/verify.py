@@ -23,7 +23,7 @@ from coreml_model_kit.install import require_extra
 from coreml_model_kit.runtime.sampling import seeded
 from coreml_model_kit.sources import Location
 from coreml_model_kit.verify.job import Evidence, Verification, run_verification
-from coreml_model_kit.verify.parity import Bound, compare
+from coreml_model_kit.verify.parity import Bound, compare, precision_of
 from mlprogram import Engine, InputError
 from mlprogram.arrays import Array
 from moss_tts_coreml import contract
@@ -131,7 +131,7 @@ def _compare(
                 bounds = {"worst_margin": Bound(maximum=NEAR_TIE)}
             else:
                 figures = _value_figures(name, found, expected)
-                bounds = THRESHOLDS["fp16" if engine in ("coreml", "numpy-fp16") else "fp32"]
+                bounds = THRESHOLDS[precision_of(engine)]
             comparisons.append(row(f"{graph} {name}", figures, bounds))
 
     prompter = Prompter(session.file(contract.TOKENIZER), sizes)

@@ -8,7 +8,7 @@ from statistics import median
 import bundle_spec
 from bundle_spec.manifest import read_manifest
 from bundle_spec.session import ComputeUnitsChoice
-from coreml_model_kit.measuring import describe_machine, in_fresh_process, peak_memory_mib, timed
+from coreml_model_kit.measuring import Measurement, in_fresh_process, peak_memory_mib, timed
 from coreml_model_kit.sources import Location
 from mlprogram import Engine, InputError
 from omnivoice_coreml.runtime.layout import Settings, open_bundle
@@ -36,13 +36,9 @@ class Timings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Benchmark:
+class Benchmark(Measurement):
     """`load_s` runs up to the end of a first take of one step, which loads both graphs."""
 
-    machine: str
-    compute_units: dict[str, str]
-    stand_in: bool
-    digest: str
     engine: str
     voice: str | None
     load_s: float
@@ -76,7 +72,6 @@ def benchmark(
 def _measure(
     bundle: Location, voice: str | None, runs: int, engine: Engine, units: ComputeUnitsChoice
 ) -> Benchmark:
-    logging.disable()  # the caller has given the bundle's notices
     session = open_bundle(bundle, engine, units)
     # Room for both graphs in a few buckets, in case a bundle with small ones splits the text.
     pipeline, opening = timed(
@@ -104,11 +99,8 @@ def _measure(
                 real_time_factor=elapsed / audio,
             )
         )
-    return Benchmark(
-        machine=describe_machine(),
-        compute_units={name: session.compute_units(name) for name in session.manifest["graphs"]},
-        stand_in=session.manifest.get("stand_in", False),
-        digest=session.digest,
+    return Benchmark.of(
+        session,
         engine=pipeline.engine,
         voice=voice,
         load_s=load,

@@ -23,7 +23,7 @@ from coreml_model_kit.runtime.sampling import seeded
 from coreml_model_kit.runtime.speech import SpeechError
 from coreml_model_kit.sources import Location
 from coreml_model_kit.verify.job import Evidence, Verification, run_verification
-from coreml_model_kit.verify.parity import NEAR_TIE, Bound, compare
+from coreml_model_kit.verify.parity import NEAR_TIE, Bound, compare, precision_of
 from mlprogram import Engine, InputError
 from mlprogram.arrays import Array
 from omnivoice_coreml import contract
@@ -117,7 +117,7 @@ def _compare(session: Session, *, checkpoint: Location | None, steps: int) -> Ev
             "The bundle was not built from this checkpoint."
         )
     engine = session.model(DECODER).engine
-    bounds = THRESHOLDS["fp32" if engine in ("numpy", "onnx") else "fp16"]
+    bounds = THRESHOLDS[precision_of(engine)]
 
     calls = _lead(upstream, prompter, settings, steps)
     step, step_probe, speech = _compare_steps(session, settings, calls)

@@ -57,7 +57,6 @@ def benchmark(
 def _measure(
     bundle: Location, variant: VariantName, runs: int, engine: Engine, units: ComputeUnitsChoice
 ) -> Timings:
-    logging.disable()  # the caller has given the bundle's notices
     pipeline, load = timed(
         lambda: Pipeline(bundle, variant=variant, engine=engine, compute_units=units)
     )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -23,6 +24,11 @@ class Bound:
         """Never for NaN."""
         low = -math.inf if self.minimum is None else self.minimum
         return low <= value <= (math.inf if self.maximum is None else self.maximum)
+
+
+def precision_of(engine: str) -> Literal["fp16", "fp32"]:
+    """What an engine computes an fp16 graph in, and so which bounds it can keep."""
+    return "fp16" if engine in ("coreml", "numpy-fp16") else "fp32"
 
 
 def compare(
