@@ -1,7 +1,7 @@
 """k-means palettes from a histogram.
 
 An fp16 tensor has at most 65,536 distinct values, whatever its size. Counting them replaces
-coremltools' sort, and merging close ones shrinks the exact solver's work tenfold.
+coremltools' sort, and merging close ones shrinks the exact solver's work twentyfold.
 """
 
 import importlib
@@ -13,8 +13,8 @@ from mlprogram.arrays import Array
 from mlprogram.toolchain import import_coremltools
 
 _FP16_VALUES = np.arange(2**16, dtype=np.uint16).view(np.float16)
-_BINS_PER_ENTRY = 1.0  # bins in one standard deviation, for each palette entry
-_REFINEMENTS = 30
+_BINS = 1280  # five for each entry of the largest palette
+_REFINEMENTS = 10
 _CHUNK = 2**22  # NumPy widens indices to 64 bits, so large tensors go in pieces
 
 
@@ -39,19 +39,23 @@ def _cluster(values: Array, counts: Array, entries: int) -> Array:
     """Sorted centres for sorted, distinct values."""
     if len(values) <= entries:
         return values
-    mean = np.average(values, weights=counts)
-    deviation = np.sqrt(np.average(np.square(values - mean), weights=counts))
-    bins = np.floor(values / deviation * max(entries, 256) * _BINS_PER_ENTRY)
-    points, weights = _merge(values, counts, bins)
-    if len(points) < 2 * entries:  # a few outliers set the deviation
-        points, weights = values, counts
-
+    points, weights = _merge(values, counts, _bins(values, counts))
     import_coremltools()
     kmeans1d = importlib.import_module("coremltools._deps.kmeans1d")
     centres = np.array(kmeans1d.cluster(points, entries, weights=weights).centroids)
     for _ in range(_REFINEMENTS):  # Lloyd's steps win back most of what merging lost
         centres, _ = _merge(values, counts, _nearest(centres, values))
     return centres
+
+
+def _bins(values: Array, counts: Array) -> Array:
+    """A bin for each value. Bins crowd as the best centres do: by the cube root of the density."""
+    if len(values) <= _BINS:
+        return np.arange(len(values))
+    gaps = np.cbrt(np.square(np.diff(values)) * (counts[1:] + counts[:-1]))
+    for _ in range(_REFINEMENTS):  # an outlier needs one bin, however far out it is
+        gaps = gaps.clip(max=gaps.sum() / _BINS)
+    return np.floor(np.cumsum(np.append(0, gaps)) / gaps.sum() * _BINS)
 
 
 def _merge(values: Array, counts: Array, groups: Array) -> tuple[Array, Array]:
