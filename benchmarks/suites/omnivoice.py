@@ -11,10 +11,9 @@ from benchmarks.rows import Jobs, Row, Sample, Side
 from benchmarks.workspace import Workspace
 from coreml_model_kit.measuring import timed
 
-_TEXT = (
-    "By noon the island had come into view, with its white houses, its single road and its pier."
-)
-_TRANSCRIPT = "The ferry left at dawn, and the harbour was quiet behind it."
+# The stand-in's tokenizer makes about a token a letter, and the real one about a token a word.
+# So these have as many letters as seven and five seconds of speech have words and marks.
+_TEXT, _TRANSCRIPT = "An island came into view.", "The ferry has left."
 _VOICE_CODES = np.random.default_rng(0).integers(0, 1024, (8, 125))
 _REQUEST: dict[str, Any] = {"language": "en", "duration": 7.0}
 _RMS, _STEPS = 0.1, 16
@@ -31,7 +30,11 @@ def ours(workspace: Workspace) -> Jobs:
     document = {"name": "voice", "text": _TRANSCRIPT, "rms": _RMS, "source": source}
     voice.write_text(json.dumps(document | {"tokens": _VOICE_CODES.tolist()}))
     pipeline = Pipeline(bundle, engine=workspace.engine)
-    return _jobs(lambda steps: pipeline.synthesize(_TEXT, voice=voice, quality=steps, **_REQUEST))
+
+    def synthesize(steps: int) -> None:
+        (_,) = pipeline.stream(_TEXT, voice=voice, quality=steps, **_REQUEST)  # in one part
+
+    return _jobs(synthesize)
 
 
 def upstream(workspace: Workspace) -> Jobs:
