@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tiny_programs import ct, mb, noise, save, symbol, tensor
 
 import mlprogram
+from mlprogram.engines.onnx import kernels
 from mlprogram.engines.onnx.lowering import LOWERINGS
 
 WIDTH = 24
@@ -50,11 +51,12 @@ def one_item(x, y):
     return mb.expand_dims(x=mb.sub(x=x, y=y), axes=[0])
 
 
-def convolution(*kernel, **options):
+def convolution(*kernel, items=2, **options):
     def build(x, y):
         x = swapped(x) if len(kernel) == 1 else mb.stack(values=[swapped(x), swapped(y)], axis=2)
-        weight = weights(6, WIDTH // options.get("groups", 1), *kernel)
-        return mb.conv(x=x, weight=weight, bias=weights(6), **options)
+        x = mb.slice_by_size(x=x, begin=[0] * x.rank, size=[items, *[-1] * (x.rank - 1)])
+        weight = weights(6, WIDTH // options.get("groups", 1), *kernel).astype(np.float16)
+        return mb.conv(x=x, weight=weight, bias=np.float16(weights(6)), **options)
 
     return build
 
@@ -134,6 +136,7 @@ CASES = {
         weight=weights(7, WIDTH),
     ),
     "matmul": unary("matmul", y=weights(WIDTH, 7)),
+    "matmul_by_rows": unary("matmul", y=weights(7, WIDTH), transpose_y=True),
     "matmul_transposing_x": lambda x, y: mb.matmul(x=x, y=y, transpose_x=True),
     "matmul_of_transposes": lambda x, y: mb.matmul(x=swapped(x), y=swapped(y), transpose_y=True),
     "attention": attention(lambda scores: None),
@@ -144,6 +147,8 @@ CASES = {
     "lookup": lookup,
     "conv_1x1": convolution(1, 1),
     "conv_same": convolution(4, pad_type="same_lower", dilations=[3]),
+    "conv_of_one_item": convolution(1, 3, items=1, pad_type="custom", pad=[1, 0, 2, 3]),
+    "conv_same_of_one_item": convolution(4, items=1, pad_type="same", dilations=[2]),
     "conv_custom": convolution(2, 3, pad_type="custom", pad=[0, 1, 2, 3], strides=[1, 2], groups=2),
     "concat": lambda x, y: mb.concat(values=[x, y, x], axis=-2),
     "interleave": lambda x, y: mb.concat(values=[x, y], axis=-2, interleave=True),
@@ -171,8 +176,8 @@ CASES = {
 
 
 @pytest.fixture(scope="module", params=["fixed", "flexible"])
-def engines(request, tmp_path_factory):
-    """The numpy and the onnx model of one package, which has an output for each case."""
+def package(request, tmp_path_factory):
+    """It has an output for each case."""
 
     def build(x, y):
         return [mb.identity(x=case(x, y), name=f"{name}_y") for name, case in CASES.items()]
@@ -182,8 +187,15 @@ def engines(request, tmp_path_factory):
         rows, shape = symbol(), (2, ct.RangeDim(2, 9), WIDTH)
         options = {"inputs": [ct.TensorType(name, shape) for name in "xy"]}
     specs = [tensor(2, rows, WIDTH) for _ in "xy"]
-    package = save(tmp_path_factory.mktemp("cases"), build, *specs, **options)
-    return [mlprogram.load(package, engine=engine) for engine in ("numpy", "onnx")]
+    return save(tmp_path_factory.mktemp("cases"), build, *specs, **options)
+
+
+@pytest.fixture(scope="module", params=["with kernels", "without"])
+def engines(request, package):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "without":
+            patch.setattr(kernels, "library", lambda: None)
+        return [mlprogram.load(package, engine=engine) for engine in ("numpy", "onnx")]
 
 
 @pytest.fixture(autouse=True)

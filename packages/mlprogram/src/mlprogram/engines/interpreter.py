@@ -26,7 +26,10 @@ class NumpyModel(Model):
     def __init__(self, package: Package, function: str) -> None:
         super().__init__(package.path, function, package.description.functions[function])
         self.program = package.function(function)
-        self._plan = make_plan(self.program, str(package.path))
+        self._plan = self.make_plan()
+
+    def make_plan(self) -> Plan:
+        return make_plan(self.program, str(self.path))
 
     def make_state(self) -> BufferState:
         return BufferState(self)

@@ -1,7 +1,8 @@
 """A function as a list of steps, with all that can be settled before the first call settled."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ from mlprogram.reader.program import Argument, Block, Constant, Function, Op
 
 Operand = str | Array
 """A variable's name, or a constant's value."""
+
+Hold = Callable[[Op, str, Constant], Array]
+"""How an engine holds the constant that is given for one parameter of an op."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,19 +42,22 @@ class Plan:
     outputs: tuple[Operand, ...]
 
 
-def make_plan(function: Function, where: str) -> Plan:
+def make_plan(function: Function, where: str, hold: Hold | None = None) -> Plan:
     check_support(function, where)
     try:
         with np.errstate(all="ignore"):
-            return _plan(function.body, find_constants(function), function.opset)
+            constants = find_constants(function, halves=hold is not None)
+            return _plan(function.body, constants, function.opset, hold)
     except ops.FAILURES as error:
         raise damaged(where, f"a constant cannot be read: {ops.explain(error)}") from error
 
 
-def _plan(block: Block, constants: Mapping[str, Constant], opset: int) -> Plan:
-    def operand(argument: Argument) -> Operand:
+def _plan(
+    block: Block, constants: Mapping[str, Constant], opset: int, hold: Hold | None = None
+) -> Plan:
+    def operand(argument: Argument, read: Callable[[Constant], Array] = materialize) -> Operand:
         source = constants.get(argument, argument) if isinstance(argument, str) else argument
-        return source if isinstance(source, str) else materialize(source)
+        return source if isinstance(source, str) else read(source)
 
     computed = [op for op in block.ops if not op.is_constant]
     expired = last_uses(block, computed)
@@ -60,7 +67,8 @@ def _plan(block: Block, constants: Mapping[str, Constant], opset: int) -> Plan:
         handler = ops.HANDLERS.get(op.type)
         fixed, direct, variable = {}, [], {}
         for name, arguments in op.inputs.items():
-            operands = tuple(map(operand, arguments))
+            read = partial(hold, op, name) if hold else materialize
+            operands = tuple(operand(each, read) for each in arguments)
             if handler and not any(isinstance(each, str) for each in operands):
                 fixed[name] = handler.convert(name, operands)
             elif handler and handler.takes_as_is(name):

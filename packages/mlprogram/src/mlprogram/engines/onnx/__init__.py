@@ -5,8 +5,10 @@ from typing import Any
 
 from mlprogram.engines.buffers import BufferState
 from mlprogram.engines.interpreter import NumpyModel
+from mlprogram.engines.onnx import kernels, weights
 from mlprogram.engines.onnx.runtime import SessionError, import_runtime
 from mlprogram.engines.onnx.segments import fuse
+from mlprogram.engines.plan import Plan, make_plan
 from mlprogram.errors import InputError
 from mlprogram.reader.package import Package
 
@@ -26,6 +28,11 @@ class OnnxModel(NumpyModel):
         except SessionError as error:
             _log.warning("%s runs in NumPy, as ONNX Runtime cannot load it: %s", self.path, error)
             self._fused = self._plan
+
+    def make_plan(self) -> Plan:
+        if not kernels.library():
+            return super().make_plan()
+        return weights.for_numpy(make_plan(self.program, str(self.path), weights.hold))
 
     def _predict(self, inputs: dict[str, Any], state: BufferState | None) -> dict[str, Any]:
         try:

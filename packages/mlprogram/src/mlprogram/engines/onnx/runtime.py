@@ -6,6 +6,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from mlprogram.arrays import Array
+from mlprogram.engines.onnx import kernels
 from mlprogram.engines.onnx.encoding import Encoded
 from mlprogram.errors import UnsupportedError
 
@@ -74,6 +75,8 @@ def _open(model: bytes, spins: bool) -> Any:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spins)))
     try:
+        if library := kernels.library():
+            options.register_custom_ops_library(str(library))
         return runtime.InferenceSession(
             model, options, ["CPUExecutionProvider"], enable_fallback=False
         )

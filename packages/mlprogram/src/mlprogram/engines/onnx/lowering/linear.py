@@ -2,8 +2,9 @@
 
 import math
 
+from mlprogram.engines.onnx import kernels
 from mlprogram.engines.onnx.graph import Value, node
-from mlprogram.engines.onnx.lowering.registry import lowering
+from mlprogram.engines.onnx.lowering.registry import kernel, lowering
 from mlprogram.engines.onnx.lowering.transposes import product
 
 _MANY_ROWS = 128
@@ -13,11 +14,9 @@ _NEGLIGIBLE = 60.0
 
 @lowering
 def linear(x: Value, weight: Value, bias: Value | None) -> Value:
-    """x: [..., in], weight: [out, in].
-
-    The runtime repacks a product's right side at every call. For a few rows that costs as much as
-    the product, so the weight goes on the left, and the rows are transposed instead.
-    """
+    """x: [..., in], weight: [out, in]."""
+    if kernels.library():
+        return kernel("Linear", x, weight, bias)
     leading, (width, depth) = x.sizes[:-1], weight.sizes
     if width is None or depth is None or x.sizes[-1] != depth:
         raise NotImplementedError
@@ -26,7 +25,7 @@ def linear(x: Value, weight: Value, bias: Value | None) -> Value:
     leave_large_product(count, weight)
     if count > _MANY_ROWS or (count == 1 and None not in leading):
         y = node("Gemm", rows, weight, bias, transB=1)
-    else:
+    else:  # the runtime repacks a product's right side at every call, so the weight goes left
         y = node("Transpose", node("MatMul", weight, node("Transpose", rows)))
         y = y if bias is None else y + bias
     if leading.count(None) < 2:
@@ -38,6 +37,8 @@ def linear(x: Value, weight: Value, bias: Value | None) -> Value:
 def matmul(x: Value, y: Value, transpose_x: bool, transpose_y: bool) -> Value:
     if min(x.rank, y.rank) < 2:
         raise NotImplementedError
+    if kernels.library() and y.rank == 2 and transpose_y and not transpose_x:
+        return kernel("Linear", x, y)
     return product(_without_underflow(x), y, transpose_x, transpose_y)
 
 

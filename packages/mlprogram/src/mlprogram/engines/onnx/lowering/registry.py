@@ -5,7 +5,7 @@ handler's defaults filled in. It raises NotImplementedError for a form that it l
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
@@ -13,7 +13,10 @@ import numpy as np
 
 from mlprogram import ops
 from mlprogram.arrays import compute_dtype
-from mlprogram.engines.onnx.graph import Value, constant
+from mlprogram.engines.onnx import kernels
+from mlprogram.engines.onnx.graph import Value, constant, node
+from mlprogram.engines.onnx.runtime import thread_count
+from mlprogram.engines.onnx.weights import NARROW
 from mlprogram.engines.plan import Operand, Step
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -39,6 +42,11 @@ _DTYPES = {
 def lowering(function: _Function) -> _Function:
     LOWERINGS[function.__name__] = function
     return function
+
+
+def kernel(name: str, *operands: Value | None, settings: Sequence[int] = ()) -> Value:
+    """One of `kernels`, for a lowering that has seen that this machine has them."""
+    return node(f"{kernels.DOMAIN}.{name}", *operands, settings=(thread_count(), *settings))
 
 
 def lower(step: Step, find: Callable[[str], Value]) -> tuple[Value, ...] | None:
@@ -73,7 +81,8 @@ def _arguments(step: Step, find: Callable[[str], Value]) -> dict[str, Any]:
         if converters[name] is tuple:
             arguments[name] = tuple(tensor(each) for each in given)
         elif isinstance(given, np.ndarray):
-            arguments[name] = tensor(given)
+            is_narrow = NARROW.get(step.op.type) == name and given.itemsize == 2
+            arguments[name] = constant(given) if is_narrow else tensor(given)
         elif name in step.fixed:
             arguments[name] = given
         elif (step.op.type, name) == ("reshape", "shape"):

@@ -1,0 +1,76 @@
+"""Kernels in C for what ONNX Runtime does slowly, compiled at first use and then cached.
+
+They need x86-64 Linux, AVX2 and a C compiler. Elsewhere the lowering uses the runtime's own ops.
+"""
+
+import ctypes
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+DOMAIN = "mlprogram"
+
+_SOURCES = Path(__file__).parent
+_FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC", "-fvisibility=hidden")
+_NEEDED, _WELCOME = ("avx2", "fma", "f16c"), ("avx512f",)
+
+_log = logging.getLogger(__name__)
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """Those that the kernels can use here, or none if one that they need is missing."""
+    try:
+        words = set(Path("/proc/cpuinfo").read_text().partition("\n\n")[0].split())
+    except OSError:
+        return ()
+    if platform.machine() != "x86_64" or not words.issuperset(_NEEDED):
+        return ()
+    return (*_NEEDED, *(name for name in _WELCOME if name in words))
+
+
+@cache
+def library() -> Path | None:
+    """The compiled kernels, or None if this machine cannot have them."""
+    if not (sets := instruction_sets()):
+        return None
+    try:
+        compiler = shlex.split(os.environ.get("CC") or "cc")
+        return _cached([*compiler, *_FLAGS, *(f"-m{name}" for name in sets)])
+    except (OSError, RuntimeError, ValueError, subprocess.CalledProcessError) as error:
+        reason = getattr(error, "stderr", None) or error
+        _log.info("The onnx engine runs without its kernels, and more slowly: %s", reason)
+        return None
+
+
+def _cached(command: list[str]) -> Path:
+    digest = hashlib.sha256(repr(command).encode())
+    for source in sorted(_SOURCES.glob("*.[ch]")):
+        digest.update(source.read_bytes())
+    folder = os.environ.get("MLPROGRAM_CACHE") or Path(
+        os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mlprogram"
+    )
+    path = Path(folder, f"kernels-{digest.hexdigest()[:16]}.so").absolute()
+    try:
+        ctypes.CDLL(str(path))
+    except OSError:  # not there yet, or left by a machine with another C library
+        _compile(command, path)
+        ctypes.CDLL(str(path))
+    return path
+
+
+def _compile(command: list[str], path: Path) -> None:
+    """The library appears whole or not at all, so processes may race."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".compile-") as scratch:
+        built = Path(scratch, path.name)
+        arguments = [*command, "-o", str(built), *map(str, sorted(_SOURCES.glob("*.c")))]
+        subprocess.run(arguments, check=True, capture_output=True, text=True, errors="replace")
+        with built.open("rb") as file:
+            os.fsync(file.fileno())  # loading half a library would crash, not fail
+        built.rename(path)

@@ -1,0 +1,34 @@
+// The innermost loop of every large product: a tile of sums that stays in registers.
+
+#pragma once
+
+#include "vectors.h"
+
+// 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
+#define TILE_ROWS (LANES * 3 / 4)
+#define PANEL (2 * LANES)
+
+// Where a tile's left factor lies. Its entries are read one by one, so any layout will do.
+typedef struct {
+    const float *data;
+    size_t row_stride, depth_stride;
+} Strip;
+
+// sums: [rows, PANEL] += strip: [rows, depth] times panel: [depth, PANEL].
+// Only the first `vectors` vectors of each of the panel's rows are used.
+TEMPLATE void add_tile(float *sums, Strip strip, const float *panel, size_t depth, int rows,
+                       int vectors, int is_first) {
+    Vector tile[TILE_ROWS][2];
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < vectors; v++)
+            tile[r][v] = is_first ? splat(0) : load(sums + r * PANEL + v * LANES);
+    _Pragma("GCC unroll 2") for (size_t k = 0; k < depth; k++, panel += PANEL) {
+        Vector right[2] = {load(panel), load(panel + LANES)};
+        UNROLLED for (int r = 0; r < rows; r++) {
+            Vector left = splat(strip.data[r * strip.row_stride + k * strip.depth_stride]);
+            UNROLLED for (int v = 0; v < vectors; v++) tile[r][v] += left * right[v];
+        }
+    }
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < vectors; v++) store(sums + r * PANEL + v * LANES, tile[r][v]);
+}

@@ -1,0 +1,91 @@
+// One vector type over AVX2 and AVX-512, and the few things that C's operators cannot do to it.
+
+#pragma once
+
+#include <immintrin.h>
+#include <string.h>
+
+#include "host.h"
+
+#ifdef __AVX512F__
+#define LANES 16
+#define INTRINSIC(name) _mm512_##name
+#else
+#define LANES 8
+#define INTRINSIC(name) _mm256_##name
+#endif
+
+// A function that is compiled once for each constant it is called with, its loops unrolled.
+#define TEMPLATE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define ALIGNED __attribute__((aligned(64)))
+
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Bits __attribute__((vector_size(4 * LANES)));
+typedef long long Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+
+TEMPLATE size_t least(size_t a, size_t b) { return a < b ? a : b; }
+TEMPLATE size_t pieces(size_t total, size_t piece) { return (total + piece - 1) / piece; }
+TEMPLATE size_t bytes_of(Format format) { return format == FP32 ? 4 : 2; }
+
+TEMPLATE Vector splat(float value) { return INTRINSIC(set1_ps)(value); }
+TEMPLATE Vector load(const float *from) { return *(const Vector *)from; }
+TEMPLATE void store(float *to, Vector values) { *(Vector *)to = values; }
+
+TEMPLATE Vector load_widened(const void *from, size_t at, Format format) {
+    if (format == FP32) return load((const float *)from + at);
+    Halves halves = *(const Halves *)((const uint16_t *)from + at);
+    if (format == FP16) return INTRINSIC(cvtph_ps)(halves);
+    return (Vector)INTRINSIC(slli_epi32)(INTRINSIC(cvtepu16_epi32)(halves), 16);
+}
+
+TEMPLATE float one_widened(const void *from, size_t at, Format format) {
+    if (format == FP32) return ((const float *)from)[at];
+    uint16_t half = ((const uint16_t *)from)[at];
+    union { uint32_t bits; float value; } brain = {(uint32_t)half << 16};
+    return format == FP16 ? _cvtsh_ss(half) : brain.value;
+}
+
+static inline void widen(float *to, const void *from, size_t at, size_t count, Format format) {
+    size_t i = 0;
+    for (; i + LANES <= count; i += LANES) store(to + i, load_widened(from, at + i, format));
+    for (; i < count; i++) to[i] = one_widened(from, at + i, format);
+}
+
+TEMPLATE __m256 folded(Vector values) {
+#if LANES == 16
+    return _mm512_castps512_ps256(values) + (__m256)_mm512_extractf64x4_pd((__m512d)values, 1);
+#else
+    return values;
+#endif
+}
+
+// The sum of each of four vectors.
+TEMPLATE __m128 totals(const Vector four[4]) {
+    __m256 sums = _mm256_hadd_ps(_mm256_hadd_ps(folded(four[0]), folded(four[1])),
+                                 _mm256_hadd_ps(folded(four[2]), folded(four[3])));
+    return _mm256_castps256_ps128(sums) + _mm256_extractf128_ps(sums, 1);
+}
+
+// from: [rows, columns] -> to: [columns, rows]. A stride is the distance between two rows.
+static inline void transpose(float *to, size_t to_stride, const float *from, size_t from_stride,
+                             size_t rows, size_t columns) {
+    size_t whole_rows = rows / 8 * 8, whole_columns = columns / 4 * 4;
+    for (size_t r = 0; r < whole_rows; r += 8)
+        for (size_t c = 0; c < whole_columns; c += 4) {
+            const float *corner = from + r * from_stride + c;
+            __m256 v[4];  // rows i and i + 4, side by side
+            UNROLLED for (int i = 0; i < 4; i++)
+                v[i] = _mm256_loadu2_m128(corner + (i + 4) * from_stride, corner + i * from_stride);
+            __m256 low[2] = {_mm256_unpacklo_ps(v[0], v[1]), _mm256_unpacklo_ps(v[2], v[3])};
+            __m256 high[2] = {_mm256_unpackhi_ps(v[0], v[1]), _mm256_unpackhi_ps(v[2], v[3])};
+            float *out = to + c * to_stride + r;
+            _mm256_storeu_ps(out, _mm256_shuffle_ps(low[0], low[1], 0x44));
+            _mm256_storeu_ps(out + to_stride, _mm256_shuffle_ps(low[0], low[1], 0xEE));
+            _mm256_storeu_ps(out + 2 * to_stride, _mm256_shuffle_ps(high[0], high[1], 0x44));
+            _mm256_storeu_ps(out + 3 * to_stride, _mm256_shuffle_ps(high[0], high[1], 0xEE));
+        }
+    for (size_t r = 0; r < rows; r++)
+        for (size_t c = r < whole_rows ? whole_columns : 0; c < columns; c++)
+            to[c * to_stride + r] = from[r * from_stride + c];
+}

@@ -1,0 +1,185 @@
+"""The kernels in C, held to float64 for each instruction set, and life without them."""
+
+import logging
+import shlex
+import tracemalloc
+from functools import cache
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from tiny_programs import mb, noise, save, tensor
+
+import mlprogram
+from mlprogram.engines.onnx import kernels, runtime
+from mlprogram.engines.onnx.encoding import encode
+from mlprogram.engines.onnx.graph import constant
+from mlprogram.engines.onnx.lowering.registry import kernel
+from mlprogram.engines.onnx.weights import widened
+
+pytestmark = pytest.mark.skipif(not kernels.instruction_sets(), reason="needs x86-64 Linux, AVX2")
+
+WIDTH = 512
+
+
+@pytest.fixture
+def anew(monkeypatch):
+    """Makes the engine look for its kernels again, as a new process would."""
+    monkeypatch.setattr(kernels, "library", cache(kernels.library.__wrapped__))
+    monkeypatch.setattr(runtime, "_sessions", {})
+
+
+@pytest.fixture(params=["avx2", "avx512f"])
+def each_build(request, anew, monkeypatch):
+    sets = kernels.instruction_sets()
+    if request.param not in sets:
+        pytest.skip(f"this processor lacks {request.param}")
+    chosen = sets if request.param == "avx512f" else tuple(n for n in sets if n != "avx512f")
+    monkeypatch.setattr(kernels, "instruction_sets", lambda: chosen)
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+
+
+def run(name, *operands, settings=()):
+    values = [None if each is None else constant(each) for each in operands]
+    encoded = encode([kernel(name, *values, settings=settings)])
+    return runtime.Session(encoded, spins=False).run(**encoded.weights)[0]
+
+
+def stored(random, *shape):
+    """A weight in one of the three formats."""
+    values = random.normal(size=shape).astype(np.float32)
+    upper_halves = (values.view(np.uint32) >> 16).astype(np.uint16)
+    return [values, values.astype(np.float16), upper_halves][random.integers(3)]
+
+
+def near(random, *edges):
+    """A size on either side of one at which a kernel's loops change."""
+    return max(1, int(random.choice(edges) + random.integers(-1, 2)))
+
+
+@pytest.mark.usefixtures("each_build")
+def test_linear_at_the_edges_of_its_blocks():
+    random = np.random.default_rng(0)
+    for _ in range(150):
+        rows, depth = near(random, 1, 4, 12, 16, 32, 128, 170), near(random, 1, 16, 48, 256, 530)
+        outputs = near(random, 1, 4, 12, 70, 384, 800)
+        x, weight = noise(1, rows, depth, seed=rows), stored(random, outputs, depth)
+        bias = noise(outputs) if random.integers(2) else None
+        expected = np.float64(x) @ widened(weight).T + (0 if bias is None else bias)
+        assert_allclose(run("Linear", x, weight, bias), expected, atol=2e-4)
+
+
+@pytest.mark.usefixtures("each_build")
+def test_convolve_at_the_edges_of_its_blocks():
+    random = np.random.default_rng(1)
+    for _ in range(150):
+        taps, dilation, rows = (int(random.choice(n)) for n in ([1, 2, 7], [1, 3], [1, 3]))
+        channels, outputs = near(random, 1, 37, 128), near(random, 1, 12, 384)
+        width = near(random, 1, 16, 32, 128)
+        x = noise(1, channels, rows, width + dilation * (taps - 1), seed=width)
+        weight, bias = stored(random, outputs, channels, 1, taps), noise(outputs)
+        windows = np.stack([x[0, ..., t * dilation :][..., :width] for t in range(taps)], axis=1)
+        expected = np.tensordot(np.float64(widened(weight)[:, :, 0]), windows) + bias[:, None, None]
+        found = run("Convolve", x, weight, bias, settings=[dilation])
+        assert_allclose(found, expected[None], atol=3e-4)
+
+
+@pytest.mark.usefixtures("each_build")
+@pytest.mark.parametrize("rows", [1, 13])
+def test_every_half_is_widened_exactly(rows):
+    codes = np.arange(2**16, dtype=np.uint16).reshape(-1, 1)
+    x = np.eye(1, 17, dtype=np.float32).repeat(rows, axis=0)
+    for dtype in (np.float16, np.uint16):
+        weight = np.pad(codes, [(0, 0), (0, 16)]).view(dtype)
+        assert_array_equal(run("Linear", x, weight)[-1], widened(weight)[:, 0])
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes"),
+    [
+        ("Linear", [(2, 3), (4, 5)]),
+        ("Linear", [(2, 3), (4, 3), (5,)]),
+        ("Convolve", [(1, 2, 9), (4, 3, 1)]),
+        ("Convolve", [(2, 3, 9), (4, 3, 1)]),
+        ("Convolve", [(1, 3, 2), (4, 3, 3)]),
+    ],
+)
+def test_operands_that_do_not_fit_are_refused(name, shapes):
+    with pytest.raises(runtime.SessionError, match=r"not fit|wider than"):
+        run(name, *(noise(*shape) for shape in shapes), settings=[1])
+
+
+def bfloat16(values):
+    return (values.view(np.uint32) & 0xFFFF0000).view(np.float32)
+
+
+TABLE = noise(WIDTH, WIDTH, seed=1) / 32
+FROM_BFLOAT16 = bfloat16(noise(WIDTH, WIDTH, seed=2) / 32)
+ALMOST = bfloat16(noise(WIDTH, WIDTH, seed=3) / 32)
+ALMOST[-1, -1] = 1 + 2**-9
+
+
+def check(model):
+    ids = np.int32([3, WIDTH - 1])
+    expected = TABLE[ids] @ TABLE.T @ FROM_BFLOAT16.T @ ALMOST.T
+    assert_allclose(model.predict({"ids": ids})["y"], expected, atol=1e-6)
+
+
+@pytest.fixture(scope="module")
+def package(tmp_path_factory):
+    """A tied fp16 table, an fp32 weight that bfloat16 holds, and one that it does not quite."""
+
+    def build(ids):
+        table = mb.const(val=TABLE.astype(np.float16))
+        x = mb.cast(x=mb.linear(x=mb.gather(x=table, indices=ids), weight=table), dtype="fp32")
+        return mb.linear(x=mb.linear(x=x, weight=FROM_BFLOAT16), weight=ALMOST, name="y")
+
+    return save(tmp_path_factory.mktemp("tied"), build, tensor(2, dtype="int32"))
+
+
+def test_weights_take_two_bytes_each_where_that_loses_nothing(package):
+    mlprogram.load(package, engine="onnx")  # so that imports are not counted
+    tracemalloc.start()
+    model = mlprogram.load(package, engine="onnx")
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held / WIDTH**2 == pytest.approx(2 + 2 + 4, abs=0.5)
+    check(model)
+
+
+def test_numpy_can_take_over_the_narrow_weights(package, monkeypatch):
+    monkeypatch.setattr("mlprogram.engines.onnx.encoding._OPSETS", {"": 999})
+    check(mlprogram.load(package, engine="onnx"))
+
+
+@pytest.mark.usefixtures("anew")
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true", '"unclosed'])
+def test_the_engine_runs_without_a_compiler(package, compiler, monkeypatch, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "mlprogram")
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setenv("MLPROGRAM_CACHE", str(tmp_path))
+    check(mlprogram.load(package, engine="onnx"))
+    assert ["without its kernels" in each.message for each in caplog.records] == [True]
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.usefixtures("anew")
+def test_a_cache_that_cannot_be_written_only_costs_the_kernels(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("MLPROGRAM_CACHE", str(tmp_path / "file/cache"))
+    assert kernels.library() is None
+
+
+def test_a_library_is_compiled_once_and_again_if_it_does_not_load(monkeypatch, tmp_path):
+    calls, compiler = tmp_path / "calls", tmp_path / "a compiler"
+    copy = f'while [ "$1" != -o ]; do shift; done; cp {shlex.quote(str(kernels.library()))} "$2"'
+    compiler.write_text(f"echo >> {shlex.quote(str(calls))}; {copy}")
+    monkeypatch.setenv("CC", shlex.join(["sh", str(compiler)]))
+    monkeypatch.setenv("MLPROGRAM_CACHE", str(tmp_path / "кэш 1"))
+    find = kernels.library.__wrapped__
+    path = find()
+    assert (find(), calls.read_text()) == (path, "\n")
+
+    monkeypatch.setenv("MLPROGRAM_CACHE", str(tmp_path))
+    (tmp_path / path.name).write_text("from another machine")
+    assert (find().read_bytes(), calls.read_text()) == (path.read_bytes(), "\n\n")
