@@ -84,6 +84,61 @@ def test_convolve_at_the_edges_of_its_blocks():
         assert_allclose(found, expected[None], atol=3e-4)
 
 
+def attention(queries, keys, values, mask):
+    scores = np.float64(queries) @ keys.swapaxes(-1, -2) + mask
+    shares = np.exp(scores - scores.max(-1, keepdims=True))
+    return shares / shares.sum(-1, keepdims=True) @ values
+
+
+def attend(queries, keys, values, mask, is_channels_first, repeats=1):
+    turn = (lambda x: x.swapaxes(-1, -2).copy()) if is_channels_first else (lambda x: x)
+    operands = map(turn, (queries, keys, values))
+    return turn(run("Attend", *operands, mask, settings=[is_channels_first, repeats]))
+
+
+@pytest.mark.usefixtures("each_build")
+def test_attend_at_the_edges_of_its_blocks():
+    random = np.random.default_rng(2)
+    for case in range(160):
+        rows, repeats = near(random, 1, 4, 8, 16, 32, 40), int(random.choice([1, 1, 3]))
+        count, depth = near(random, 1, 12, 32, 240, 500), near(random, 1, 16, 64)
+        width = int(random.choice([1, 13, 32, 96, 512]))
+        queries, keys = noise(2, rows * repeats, depth, seed=case), noise(2, count, depth, seed=1)
+        values = noise(2, count, width, seed=2)
+        mask = [None, noise(1, count), noise(rows, count)][random.integers(3)]
+        if mask is not None:
+            mask[mask < 0] = -1e4
+            mask[:, : count // 2] = -np.inf  # at times a whole block of keys
+            mask[:, -1] = 0
+        repeated = 0 if mask is None else np.resize(mask, (rows * repeats, count))
+        found = attend(queries, keys, values, mask, case % 2, repeats)
+        assert_allclose(found, attention(queries, keys, values, repeated), atol=2e-5)
+
+
+@pytest.mark.usefixtures("each_build")
+@pytest.mark.parametrize("rows", [2, 20])
+@pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])
+def test_attend_hides_no_value_that_is_not_finite_even_under_the_mask(rows, special):
+    for spoilt in range(4):
+        shapes = (rows, 32), (300, 32), (300, 32), (rows, 300)
+        operands = [noise(*shape, seed=seed) for seed, shape in enumerate(shapes)]
+        operands[3][:, 1:] = -1e4
+        operands[spoilt][-1, -1] = special
+        with np.errstate(all="ignore"):
+            expected = np.isfinite(attention(*operands))
+        assert_array_equal(np.isfinite(attend(*operands, is_channels_first=False)), expected)
+
+
+def test_rounding_gives_numpys_bits():
+    halves = np.arange(2**16 - 1, dtype=np.uint16).view(np.float16).astype(np.float32)
+    with np.errstate(all="ignore"):
+        ties = np.append((halves[1:] + halves[:-1]) / 2, np.float32([65520, 1e9]))
+        values = np.stack([halves[1:], *(np.nextafter(ties, to)[2:] for to in (ties, 0, np.inf))]).T
+        expected = values.astype(np.float16).astype(np.float32)
+    assert_array_equal(kernels.round_to_fp16(values), expected, strict=True)
+    assert_array_equal(kernels.round_to_fp16(values[-1, 1, ...]), expected[-1, 1], strict=True)
+
+
 @pytest.mark.usefixtures("each_build")
 @pytest.mark.parametrize("rows", [1, 13])
 def test_every_half_is_widened_exactly(rows):
@@ -102,11 +157,16 @@ def test_every_half_is_widened_exactly(rows):
         ("Convolve", [(1, 2, 9), (4, 3, 1)]),
         ("Convolve", [(2, 3, 9), (4, 3, 1)]),
         ("Convolve", [(1, 3, 2), (4, 3, 3)]),
+        ("Attend", [(2, 4, 3), (1, 5, 3), (1, 5, 3)]),
+        ("Attend", [(4, 3), (5, 3), (6, 3)]),
+        ("Attend", [(4, 3), (5, 3), (5, 513)]),
+        ("Attend", [(4, 3), (5, 3), (5, 3), (2, 5)]),
+        ("Attend", [(4, 3), (5, 3), (5, 3), (4, 1)]),
     ],
 )
 def test_operands_that_do_not_fit_are_refused(name, shapes):
     with pytest.raises(runtime.SessionError, match=r"not fit|wider than"):
-        run(name, *(noise(*shape) for shape in shapes), settings=[1])
+        run(name, *(noise(*shape) for shape in shapes), settings=[name != "Attend", 1])
 
 
 def bfloat16(values):

@@ -1,6 +1,8 @@
 """Every lowering, held to the `numpy` engine: at fixed and flexible shapes, and on NaN and inf."""
 
 import logging
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tiny_programs import ct, mb, noise, save, symbol, tensor
 
 import mlprogram
-from mlprogram.engines.onnx import kernels
+from mlprogram.engines.onnx import kernels, segments
 from mlprogram.engines.onnx.lowering import LOWERINGS
 
 WIDTH = 24
@@ -78,11 +80,29 @@ def masked_attention(x, y):
     return mb.matmul(x=mb.reshape(x=shares, shape=[-1, 6]), y=keys)
 
 
-def channels_first_attention(x, y):
+def channels_first_attention(x, y, items=2, swapped=swapped):
     keys, queries = swapped(x), mb.concat(values=[swapped(y), swapped(x)], axis=2)
     scores = mb.matmul(x=keys, y=queries, transpose_x=True)
     mask = mb.reduce_sum(x=y, axes=[2], keep_dims=True)
+    mask = mb.slice_by_size(x=mask, begin=[0, 0, 0], size=[items, -1, -1])
     return mb.matmul(x=swapped(y), y=mb.softmax(x=mb.add(x=scores, y=mask), axis=1))
+
+
+def spelled_out_attention(mask, heads=None):
+    """Five queries and keys. With `heads`, that many share the keys, and the mask is for each."""
+
+    def build(x, y):
+        queries, keys, values = (
+            mb.matmul(x=weights(2, rows, WIDTH) / 8, y=mb.matmul(x=a, y=b, transpose_x=True))
+            for rows, a, b in (((heads or 1) * 5, x, y), (5, y, x), (5, x, x))
+        )
+        scores = mb.matmul(x=mb.mul(x=queries, y=0.01), y=keys, transpose_y=True)
+        if heads:
+            scores = mb.reshape(x=scores, shape=[2, heads, 5, 5])
+        shares = mb.softmax(x=mb.add(x=scores, y=weights(*mask)))
+        return mb.matmul(x=mb.reshape(x=shares, shape=[2, -1, 5]) if heads else shares, y=values)
+
+    return build
 
 
 def lookup(x, y):
@@ -144,6 +164,14 @@ CASES = {
     "attention_with_flags": attention(lambda scores: mb.greater(x=scores, y=0.0)),
     "masked_attention": masked_attention,
     "channels_first_attention": channels_first_attention,
+    "attention_with_one_mask": spelled_out_attention((5, 5)),
+    "attention_with_a_mask_for_each_item": spelled_out_attention((2, 5, 5)),
+    "attention_with_a_mask_of_queries": spelled_out_attention((5, 1)),
+    "folded_attention": spelled_out_attention((1, 1, 5, 5), heads=3),
+    "folded_attention_with_a_mask_for_each_head": spelled_out_attention((3, 1, 5), heads=3),
+    "channels_first_attention_with_one_mask": partial(
+        channels_first_attention, items=1, swapped=lambda x: mb.mul(x=swapped(x), y=0.5)
+    ),
     "lookup": lookup,
     "conv_1x1": convolution(1, 1),
     "conv_same": convolution(4, pad_type="same_lower", dilations=[3]),
@@ -210,6 +238,21 @@ def test_the_cases_cover_every_lowering_and_none_is_left_to_numpy(engines):
     reference, fused = ({step.op.type for step in plan.steps} for plan in plans)
     assert reference >= LOWERINGS.keys()
     assert fused <= {"onnx", "shape", "expand_dims"}
+
+
+@pytest.mark.skipif(not kernels.instruction_sets(), reason="needs x86-64 Linux, AVX2")
+def test_attention_is_one_kernel_unless_its_mask_differs_between_heads(package):
+    with mock.patch.object(segments, "encode", wraps=segments.encode) as encode:
+        model = mlprogram.load(package, engine="onnx")
+    calls = [step.op for step in model._fused.steps if step.op.type == "onnx"]
+    fused = {
+        output.name.removesuffix("_y")
+        for op, call in zip(calls, reversed(encode.call_args_list), strict=True)
+        for output, value in zip(op.outputs, call.args[0], strict=True)
+        if value.op == "mlprogram.Attend"
+    }
+    with_one_mask = {name for name in CASES if name.endswith("with_one_mask")}
+    assert fused == {"attention", "folded_attention", *with_one_mask}
 
 
 def test_results_match_numpy(engines):

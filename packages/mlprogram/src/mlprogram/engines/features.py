@@ -1,19 +1,21 @@
 """Between what a caller passes and gets, and the tensors of a program. For portable engines."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from mlprogram.arrays import Array, compute_dtype, round_to_fp16
-from mlprogram.engines.rounding import round_quickly
 from mlprogram.errors import UnsupportedError
 from mlprogram.reader.program import Function
 from mlprogram.reader.signature import Feature, Signature
 
+Round = Callable[[Array], Array]
+"""An engine's quickest way to `round_to_fp16`."""
+
 
 def program_inputs(
-    function: Function, signature: Signature, inputs: Mapping[str, Any]
+    function: Function, signature: Signature, inputs: Mapping[str, Any], round: Round
 ) -> dict[str, Array]:
     """Checked inputs as new arrays in the program's dtypes. Optional ones get their defaults."""
     tensors = {}
@@ -25,29 +27,31 @@ def program_inputs(
             value = np.full(feature.shape or (), feature.default)
         elif feature.color is not None:
             value = _pixels(value, feature.color, len(variable.type.shape or ()))
-        value = _held_as(value, variable.type.dtype)
+        value = _held_as(value, variable.type.dtype, round)
         tensors[variable.name] = value.reshape(()) if variable.type.shape == () else value
     return tensors
 
 
-def caller_outputs(signature: Signature, results: Mapping[str, Any]) -> dict[str, Any]:
+def caller_outputs(
+    signature: Signature, results: Mapping[str, Any], round: Round
+) -> dict[str, Any]:
     """A program's results as coremltools returns them. None shares memory with the engine."""
-    return {name: _output(results[name], feature) for name, feature in signature.outputs.items()}
+    return {name: _output(results[name], each, round) for name, each in signature.outputs.items()}
 
 
-def _output(value: Any, feature: Feature) -> Any:
+def _output(value: Any, feature: Feature, round: Round) -> Any:
     if feature.color is not None:
         return _image(value, feature.color)
     if feature.dtype == "dictionary":
         return value
     if feature.dtype in ("string", "int64"):  # a class label
         return value.item()
-    return np.atleast_1d(_held_as(value, feature.dtype))
+    return np.atleast_1d(_held_as(value, feature.dtype, round))
 
 
-def _held_as(array: Array, dtype: str) -> Array:
+def _held_as(array: Array, dtype: str, round: Round) -> Array:
     """A dense copy of `array` that holds only what a feature of this dtype can."""
-    rounded = round_quickly(array) if dtype == "float16" else array
+    rounded = round(array) if dtype == "float16" else array
     return rounded.astype(compute_dtype(dtype), order="C", copy=rounded is array)
 
 

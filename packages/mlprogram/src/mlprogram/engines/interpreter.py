@@ -11,7 +11,7 @@ from mlprogram import ops
 from mlprogram.arrays import Array
 from mlprogram.engines.base import Model
 from mlprogram.engines.buffers import BufferState
-from mlprogram.engines.features import caller_outputs, program_inputs
+from mlprogram.engines.features import Round, caller_outputs, program_inputs
 from mlprogram.engines.plan import Operand, Plan, Step, make_plan
 from mlprogram.engines.rounding import round_quickly
 from mlprogram.errors import InputError, damaged
@@ -22,6 +22,7 @@ from mlprogram.reader.program import Op
 
 class NumpyModel(Model):
     engine = "numpy"
+    round: Round = staticmethod(round_quickly)
 
     def __init__(self, package: Package, function: str) -> None:
         super().__init__(package.path, function, package.description.functions[function])
@@ -66,9 +67,9 @@ class _Call:
     def predict(self, plan: Plan, inputs: dict[str, Any]) -> dict[str, Any]:
         program, signature = self._model.program, self._model.signature
         try:
-            self.values = program_inputs(program, signature, inputs)
+            self.values = program_inputs(program, signature, inputs, self._model.round)
             results = dict(zip(program.body.outputs, self.run(plan), strict=True))
-            return caller_outputs(signature, results)
+            return caller_outputs(signature, results, self._model.round)
         except ops.FAILURES as error:
             what = f"its description does not fit its program: {ops.explain(error)}"
             raise damaged(self._model.path, what) from error
@@ -132,7 +133,7 @@ class _Call:
             if not is_index and name not in step.expired:
                 self.values[name] = _detached(value, region)
         self._journal.append((region, region.copy()))
-        region[...] = round_quickly(update)
+        region[...] = self._model.round(update)
 
 
 def _detached(value: Any, region: Array) -> Any:

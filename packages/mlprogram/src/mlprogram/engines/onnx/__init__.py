@@ -23,6 +23,8 @@ class OnnxModel(NumpyModel):
     def __init__(self, package: Package, function: str) -> None:
         import_runtime()
         super().__init__(package, function)
+        if kernels.library():
+            self.round = kernels.round_to_fp16
         try:
             self._fused = fuse(self._plan, self.program)
         except SessionError as error:

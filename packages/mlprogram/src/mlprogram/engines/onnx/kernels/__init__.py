@@ -11,8 +11,14 @@ import platform
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+
+import numpy as np
+
+from mlprogram.arrays import Array
+from mlprogram.engines.rounding import round_quickly
 
 DOMAIN = "mlprogram"
 
@@ -74,3 +80,20 @@ def _compile(command: list[str], path: Path) -> None:
         with built.open("rb") as file:
             os.fsync(file.fileno())  # loading half a library would crash, not fail
         built.rename(path)
+
+
+def round_to_fp16(values: Array) -> Array:
+    """As `round_quickly`, in one pass. Only for a machine that has the `library`."""
+    if values.dtype != np.float32:
+        return round_quickly(values)
+    dense = np.asarray(values, order="C")
+    rounded = np.empty_like(dense)
+    _rounder()(rounded.ctypes.data, dense.ctypes.data, dense.size)
+    return rounded
+
+
+@cache
+def _rounder() -> Callable[[int, int, int], None]:
+    function = ctypes.CDLL(str(library())).round_to_fp16
+    function.argtypes, function.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t), None
+    return function

@@ -5,9 +5,9 @@
 #include <stdlib.h>
 
 typedef Status Kernel(const Call *call);
-Kernel linear, convolve;
+Kernel linear, convolve, attend;
 
-enum { MOST_INPUTS = 64, MOST_SETTINGS = 1024 };
+enum { MOST_INPUTS = 4 };
 
 // The runtime's `OrtCustomOp`, in its order, and then what tells one of our ops from another.
 typedef struct {
@@ -71,13 +71,13 @@ static size_t two(void) { return 2; }
         .fewest_outputs = one, .outputs_alike = zero,                                          \
     }
 
-static const Op OPS[] = {OP("Linear", linear), OP("Convolve", convolve)};
+static const Op OPS[] = {OP("Linear", linear), OP("Convolve", convolve), OP("Attend", attend)};
 
 typedef struct {
     void *const *(*get_api)(uint32_t version);
 } ApiBase;
 
-__attribute__((visibility("default"))) Status RegisterCustomOps(void *options, const ApiBase *base) {
+EXPORTED Status RegisterCustomOps(void *options, const ApiBase *base) {
     api = base->get_api(API_VERSION);
     if (!api) return NULL;  // too old a runtime, which will say that it lacks these ops
     static void *domain;    // every session borrows it

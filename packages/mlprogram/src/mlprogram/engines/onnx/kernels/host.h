@@ -24,6 +24,9 @@ enum {
     GET_TYPE_AND_SHAPE = 414,
 };
 
+#define EXPORTED __attribute__((visibility("default")))
+#define MISFIT "the operands do not fit"
+
 extern void *const *api;
 
 #define API(place, ...) ((Status(*)(__VA_ARGS__))api[place])

@@ -72,6 +72,12 @@ static void few_positions(const void *job, size_t task) {
     else dots_of_task(p, task, FP32);
 }
 
+void dot_products(float *y, const float *x, size_t positions, const float *rows, size_t count,
+                  size_t depth) {
+    Product p = {x, NULL, rows, FP32, y, positions, count, depth, .task_outputs = count};
+    few_positions(&p, 0);
+}
+
 // ---- Many positions: blocks of x and of the sums stay in the second-level cache.
 
 enum { BLOCK_DEPTH = 256, BLOCK_PANELS = 128 / PANEL, BLOCK_OUTPUTS = 384 };
@@ -150,8 +156,8 @@ static void many_positions(const void *job, size_t task) {
                 if (i + TILE_ROWS < outputs) ask_ahead(p, first + i + TILE_ROWS, from, j, panels);
                 else ask_ahead(p, first, from + BLOCK_DEPTH, j, panels);
                 float *tile = sums[j] + i * PANEL;
-                if (positions - j * PANEL > LANES) add_tile(tile, strip, x[j], depth, TILE_ROWS, 2, !from);
-                else add_tile(tile, strip, x[j], depth, TILE_ROWS, 1, !from);
+                if (positions - j * PANEL > LANES) add_tile(tile, strip, x[j], PANEL, depth, TILE_ROWS, 2, !from);
+                else add_tile(tile, strip, x[j], PANEL, depth, TILE_ROWS, 1, !from);
             }
         }
     }
@@ -166,7 +172,7 @@ static Status multiply(const Call *call, Product p, const int64_t *shape, size_t
     p.x = call->inputs[0].data, p.weight = weight->data, p.format = weight->format;
     p.outputs = weight->shape[0], p.depth = elements(weight->shape, 1, weight->rank);
     p.bias = bias ? bias->data : NULL;
-    if (bias && elements(bias->shape, 0, bias->rank) != p.outputs) return refuse("the bias does not fit");
+    if (bias && elements(bias->shape, 0, bias->rank) != p.outputs) return refuse(MISFIT);
     if (!p.positions || !p.outputs || !p.depth) return refuse("an operand is empty");
     Status status = make_result(call, shape, rank, &p.y);
     if (status) return status;
@@ -187,7 +193,7 @@ static Status multiply(const Call *call, Product p, const int64_t *shape, size_t
 Status linear(const Call *call) {
     Tensor x = call->inputs[0], weight = call->inputs[1];
     if (!x.rank || x.rank > MOST_AXES || weight.rank != 2 || x.shape[x.rank - 1] != weight.shape[1])
-        return refuse("the operands do not fit");
+        return refuse(MISFIT);
     int64_t shape[MOST_AXES];
     memcpy(shape, x.shape, x.rank * sizeof *shape);
     shape[x.rank - 1] = weight.shape[0];
@@ -201,14 +207,14 @@ Status convolve(const Call *call) {
     size_t last = x.rank - 1;
     if (x.rank < 3 || x.rank > MOST_AXES || weight.rank != x.rank || x.shape[0] != 1 ||
         x.shape[1] != weight.shape[1] || elements(weight.shape, 2, last) != 1)
-        return refuse("the operands do not fit");
+        return refuse(MISFIT);
     int64_t shape[MOST_AXES], taps = weight.shape[last], dilation = call->settings[1];
     memcpy(shape, x.shape, x.rank * sizeof *shape);
     shape[1] = weight.shape[0];
     shape[last] -= dilation * (taps - 1);
     if (shape[last] < 1) return refuse("the kernel is wider than x");
     Product p = {.taps = taps, .dilation = dilation, .positions = elements(shape, 2, x.rank)};
-    p.x_width = taps > 1 ? x.shape[last] : p.positions;  // one tap never leaves its row
-    p.y_width = taps > 1 ? shape[last] : p.positions;
+    p.x_width = taps > 1 ? (size_t)x.shape[last] : p.positions;  // one tap never leaves its row
+    p.y_width = taps > 1 ? (size_t)shape[last] : p.positions;
     return multiply(call, p, shape, x.rank);
 }

@@ -16,13 +16,13 @@ typedef struct {
 
 // sums: [rows, PANEL] += strip: [rows, depth] times panel: [depth, PANEL].
 // Only the first `vectors` vectors of each of the panel's rows are used.
-TEMPLATE void add_tile(float *sums, Strip strip, const float *panel, size_t depth, int rows,
-                       int vectors, int is_first) {
+TEMPLATE void add_tile(float *sums, Strip strip, const float *panel, size_t panel_stride,
+                       size_t depth, int rows, int vectors, int is_first) {
     Vector tile[TILE_ROWS][2];
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < vectors; v++)
             tile[r][v] = is_first ? splat(0) : load(sums + r * PANEL + v * LANES);
-    _Pragma("GCC unroll 2") for (size_t k = 0; k < depth; k++, panel += PANEL) {
+    _Pragma("GCC unroll 2") for (size_t k = 0; k < depth; k++, panel += panel_stride) {
         Vector right[2] = {load(panel), load(panel + LANES)};
         UNROLLED for (int r = 0; r < rows; r++) {
             Vector left = splat(strip.data[r * strip.row_stride + k * strip.depth_stride]);
@@ -32,3 +32,17 @@ TEMPLATE void add_tile(float *sums, Strip strip, const float *panel, size_t dept
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < vectors; v++) store(sums + r * PANEL + v * LANES, tile[r][v]);
 }
+
+// `add_tile`, for any number of rows.
+TEMPLATE void add_tiles(float *sums, Strip strip, size_t rows, const float *panel,
+                        size_t panel_stride, size_t depth, size_t vectors) {
+    for (size_t done; rows; rows -= done, sums += done * PANEL, strip.data += done * strip.row_stride) {
+        done = rows >= TILE_ROWS ? TILE_ROWS : rows >= 4 ? 4 : 1;
+#define CASE(r, v) if (done == r && vectors == v) add_tile(sums, strip, panel, panel_stride, depth, r, v, 0);
+        CASE(TILE_ROWS, 2) CASE(4, 2) CASE(1, 2) CASE(TILE_ROWS, 1) CASE(4, 1) CASE(1, 1)
+    }
+}
+
+// x: [positions, depth], rows: [count, depth] -> y: [positions, count]. For a few positions.
+void dot_products(float *y, const float *x, size_t positions, const float *rows, size_t count,
+                  size_t depth);

@@ -31,6 +31,7 @@ TEMPLATE size_t bytes_of(Format format) { return format == FP32 ? 4 : 2; }
 TEMPLATE Vector splat(float value) { return INTRINSIC(set1_ps)(value); }
 TEMPLATE Vector load(const float *from) { return *(const Vector *)from; }
 TEMPLATE void store(float *to, Vector values) { *(Vector *)to = values; }
+TEMPLATE Vector greater(Vector a, Vector b) { return INTRINSIC(max_ps)(a, b); }  // b, if a is NaN
 
 TEMPLATE Vector load_widened(const void *from, size_t at, Format format) {
     if (format == FP32) return load((const float *)from + at);

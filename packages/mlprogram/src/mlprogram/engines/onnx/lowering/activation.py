@@ -41,4 +41,4 @@ def silu(x: Value) -> Value:
 def softmax(x: Value, axis: int) -> Value:
     if axis % x.rank == x.rank - 2:  # the kernel works along the last axis, and would copy twice
         return swapped(node("Softmax", swapped(x, x.rank), axis=-1), x.rank)
-    return node("Softmax", x, axis=axis)
+    return node("Softmax", x, axis=axis % x.rank - x.rank)
