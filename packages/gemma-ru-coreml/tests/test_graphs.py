@@ -9,7 +9,9 @@ from gemma_support import BLOCK, CONTEXT, WINDOW, change_json, open_decoder, ups
 from bundle_spec import Session
 from bundle_spec.metrics import cosine
 from gemma_ru_coreml import contract
+from gemma_ru_coreml.verify import HIDDEN_THRESHOLDS
 from mlprogram import InputError
+from mlprogram.engines import uses_core_ml
 
 MATCH = 0.9999
 # With its keys and values rounded to fp16, upstream itself is at 0.99985 at position 25.
@@ -31,13 +33,16 @@ def decoders(random):
     return {mode: open_decoder(random.bundle, mode) for mode in ("never", "always", "auto")}
 
 
-@pytest.mark.parametrize("engine", ["numpy", "auto"])
+@pytest.mark.parametrize("engine", ["numpy", "numpy-fp16", "auto"])
 def test_single_steps_match_at_every_position(random, text, engine):
     (ids, expected), decoder = text, open_decoder(random.bundle, "never", engine)
     found = np.stack([decoder.logits(ids[: position + 1]) for position in range(CONTEXT)])
-    assert cosine(found, expected) > MATCH
-    assert min(map(cosine, found, expected)) > WORST_POSITION
-    np.testing.assert_allclose(found, expected, atol=0.1)  # the cosine does not see a scale
+    in_fp16 = engine == "numpy-fp16" or uses_core_ml(engine)
+    overall, worst = HIDDEN_THRESHOLDS["rounded"] if in_fp16 else (MATCH, WORST_POSITION)
+    assert cosine(found, expected) > overall
+    assert min(map(cosine, found, expected)) > worst
+    # The cosine does not see a scale.
+    np.testing.assert_allclose(found, expected, atol=0.5 if in_fp16 else 0.1)
 
 
 @pytest.mark.parametrize("length", [1, 2, *AROUND, 2 * BLOCK + 1, CONTEXT])
