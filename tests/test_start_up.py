@@ -9,15 +9,27 @@ from manual_pages import MODULES
 each_program = pytest.mark.parametrize("package", MODULES.values())
 
 INTERRUPTED = """
-import signal, sys
+import signal, sys, time
+
+def directly():
+    signal.raise_signal(signal.SIGINT)
+
+def in_an_extension():
+    try:
+        directly()
+    except KeyboardInterrupt:
+        raise ImportError from None
+
+def in_a_finalizer():
+    type("Dying", (), {{"__del__": lambda _: directly()}})()
+    for _ in range(3000):
+        time.sleep(0.01)
+    print("It went on.")
 
 class Interrupter:
     def find_spec(self, name, *_):
         if name == {module!r}:
-            try:
-                signal.raise_signal(signal.SIGINT)
-            except KeyboardInterrupt:
-                raise {raised} from None
+            {how}()
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 sys.meta_path.insert(0, Interrupter())
@@ -40,14 +52,15 @@ def test_help_imports_nothing_heavy(package):
 
 
 @pytest.mark.parametrize(
-    ("package", "module", "raised", "arguments"),
+    ("package", "module", "how", "arguments"),
     [
-        *((package, "typer", "KeyboardInterrupt", ["--help"]) for package in MODULES.values()),
-        ("bundle_spec", "numpy", "ImportError", ["validate", "."]),  # as NumPy's extension does
+        *((package, "typer", "directly", ["--help"]) for package in MODULES.values()),
+        ("bundle_spec", "numpy", "in_an_extension", ["validate", "."]),
+        ("bundle_spec", "numpy", "in_a_finalizer", ["validate", "."]),
     ],
 )
-def test_ctrl_c_during_an_import_prints_nothing(package, module, raised, arguments):
-    script = INTERRUPTED.format(package=package, module=module, raised=raised, arguments=arguments)
+def test_ctrl_c_during_an_import_prints_nothing(package, module, how, arguments):
+    script = INTERRUPTED.format(package=package, module=module, how=how, arguments=arguments)
     result = python("-c", script)
     assert (result.returncode, result.stdout, result.stderr) == (130, "", "")
 

@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-from functools import cache
 from types import ModuleType
 
 
@@ -13,11 +12,13 @@ def export_lazily(package: str) -> None:
 
 class _LazyPackage(ModuleType):
     __all__: list[str]
+    _homes: dict[str, str] | None = None
 
     def __getattr__(self, name: str) -> object:
         if name not in self.__all__:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        value = getattr(importlib.import_module(_homes(self)[name]), name)
+        self._homes = self._homes or _read_homes(self)
+        value = getattr(importlib.import_module(self._homes[name]), name)
         setattr(self, name, value)
         return value
 
@@ -30,8 +31,7 @@ class _LazyPackage(ModuleType):
         return sorted({*super().__dir__(), *self.__all__})
 
 
-@cache
-def _homes(package: ModuleType) -> dict[str, str]:
+def _read_homes(package: ModuleType) -> dict[str, str]:
     """The module that each name is imported from."""
     import ast
     import inspect
