@@ -76,6 +76,20 @@ def test_causal_attention_with_rope_matches_torch_at_any_length(save):
         )
 
 
+@pytest.mark.parametrize(("time", "heads"), [(1, 4), (5, 1)])
+def test_one_token_or_one_head_needs_no_transpose(save, time, heads):
+    def forward(x):
+        split = layers.split_heads(x, heads)
+        return {"split": split, "merged": layers.merge_heads(split * 2)}
+
+    x = normal(1, time, 8)
+    model = mlprogram.load(save(forward, "fp32", x=x.shape), engine="numpy")
+    found = model.predict({"x": x})
+    np.testing.assert_allclose(found["split"], x.reshape(1, time, heads, -1).swapaxes(1, 2))
+    np.testing.assert_allclose(found["merged"], x * 2)
+    assert "transpose" not in {op.type for op in model.program.body.ops}
+
+
 def test_rms_norm_holds_in_fp16_from_zero_to_the_largest_value(save):
     sizes = np.array([0, 1e-5, 1e-3, 1, 300, 1.3e4])[:, None]
     x, weight = (normal(6, 256) * sizes).astype(np.float16), normal(256)

@@ -48,13 +48,17 @@ def gelu(x: Tensor, *, tanh: bool) -> Tensor:
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
     """[1, time, heads * size] -> [1, heads, time, size]."""
-    return x.reshape(1, -1, heads, x.shape[-1] // heads).transpose(0, 2, 1, 3)
+    _, time, width = x.shape
+    if 1 in (time, heads):  # a transpose would move nothing
+        return x.reshape(1, heads, -1, width // heads)
+    return x.reshape(1, -1, heads, width // heads).transpose(0, 2, 1, 3)
 
 
 def merge_heads(x: Tensor) -> Tensor:
     """[1, heads, time, size] -> [1, time, heads * size]."""
-    _, heads, _, size = x.shape
-    return x.transpose(0, 2, 1, 3).reshape(1, -1, heads * size)
+    _, heads, time, size = x.shape
+    x = x if 1 in (time, heads) else x.transpose(0, 2, 1, 3)
+    return x.reshape(1, -1, heads * size)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *, scale: float) -> Tensor:

@@ -88,8 +88,10 @@ class Gemma4:
         context, size = k.shape[2:]
         scores = op("matmul", x=q.reshape(1, groups, -1, size), y=k, transpose_y=True)
         weights = op("softmax", x=scores.reshape(1, heads, -1, context) + around.mask, axis=-1)
-        y = (weights.reshape(1, groups, -1, context) @ v).reshape(1, heads, -1, size)
-        return self._linear(f"{name}.o_proj", layers.merge_heads(y))
+        y = weights.reshape(1, groups, -1, context) @ v
+        if x.shape[1] == 1:  # one token's heads are in order already
+            return self._linear(f"{name}.o_proj", y.reshape(1, 1, -1))
+        return self._linear(f"{name}.o_proj", layers.merge_heads(y.reshape(1, heads, -1, size)))
 
     def _gate(self, name: str, x: Tensor) -> Tensor:
         return layers.gelu(self._linear(name, x), tanh=True)
