@@ -22,14 +22,14 @@ def memory_bandwidth() -> float:
 
 
 def weight_bytes(*packages: Path) -> int:
-    """The fp32 size of the weights that one call of each package multiplies by."""
+    """The weights that one call of each package multiplies by, at two bytes each."""
     total = 0
     for package in map(Package, packages):
         function = package.function(package.description.default_function)
         constants = find_constants(function)
         for op in (op for op in function.body.ops if op.type in ("conv", "linear", "matmul")):
             shapes = (constants[name].type.shape for name in op.reads() if name in constants)
-            total += sum(4 * math.prod(filter(None, shape or ())) for shape in shapes)
+            total += sum(2 * math.prod(filter(None, shape or ())) for shape in shapes)
     return total
 
 

@@ -16,7 +16,7 @@ class Sample:
     """One run of a job.
 
     `measures` has "seconds", and gains "peak_mib" if the job gives none. `output` shows that two
-    sides computed the same. `weight_bytes` is how much fp32 weight the timed work has to read.
+    sides computed the same. `weight_bytes` is how much weight the timed work has to read.
     """
 
     measures: dict[str, float]

@@ -1,4 +1,4 @@
-"""Times `coreml-bundle validate` beside `sha256sum`, and shows how it grows with the file count.
+"""Times `coreml-bundle validate` beside `sha256sum`.
 
     python benchmarks/validate.py [BUNDLE ...]
 
@@ -45,29 +45,26 @@ def compare(title: str, commands: dict[str, list[str]]) -> None:
         )
 
 
-def make(root: Path, files: int, mebibytes: int) -> Path:
-    """A bundle of float16 sidecars, whose every value is checked."""
+def make(root: Path) -> Path:
+    """A bundle of two float16 sidecars of 1 GiB, whose every value is checked."""
     import numpy as np
 
     import bundle_spec
 
-    block = np.random.default_rng(0).random(2**19 if mebibytes else 8).astype(np.float16)
+    block = np.random.default_rng(0).random(2**19).astype(np.float16)
     with bundle_spec.create(root, name="benchmark", version="1.0.0") as draft:
-        for index in range(files):
+        for index in range(2):
             with draft.path(f"{index}.bin").open("wb") as file:
-                file.writelines([block.data] * (mebibytes or 1))
-            draft.declare_sidecar(f"{index}.bin", block.dtype, [mebibytes or 1, block.size])
+                file.writelines([block.data] * 1024)
+            draft.declare_sidecar(f"{index}.bin", block.dtype, [1024, block.size])
     return root
 
 
 def main() -> None:
-    # Another process makes the bundles, since a child's peak memory starts at its parent's.
+    # Another process makes the bundle, since a child's peak memory starts at its parent's.
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1) as maker:
-
-        def made(files: int, mebibytes: int) -> Path:
-            return maker.submit(make, Path(scratch, f"made-{files}"), files, mebibytes).result()
-
-        for root in [*map(Path, sys.argv[1:])] or [made(2, 1024)]:
+        given = [*map(Path, sys.argv[1:])]
+        for root in given or [maker.submit(make, Path(scratch, "sidecars")).result()]:
             files = [path for path in root.rglob("*") if path.is_file()]
             size = sum(path.stat().st_size for path in files)
             commands = {
@@ -76,12 +73,6 @@ def main() -> None:
                 "validate --quick": [COMMAND, "validate", "--quick", str(root)],
             }
             compare(f"{root.name}: {size / 2**20:,.0f} MiB in {len(files)} files", commands)
-        if not sys.argv[1:]:
-            roots = {count: made(count, 0) for count in (1, 1000, 10000)}
-            commands = {
-                f"{n:,} files": [COMMAND, "validate", str(path)] for n, path in roots.items()
-            }
-            compare("Small files", {**commands, "--help": [COMMAND, "--help"]})
 
 
 if __name__ == "__main__":
