@@ -59,6 +59,12 @@ def evaluate(run_cli, bundle, path, items):
     return run_cli(app, "evaluate", bundle, path, "--json")
 
 
+def test_evaluate_takes_decomposed_kana_for_the_composed(toy, run_cli, tmp_path):
+    items = [{"input": "ありがとう", "expected_output": ["ありか\u3099とう"]}]
+    result = json.loads(evaluate(run_cli, toy, tmp_path / "items.json", items).out)
+    assert result["scores"]["all"] == {"count": 1, "acc_at_1": 1, "min_cer": 0}
+
+
 def test_evaluate_gives_accuracy_and_the_least_error_rate(toy, run_cli, tmp_path):
     items = [
         {"input": "ハシ", "context_text": "ご飯を食べる", "expected_output": ["はし", "箸"]},

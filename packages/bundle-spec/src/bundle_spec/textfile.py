@@ -1,6 +1,5 @@
 """Text and JSON files, as people really save them."""
 
-import codecs
 import json
 import math
 import sys
@@ -9,65 +8,48 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
+from bundle_spec.charsets import LFS_POINTER, NOT_PLAIN_TEXT, decode
 from bundle_spec.errors import FileError
+from bundle_spec.paths import user_path
 
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 64
-LFS_POINTER = "version https://git-lfs.github.com/spec/"
-
-# UTF-32 comes first, since its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 
 
 def read_text(path: Path, *, legacy: Sequence[str] = (), limit: int = MAX_BYTES) -> str:
-    """The text of a file, or of stdin if `path` is "-". Line ends are left as they are.
-
-    A byte order mark names the encoding. Without one it is UTF-8 or, failing that, the first of
-    the `legacy` encodings that fits.
-    """
-    return decode(read_bytes(path, limit=limit), _name(path), legacy=legacy)
+    """The text of a file, or of stdin if `path` is "-". Line ends are left as they are."""
+    return decode(read_bytes(path, limit=limit), name_of(path), legacy=legacy)
 
 
 def read_bytes(path: Path, *, limit: int = MAX_BYTES) -> bytes:
+    name = name_of(path)
     try:
-        with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
+        opened = nullcontext(sys.stdin.buffer) if str(path) == "-" else user_path(path).open("rb")
+        with opened as file:
             data = file.read(limit + 1)
     except OSError as error:
-        raise FileError(f"{_name(path)}: {error.strerror}.") from error
+        raise FileError(f"{name}: {error.strerror}.") from error
     if len(data) > limit:
         raise FileError(
-            f"{_name(path)}: expected at most {limit:,} bytes, found more. Split the file."
+            f"{name}: expected at most {limit:,} bytes, found more. Split or shorten it."
         )
     return data
 
 
-def _name(path: Path) -> str:
+def refuse_pointer(path: Path) -> None:
+    """A clone made without Git LFS has a few lines of text in the place of each large file."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise FileError(f"{path}: {NOT_PLAIN_TEXT[LFS_POINTER]}.")
+
+
+def name_of(path: Path) -> str:
     return "stdin" if str(path) == "-" else str(path)
 
 
-def decode(data: bytes, where: str, *, legacy: Sequence[str] = ()) -> str:
-    marked = [encoding for mark, encoding in _MARKS if data.startswith(mark)]
-    if not marked and b"\0" in data:
-        raise FileError(f"{where}: binary, or UTF-16 with no byte order mark. Save it as UTF-8.")
-    failures = []
-    for encoding in marked[:1] or ["utf-8", *legacy]:
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError as error:
-            failures.append(error)
-    first = failures[0]
-    line = first.object[: first.start].decode(first.encoding, "replace").count("\n") + 1
-    raise FileError(f"{where}, line {line}: not valid {first.encoding}. Save the file as UTF-8.")
-
-
 def read_json(path: Path, *, legacy: Sequence[str] = (), limit: int = MAX_BYTES) -> Any:
-    return parse_json(read_text(path, legacy=legacy, limit=limit), _name(path))
+    return parse_json(read_text(path, legacy=legacy, limit=limit), name_of(path))
 
 
 def parse_json(text: str, where: str) -> Any:
@@ -89,8 +71,6 @@ def parse_json(text: str, where: str) -> Any:
             raise ValueError(number)
         return value
 
-    if text.startswith(LFS_POINTER):
-        raise FileError(f"{where}: a Git LFS pointer, not the file. Run `git lfs pull`.")
     try:
         value = json.loads(
             text, object_pairs_hook=without_duplicates, parse_constant=refuse, parse_float=finite

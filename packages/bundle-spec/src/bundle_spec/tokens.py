@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
+from bundle_spec.charsets import decode
 from bundle_spec.errors import FileError
-from bundle_spec.textfile import decode, parse_json, read_bytes
+from bundle_spec.textfile import parse_json, read_bytes
 from mlprogram.reader import wire
 
 TokenizerFormat = Literal["huggingface", "sentencepiece"]

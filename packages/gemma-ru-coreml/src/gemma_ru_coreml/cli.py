@@ -14,6 +14,7 @@ import gemma_ru_coreml
 from bundle_spec import console
 from bundle_spec.console import BundleArgument, ComputeUnitsOption, EngineOption, JsonOption
 from coreml_model_kit import commands
+from coreml_model_kit.text_input import choose_input
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.contract import Compression, Flagger, HeadWeights, Prefill, PrefillChunks
 from mlprogram import InputError
@@ -263,11 +264,8 @@ def _parse_size(text: str | None) -> int | Literal["full"] | None:
 def _read(text: str | None, file: Path | None, encoding: str | None) -> "Document":
     from gemma_ru_coreml.runtime.document import Document, read_document
 
-    if text is not None and file is not None:
-        raise InputError("Give a text or --file, not both.")
-    if text is None or text == "-":
-        return read_document(file or Path("-"), encoding)
-    return Document(text)
+    given = choose_input(text, file)
+    return Document(given) if isinstance(given, str) else read_document(given, encoding)
 
 
 def _give_notices(text: str, result: "Proofreading") -> None:

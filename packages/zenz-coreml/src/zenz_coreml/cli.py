@@ -12,6 +12,7 @@ from bundle_spec import console
 from bundle_spec.console import BundleArgument, ComputeUnitsOption, EngineOption, JsonOption
 from bundle_spec.textfile import read_text
 from coreml_model_kit import commands
+from coreml_model_kit.text_input import choose_input
 from mlprogram import InputError
 from zenz_coreml.contract import DEFAULT_CONTEXT, DEFAULT_POSITIONS, Shapes, VariantName
 
@@ -156,10 +157,8 @@ def _open(
 
 def _readings(reading: str | None, file: Path | None) -> Iterator[tuple[str, str]]:
     """Each reading, after a prefix for messages that says where it is from."""
-    if reading is not None and file is not None:
-        raise InputError("Give a reading or --file, not both.")
-    if reading not in (None, "-"):
-        yield "", str(reading)
+    if isinstance(given := choose_input(reading, file), str):
+        yield "", given
         return
-    for number, line in enumerate(read_text(file or Path("-"), legacy=["cp932"]).splitlines(), 1):
+    for number, line in enumerate(read_text(given, legacy=["cp932"]).splitlines(), 1):
         yield f"{file or 'stdin'}, line {number}: ", line.strip()

@@ -1,6 +1,8 @@
 """Accuracy on a file in the format of AJIMEE-Bench."""
 
 import logging
+import re
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -70,10 +72,10 @@ def evaluate(pipeline: Pipeline, path: Path) -> Evaluation:
 
 
 def _convert(pipeline: Pipeline, index: str, entry: dict[str, Any]) -> Item:
-    context, accepted = entry.get("context_text") or "", entry["expected_output"]
+    context, accepted = entry.get("context_text") or "", [*map(_composed, entry["expected_output"])]
     try:
         conversion = pipeline.convert(entry["input"], left_context=context)
-        output, stop_reason = conversion.text, str(conversion.stop_reason)
+        output, stop_reason = _composed(conversion.text), str(conversion.stop_reason)
     except InputError as error:
         _log.warning("Item %s counts as wrong. %s", index, error)
         output, stop_reason = "", "refused"
@@ -85,6 +87,11 @@ def _convert(pipeline: Pipeline, index: str, entry: dict[str, Any]) -> Item:
         correct=output in accepted,
         min_cer=min(Levenshtein.distance(output, text) / len(text) for text in accepted),
     )
+
+
+def _composed(text: str) -> str:
+    """ガ is one character however it was saved. Widths and kanji variants count as they are."""
+    return re.sub(".[\u3099\u309a]", lambda kana: unicodedata.normalize("NFC", kana[0]), text)
 
 
 def _read(path: Path) -> list[dict[str, Any]]:

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from bundle_spec import measure
+from bundle_spec.charsets import LFS_POINTER
 from bundle_spec.manifest import MANIFEST, Manifest, lineage
 from bundle_spec.rules import broken
 from bundle_spec.schema import to_pointer
-from bundle_spec.textfile import LFS_POINTER, read_json
+from bundle_spec.textfile import read_json
 from bundle_spec.tokens import read_tokens
 from bundle_spec.variants import identify
 from mlprogram import Finding
@@ -78,7 +79,7 @@ def _examine(root: Path, relative: str) -> Iterator[Finding]:
             yield broken("file-unreadable", relative, expected="a file", found="a pipe or a device")
         else:
             with path.open("rb") as file:
-                if file.read(len(LFS_POINTER)) == LFS_POINTER.encode():
+                if file.read(len(LFS_POINTER)) == LFS_POINTER:
                     found = f"a pointer of {status.st_size} bytes"
                     yield broken("file-lfs-pointer", relative, expected="the file", found=found)
     except OSError as error:

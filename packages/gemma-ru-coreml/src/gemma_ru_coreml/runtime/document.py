@@ -1,22 +1,16 @@
 """A Russian text file, which can be written back in the very bytes that it came in."""
 
 import codecs
-import re
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
+from bundle_spec.charsets import MARK, decode, marked_encoding
 from bundle_spec.errors import FileError
-from bundle_spec.textfile import decode, read_bytes
+from bundle_spec.textfile import name_of, read_bytes
 
 LEGACY = "cp1251"
 
-_MARK = "\ufeff"
-_MARKED = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
-_OTHER_LEGACY = ("koi8-r", "cp866")
-_COMMON_LETTERS = re.compile("[оеаинтср]", re.IGNORECASE)
-_RUSSIAN_RUN = re.compile("[а-яё]{3}", re.IGNORECASE)
-_SAMPLE = 2**16
 _LONGEST_LINE = 5000  # aligning two lines that have nothing in common takes quadratic time
 
 
@@ -35,7 +29,7 @@ class Document:
     def encode(self, text: str) -> bytes:
         """Another text, in this document's form."""
         try:
-            return (_MARK * self.has_mark + text).encode(self.encoding)
+            return (MARK * self.has_mark + text).encode(self.encoding)
         except UnicodeEncodeError as error:
             raise FileError(
                 f"The result holds {text[error.start]!r}, which {self.encoding} lacks. "
@@ -45,22 +39,13 @@ class Document:
 
 def read_document(path: Path, encoding: str | None = None) -> Document:
     """A file, or stdin if `path` is "-". By default: as its mark says, UTF-8 or Windows-1251."""
-    data, where = read_bytes(path), "stdin" if str(path) == "-" else str(path)
-    marked = next((name for name in _MARKED if data.startswith(_MARK.encode(name))), None)
+    data, where = read_bytes(path), name_of(path)
+    marked = marked_encoding(data)
     if encoding is not None and marked is None:
         return _decode_as(data, where, encoding)
     text = decode(data, where, legacy=[LEGACY])
-    if marked or text.encode() == data:
-        return Document(text, marked or "utf-8", has_mark=marked is not None)
-
-    # Nearly any bytes are valid Windows-1251, so it has to read as Russian too.
-    sample = data[:_SAMPLE]
-    if _RUSSIAN_RUN.search(data.decode(errors="replace")):
-        decode(data, where)  # damaged UTF-8: this names the line
-    for other in _OTHER_LEGACY:
-        if _plausibility(sample, other) > 1.3 * _plausibility(sample, LEGACY) + 2:
-            raise FileError(f"{where}: this looks like {other}. Save the file as UTF-8.")
-    return Document(text, LEGACY)
+    unmarked = "utf-8" if text.encode() == data else LEGACY
+    return Document(text, marked or unmarked, has_mark=marked is not None)
 
 
 def read_pairs(sources: Path, corrections: Path) -> list[tuple[str, str]]:
@@ -68,6 +53,9 @@ def read_pairs(sources: Path, corrections: Path) -> list[tuple[str, str]]:
     typed, corrected = (
         read_document(path).normalized.rstrip().split("\n") for path in (sources, corrections)
     )
+    for path, lines in ((sources, typed), (corrections, corrected)):
+        if lines == [""]:
+            raise FileError(f"{path}: it holds no text.")
     if len(typed) != len(corrected):
         raise FileError(
             f"Expected a correction for each line: {sources} has {len(typed)} lines, "
@@ -96,7 +84,3 @@ def _decode_as(data: bytes, where: str, encoding: str) -> Document:
     if document.encode(document.text) != data:
         raise FileError(f"{where}: {encoding} would not give its bytes back. Name the byte order.")
     return document
-
-
-def _plausibility(data: bytes, encoding: str) -> int:
-    return len(_COMMON_LETTERS.findall(data.decode(encoding, "replace")))

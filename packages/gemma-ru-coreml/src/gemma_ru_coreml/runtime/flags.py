@@ -67,18 +67,25 @@ def read_flags(path: Path) -> list[Flag]:
     text = read_document(path).text
     if not text.strip():
         _log.warning("%s is empty, so it flags nothing.", path)
-    if not text.lstrip().startswith(("[", "{")):
-        return [parse_flag(line) for line in text.splitlines() if line.strip()]
-    items = parse_json(text, str(path))
+    items: Any = [parse_flag(line) for line in text.splitlines() if line.strip()]
+    if regex.search(r"^[^\S\n]*+[\[{]", text, regex.MULTILINE):  # also after a comment or a fence
+        items = parse_json(text, str(path))
     if not isinstance(items, list):
         raise FileError(f"{path}: expected a list of flags.")
     flags: list[Any] = [(i.get("start"), i.get("end")) if isinstance(i, dict) else i for i in items]
+    for item, flag in zip(items, flags, strict=True):
+        if not (WORD.search(flag) if isinstance(flag, str) else _is_pair(flag)):
+            raise FileError(f"{path}: expected a word, or a start and an end; found {item!r:.80}.")
     return flags
 
 
+def _is_pair(flag: Any) -> bool:
+    is_two = isinstance(flag, tuple | list) and len(flag) == 2
+    return is_two and all(isinstance(n, Integral) and not isinstance(n, bool) for n in flag)
+
+
 def _checked(text: str, flag: Any) -> Span:
-    is_pair = isinstance(flag, tuple | list) and len(flag) == 2
-    if not is_pair or not all(isinstance(n, Integral) and not isinstance(n, bool) for n in flag):
+    if not _is_pair(flag):
         raise InputError(f"Expected a flag to be a word, or a start and an end; found {flag!r}.")
     start, end = map(int, flag)
     units = "Offsets count code points from 0, not bytes or UTF-16 units."
