@@ -1,17 +1,11 @@
 """A toy bundle, and a loopback Hub that every test here talks to in the real one's place."""
 
 import shutil
-from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 import toy_bundle
-from huggingface_hub import constants, file_download
-from huggingface_hub.utils import _http
-from loopback_hub import TOKEN, LoopbackHub
 
 from bundle_spec.cli import app
-from bundle_spec.hub import remote
 
 
 @pytest.fixture(scope="session")
@@ -32,52 +26,6 @@ def cli(run_cli):
     return lambda *arguments: run_cli(app, *arguments)
 
 
-@pytest.fixture(scope="session")
-def loopback_hub():
-    server = LoopbackHub()
-    yield server
-    server.close()
-
-
 @pytest.fixture(autouse=True)
-def hub(loopback_hub, tmp_path_factory, monkeypatch):
-    """Points huggingface_hub at the loopback server, and fails a request to anywhere else.
-
-    Child processes get the same address, token and cache through the environment.
-    """
-    home, url = tmp_path_factory.mktemp("hub-home"), loopback_hub.url
-    loopback_hub.reset()
-    for name, value in {"HF_ENDPOINT": url, "HF_HOME": home, "HF_TOKEN": TOKEN}.items():
-        monkeypatch.setenv(name, str(value))
-    settings = {
-        "ENDPOINT": url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_ASSETS_CACHE": str(home / "assets"),
-        "HF_TOKEN_PATH": str(home / "token"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_XET": True,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-        "DOWNLOAD_CHUNK_SIZE": 64,  # so that a small file can be broken off part way
-    }
-    for name, value in settings.items():
-        monkeypatch.setattr(constants, name, value)
-
-    loopback_hub.home, loopback_hub.waits = home, []
-    for module in (remote, _http, file_download):
-        clock = SimpleNamespace(**{**vars(module.time), "sleep": loopback_hub.waits.append})
-        monkeypatch.setattr(module, "time", clock)
-
-    def only_loopback(request):
-        if not str(request.url).startswith(f"{url}/"):
-            pytest.fail(f"a test tried to reach {request.url}")
-
-    def client():
-        # No proxy from the environment, and no certificates to load for plain HTTP.
-        hooks = {"request": [only_loopback, _http.hf_request_event_hook]}
-        return _http.httpx2.Client(
-            event_hooks=hooks, follow_redirects=True, trust_env=False, verify=False
-        )
-
-    huggingface_hub.set_client_factory(client)
-    yield loopback_hub
-    huggingface_hub.set_client_factory(_http.default_client_factory)
+def _never_the_real_hub(hub):
+    pass

@@ -101,7 +101,9 @@ class LoopbackHub:
 
     @property
     def downloads(self):
-        return [line.split("/", 5)[5] for line in self.requests if "/resolve/" in line]
+        return [
+            line.split("/", 5)[5] for line in self.requests if re.match("GET .*/resolve/", line)
+        ]
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -114,7 +116,7 @@ class _Handler(BaseHTTPRequestHandler):
         line = f"{self.command} {urlsplit(self.path).path}"
         ranged = f" {self.headers['Range']}" if "Range" in self.headers else ""
         self.hub.requests.append(unquote(line) + ranged)
-        if "/resolve/" in line and _is_large(line):  # as the Hub sends these on to its storage
+        if line.startswith("GET") and "/resolve/" in line and _is_large(line):  # on to its storage
             self.send_response(302)
             self.send_header("Location", self.path.replace("/resolve/", "/stored/", 1))
             self.end_headers()
@@ -137,9 +139,10 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         body = body[::-1] if action == "corrupt" else body
-        self.wfile.write(body[: len(body) // 2] if action == "cut" else body)
+        if self.command != "HEAD":
+            self.wfile.write(body[: len(body) // 2] if action == "cut" else body)
 
-    do_GET = do_POST = do_PUT = serve  # noqa: N815
+    do_GET = do_HEAD = do_POST = do_PUT = serve  # noqa: N815
 
     def route(self, line):
         api = f"/api/models/{_REPOSITORY}"
@@ -147,7 +150,7 @@ class _Handler(BaseHTTPRequestHandler):
             f"GET {api}/revision/(.+)": self.info,
             f"GET {api}/tree/(.+)": self.tree,
             f"GET {api}/refs": self.refs,
-            f"GET /{_REPOSITORY}/(?:resolve|stored)/([^/]+)/(.+)": self.download,
+            f"(?:GET|HEAD) /{_REPOSITORY}/(?:resolve|stored)/([^/]+)/(.+)": self.download,
             f"POST {api}/branch/(.+)": self.branch,
             f"POST {api}/tag/(.+)": self.tag,
             f"POST {api}/preupload/(.+)": self.preupload,
@@ -204,7 +207,7 @@ class _Handler(BaseHTTPRequestHandler):
         if data is None:
             raise _not_found("EntryNotFound")
         if "Range" not in self.headers:
-            return 200, {}, data
+            return 200, {"ETag": _git_id(data), "X-Repo-Commit": revision}, data
         start = int(re.fullmatch(r"bytes=(\d+)-", self.headers["Range"])[1])
         return 206, {"Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"}, data[start:]
 

@@ -44,12 +44,27 @@ def test_notices_go_to_stderr_once(run_cli):
     assert [run_cli(app, "run").err for _ in range(2)] == ["working\n"] * 2
 
 
-def test_a_closed_pipe_prints_nothing(toy):
-    reader, writer = os.pipe()
-    os.close(reader)
-    result = subprocess.run([*MAIN, "inspect", toy], stdout=writer, stderr=subprocess.PIPE)
+@pytest.mark.parametrize(
+    ("sink", "code", "message"),
+    [("a closed pipe", 141, b""), ("/dev/full", 2, b"error: [Errno 28] No space left on device\n")],
+)
+def test_output_that_cannot_be_written_prints_no_traceback(toy, monkeypatch, sink, code, message):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    if sink == "a closed pipe":
+        reader, writer = os.pipe()
+        os.close(reader)
+    elif sys.platform == "linux":
+        writer = os.open(sink, os.O_WRONLY)
+    else:
+        pytest.skip(f"no {sink}")
+    result = subprocess.run([*MAIN, "validate", toy], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
-    assert (result.returncode, result.stderr) == (141, b"")
+    assert (result.returncode, result.stderr) == (code, message)
+
+
+def test_streams_that_the_caller_closed_are_empty(toy):
+    command = ["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *MAIN, "validate", toy]
+    assert subprocess.run(command).returncode == 0
 
 
 def test_output_is_utf_8_in_any_locale(toy):

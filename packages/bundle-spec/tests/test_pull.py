@@ -1,7 +1,10 @@
 """`pull`, and Hub ids as BUNDLE, with huggingface_hub's own client against the loopback Hub."""
 
 import json
+import os
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from bundle_edits import contents, load, put, rules
@@ -10,6 +13,7 @@ from toy_bundle import WEIGHTS
 
 from bundle_spec import BundleError, Session, diff, init, pull, replay, validate
 from bundle_spec.errors import HubError
+from bundle_spec.hub import pulling
 
 REPOSITORY = "owner/toy"
 LARGE = f"head.mlpackage/{WEIGHTS}"
@@ -204,6 +208,44 @@ def test_an_update_does_not_change_the_files_of_an_open_session(hub, repository,
     hub.requests.clear()
     assert Session(REPOSITORY).manifest["version"] == "1.1.0"
     assert (contents(old.path), len(hub.downloads)) == (before, 3)
+
+
+@pytest.mark.parametrize("kept_for", [None, "a pin", "a new file", "an edited card", "an edit"])
+def test_an_old_copy_leaves_the_cache_after_a_week(repository, bundle, monkeypatch, kept_for):
+    old = Session(REPOSITORY).path
+    if kept_for == "a pin":
+        Session(f"{REPOSITORY}@{old.name}")
+    elif kept_for == "a new file":
+        (old / "notes.txt").write_text("mine")
+    elif kept_for == "an edited card":
+        (old / "README.md").write_text("mine")
+        pull(REPOSITORY)
+    elif kept_for == "an edit":
+        init(old, version="1.0.1")
+    os.utime(old, (0, 0))  # the week counts from the update, not from the download
+    (broken_off := old.with_name(f".{'0' * 40}.download")).mkdir()
+    release_update(repository, bundle)
+    new = Session(REPOSITORY).path
+    assert (old.exists(), broken_off.exists()) == (True, True)
+
+    monkeypatch.setattr(pulling, "time", SimpleNamespace(time=lambda: time.time() + 8 * 24 * 3600))
+    assert Session(REPOSITORY).path == new
+    expected = {"refs", new.name, *([old.name] if kept_for else [])}
+    assert {path.name for path in new.parent.iterdir()} == expected
+
+
+@pytest.mark.parametrize(
+    ("command", "file", "words"),
+    [
+        ("validate", "model.safetensors", "no Core ML model"),
+        ("inspect", LARGE, "`coreml-bundle pull owner/other --out DIR`"),
+        ("replay", LARGE, "there is no bundle.json"),
+    ],
+)
+def test_a_repository_of_no_use_is_refused_before_any_download(cli, hub, command, file, words):
+    hub.add("owner/other", {file: b"gigabytes"})
+    result = cli(command, "owner/other")
+    assert (result.code, words in result.err, hub.downloads) == (2, True, [])
 
 
 def test_a_cached_commit_needs_no_request(hub, repository):

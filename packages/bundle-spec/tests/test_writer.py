@@ -172,11 +172,39 @@ def test_a_writer_killed_at_any_step_leaves_the_old_bundle_or_the_new(root, mode
     seen = set()
     for step in range(int(last) + 1):
         copy = root.with_name(f"killed-{step}")
-        if mode != "exchange":  # these two leave the rest to the next writer
-            init(copy)
         assert (validate(copy), (copy / "README.md").read_text()) == ([], "mine")
         seen.add(((copy / "a.txt").read_text(), (copy / "deep/b.txt").read_text()))
     assert seen == {("old", "old"), ("new", "new")}
+
+
+def test_ctrl_c_while_an_edit_is_moved_in_waits_for_the_rest(root, monkeypatch):
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        os.replace(*arguments)  # noqa: PTH105
+        raise KeyboardInterrupt
+
+    def write():
+        with edit(root) as draft:
+            draft.write_text("a.txt", "new")
+            draft.write_text("deep/b.txt", "new")
+            monkeypatch.setattr("pathlib.Path.replace", interrupted)
+
+    with pytest.raises(KeyboardInterrupt):
+        write()
+    assert (validate(root), (root / "a.txt").read_text()) == ([], "new")
+
+
+def test_a_reader_leaves_a_running_writer_alone(root):
+    with edit(root) as draft:
+        draft.write_text("a.txt", "new")
+        assert validate(root) == []
+    assert (root / "a.txt").read_text() == "new"
+
+
+@pytest.mark.parametrize("name", ["table.npy", "table.bin"])
+def test_a_disk_that_fills_at_a_sidecars_last_bytes_is_noticed(root, full_disk, name):
+    with edit(root) as draft, full_disk(4096), pytest.raises(OSError, match="too large"):
+        draft.add_sidecar(name, np.zeros(1100, np.int32))
 
 
 def test_an_edit_removes_files_and_keeps_fields_that_it_does_not_know(root):

@@ -81,6 +81,16 @@ def test_flags_come_from_a_file(run, tmp_path, flags):
     assert result.out == "Сколько стоит эта лампа? Спосибо за помощь!\n"
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("// exported\n[[0, 5]]", "not valid JSON"), ('[{"start": "0", "end": 5}]', "'start': '0'")],
+)
+def test_a_bad_file_of_flags_is_named(run, tmp_path, flags, message):
+    (path := tmp_path / "flags.json").write_text(flags)
+    result = run("proofread", "Скока стоит?", "--flags-file", path)
+    assert (result.code, str(path) in result.err, message in result.err) == (2, True, True)
+
+
 def test_another_encoding_can_be_named(run):
     typed = "Спосибо за помощь!".encode("koi8-r")
     result = json.loads(run("proofread", "--encoding", "koi8-r", "--json", stdin=typed).out)
@@ -152,11 +162,12 @@ def test_evaluate_counts_corrections(run, parallel):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("", "it holds no text"),
         ("a\nb", "has 4 lines"),
         ("a\nb\nc\nd", "line 2: only it is blank"),
         ("a\n\nc\n" + "d" * 5001, "line 4: expected at most 5,000"),
     ],
-    ids=["shorter", "shifted", "long"],
+    ids=["empty", "shorter", "shifted", "long"],
 )
 def test_files_that_are_not_parallel_are_refused(run, parallel, text, message):
     parallel[1].write_text(text)
@@ -181,6 +192,13 @@ def test_the_published_bundle_is_refused_with_the_reason(run_cli, toy, tmp_path,
         result = run_cli(app, *command)
         assert result.code == 2
         assert "tensor names, cache layout and prompt are not published" in result.err
+
+
+def test_the_published_bundle_is_refused_before_it_is_downloaded(run_cli, hub):
+    hub.add("owner/gramota", {contract.CONFIG: b"{}", "decode_dec1_s2048.mlpackage/w.bin": b"1"})
+    assert "are not published" in run_cli(app, "proofread", "owner/gramota", "Заче").err
+    assert run_cli(app, "verify", "owner/gramota").code == 2
+    assert hub.downloads == []
 
 
 def test_another_folder_is_refused(run_cli, tmp_path):

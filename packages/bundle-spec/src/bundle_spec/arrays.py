@@ -60,3 +60,13 @@ def first_not_finite(path: Path, layout: Layout) -> tuple[list[int], float] | No
                 index = np.unravel_index(start + faulty[0], layout.shape)
                 return [int(each) for each in index], float(values.view(layout.dtype)[faulty[0]])
     return None
+
+
+def write_array(path: Path, array: np.ndarray[Any, Any], *, npy: bool) -> None:
+    """`numpy.save` and `tofile` do not notice when the disk fills at their last bytes."""
+    array = np.asarray(array, order="C")
+    with path.open("wb") as file:
+        if npy:
+            header = np.lib.format.header_data_from_array_1_0(array)
+            np.lib.format.write_array_header_1_0(file, header)
+        file.write(array.reshape(-1).view(np.uint8).data)

@@ -10,6 +10,7 @@ from bundle_spec import measure
 from bundle_spec.draft import Draft
 from bundle_spec.errors import BundleError
 from bundle_spec.manifest import Platform, path_in
+from bundle_spec.paths import user_path
 from bundle_spec.writer import edit
 from mlprogram.engines.compiler import compile_package, require_macos
 from mlprogram.reader.package import StrPath
@@ -27,7 +28,7 @@ def compile_bundle(
     """
     require_macos("Compiling a bundle")
     with edit(bundle) as draft:
-        return _compile(draft, Path(bundle).expanduser(), platform, deployment_target)
+        return _compile(draft, user_path(bundle), platform, deployment_target)
 
 
 def compile_graphs(

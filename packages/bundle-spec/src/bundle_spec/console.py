@@ -12,6 +12,7 @@ import os
 import sys
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, cast, get_args
 
 import typer
@@ -67,6 +68,9 @@ class App(typer.Typer):
         self._loggers = [logging.getLogger(name) for name in ("mlprogram", "bundle_spec", *modules)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+            if getattr(sys, name) is None:  # closed by the caller, as with `>&-`
+                setattr(sys, name, open(os.devnull, mode))  # noqa: PTH123, SIM115
         handler = _Notices()
         for logger in self._loggers:
             logger.addHandler(handler)
@@ -84,19 +88,30 @@ class App(typer.Typer):
             finally:
                 sys.stdout.flush()
         except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(141)
         except (mlprogram.Error, OSError, MemoryError) as error:
-            print(f"error: {printable(str(error) or 'out of memory')}", file=sys.stderr)
+            with suppress(OSError):
+                print(f"error: {printable(str(error) or 'out of memory')}", file=sys.stderr)
             sys.exit(2)
         finally:
             for logger in self._loggers:
                 logger.removeHandler(handler)
+            _drop_unwritable_output()
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try it again at exit, print that failure, and change the exit code."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(printable(record.getMessage()), file=sys.stderr)
+        with suppress(OSError):  # a lost notice is no reason to lose a build
+            print(printable(record.getMessage()), file=sys.stderr)
 
 
 def printable(text: str) -> str:

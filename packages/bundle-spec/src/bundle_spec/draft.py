@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 import mlprogram
 from bundle_spec import measure
+from bundle_spec.arrays import write_array
 from bundle_spec.manifest import (
     Comparison,
     Dimension,
@@ -112,10 +113,7 @@ class Draft:
     ) -> None:
         """Write an array, as `.npy` if the name says so and else as raw little-endian values."""
         array = np.asarray(array, array.dtype.newbyteorder("<"), order="C")
-        if relative.endswith(".npy"):
-            np.save(self.path(relative), array)
-        else:
-            array.tofile(self.path(relative))
+        write_array(self.path(relative), array, npy=relative.endswith(".npy"))
         self.declare_sidecar(relative, array.dtype, array.shape, scales=scales)
 
     def declare_sidecar(

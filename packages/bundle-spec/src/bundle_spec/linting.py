@@ -7,6 +7,7 @@ from pathlib import Path
 import mlprogram
 from bundle_spec.locate import locate
 from bundle_spec.manifest import MANIFEST, Graph, path_in, read_manifest
+from bundle_spec.paths import user_path
 from mlprogram import Assessment, Finding, Waiver
 from mlprogram.linting.registry import CHECKS
 from mlprogram.reader.package import StrPath
@@ -35,7 +36,7 @@ def assess_graphs(bundle: StrPath, *, neural_engine: bool = False) -> dict[str, 
 
 def single_model(argument: StrPath) -> Path | None:
     """The path, if a command was given one model in the place of a bundle."""
-    path = Path(argument).expanduser().absolute()
+    path = user_path(argument).absolute()
     if (path / MANIFEST).is_file():
         return None
     is_model = path.suffix in (".mlpackage", ".mlmodelc") or (path / "Manifest.json").is_file()

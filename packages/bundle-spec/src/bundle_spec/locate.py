@@ -1,19 +1,40 @@
 """From a command's BUNDLE argument to a folder."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from bundle_spec.errors import BundleError
-from bundle_spec.hub.pulling import cached_copy
+from bundle_spec.hub.pulling import Screen, cached_copy
 from bundle_spec.hub.remote import is_address
-from bundle_spec.manifest import MANIFEST
+from bundle_spec.manifest import MANIFEST, model_folder
+from bundle_spec.paths import user_path
+from bundle_spec.writer import recover
 from mlprogram.reader.package import StrPath
 
 
-def locate(bundle: StrPath) -> Path:
-    """A folder as it is, or for `owner/name[@revision]` a copy in the cache."""
+def require_manifest(where: object, files: Collection[str]) -> None:
+    raise BundleError(
+        f"{where}: expected a bundle, but there is no {MANIFEST}. If it holds Core ML models, "
+        f"`coreml-bundle pull {where} --out DIR` and `coreml-bundle init DIR` make one of it."
+    )
+
+
+def require_model(where: object, files: Collection[str]) -> None:
+    if not any(map(model_folder, files)):
+        raise BundleError(
+            f"{where}: expected a bundle, but it has no {MANIFEST} and no Core ML model. "
+            "If it is a checkpoint, build a bundle from it."
+        )
+
+
+def locate(bundle: StrPath, *, undeclared: Screen = require_manifest) -> Path:
+    """A folder as it is, or for `owner/name[@revision]` a copy in the cache.
+
+    `undeclared` can refuse a repository that has no `bundle.json`, before anything is downloaded.
+    """
     if is_on_hub(bundle):
-        return cached_copy(str(bundle))
-    path = Path(bundle).expanduser()
+        return cached_copy(str(bundle), undeclared)
+    recover(path := user_path(bundle))
     if path.name == MANIFEST and path.is_file():
         return path.parent
     if not path.is_dir():

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import starmap
 
 from bundle_spec.manifest import Comparison, Figure
+from bundle_spec.paths import user_path
 from mlprogram import Trace
 from mlprogram.page import Markup, table, tag, trace_sections, verdict, write_page
 from mlprogram.reader.package import StrPath
@@ -15,7 +16,7 @@ def write_report(
     """Write one self-contained HTML page. Without a `trace` it has the parity table alone."""
     untraced = tag("footer", "For faults and headroom, run again with --engine numpy-fp16.")
     traced = [untraced] if trace is None else trace_sections(trace)
-    write_page(path, title, [*_parity_sections(comparisons), *traced])
+    write_page(user_path(path), title, [*_parity_sections(comparisons), *traced])
 
 
 def _parity_sections(comparisons: Sequence[Comparison]) -> Iterator[Markup]:

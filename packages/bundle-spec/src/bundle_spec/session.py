@@ -10,7 +10,7 @@ import numpy as np
 import mlprogram
 from bundle_spec.draft import Draft
 from bundle_spec.errors import BundleError
-from bundle_spec.locate import locate
+from bundle_spec.locate import locate, require_model
 from bundle_spec.manifest import MANIFEST, Graph, Manifest, new_manifest, path_in, read_manifest
 from bundle_spec.measure import content_digest
 from bundle_spec.textfile import read_json
@@ -41,7 +41,7 @@ class Session:
         max_loaded: int | None = None,
         layout: Callable[[Draft], None] | None = None,
     ) -> None:
-        self.path = locate(bundle)
+        self.path = locate(bundle, undeclared=require_model) if layout else locate(bundle)
         self.manifest = _open_manifest(self.path, layout)
         self.trace = trace
         self._engine = engine

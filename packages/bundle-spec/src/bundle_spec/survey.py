@@ -20,6 +20,7 @@ from bundle_spec.manifest import (
     probe_files,
     source_of,
 )
+from bundle_spec.paths import user_path
 from bundle_spec.tokens import guess_format, read_tokens
 from bundle_spec.variants import identify
 from bundle_spec.writer import edit
@@ -44,7 +45,7 @@ def init(
 
     What is declared is kept, unless it describes a file that is gone.
     """
-    root = Path(folder).expanduser().resolve()
+    root = user_path(folder).resolve()
     with edit(folder, manifest=new_manifest(root.name, "0.1.0")) as draft:
         manifest, is_new = draft.manifest, not (root / MANIFEST).exists()
         present, listed = measure.list_files(root), set(manifest["files"])

@@ -1,6 +1,7 @@
 """The only two ways in which a bundle on disk changes."""
 
 import logging
+import os
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +18,7 @@ from bundle_spec.manifest import (
     new_manifest,
     read_manifest,
 )
+from bundle_spec.paths import user_path
 from bundle_spec.textfile import format_json, read_json
 from mlprogram.reader.package import StrPath
 
@@ -36,7 +38,7 @@ def create(
     Otherwise the files that a person added to it are carried over. So are the files and folders
     named in `keep`, which are in the draft from the start.
     """
-    root = Path(destination).expanduser().resolve()
+    root = user_path(destination).resolve()
     manifest = new_manifest(name, version)
     _check(manifest, root)
     with folders.locked(root), folders.replacing(root) as new:
@@ -57,10 +59,10 @@ def create(
 def edit(bundle: StrPath, *, manifest: Manifest | None = None) -> Iterator[Draft]:
     """Change a bundle: files are staged, then moved in, and `bundle.json` is replaced last.
 
-    If the process is killed while it moves them, the next writer finishes the job. `manifest` is
-    where to start from in a folder that has no `bundle.json`.
+    If the process is killed while it moves them, the next to open the bundle finishes the job.
+    `manifest` is where to start from in a folder that has no `bundle.json`.
     """
-    root = Path(bundle).expanduser().resolve()
+    root = user_path(bundle).resolve()
     if not root.is_dir() and not folders.beside(root, "old").is_dir():  # the lock restores that
         raise BundleError(f"{bundle}: expected a bundle's folder, but there is no such folder.")
     with folders.locked(root):
@@ -78,6 +80,17 @@ def edit(bundle: StrPath, *, manifest: Manifest | None = None) -> Iterator[Draft
             plan.write_text(format_json(dropped), encoding="utf-8")
             plan.rename(root / _EDIT / "dropped.json")  # from here on, the edit happens
         finally:
+            try:
+                _finish_edit(root)
+            except KeyboardInterrupt:
+                _finish_edit(root)
+                raise
+
+
+def recover(root: Path) -> None:
+    """Finish or undo what a killed writer began. Only such a one leaves a lock that is not held."""
+    if (root := root.resolve()).name and os.path.lexists(folders.beside(root, "lock")):
+        with suppress(BundleError, OSError), folders.locked(root):
             _finish_edit(root)
 
 

@@ -10,7 +10,7 @@ from bundle_spec.compatibility import data, graphs, snapshot
 from bundle_spec.compatibility.snapshot import Snapshot
 from bundle_spec.errors import BundleError, HubError
 from bundle_spec.hub.remote import DEFAULT_BRANCH, Remote, parse_address
-from bundle_spec.locate import is_on_hub, locate
+from bundle_spec.locate import is_on_hub, locate, require_model
 from bundle_spec.manifest import MANIFEST, Manifest
 from bundle_spec.rules import broken, is_blocking
 from bundle_spec.variants import variant_files
@@ -64,7 +64,7 @@ def _open(bundle: StrPath, scratch: Path) -> Snapshot:
             pass  # `locate` has a copy for when the Hub is out of reach, or says what is wrong
         else:
             opened = snapshot.HubCommit(remote, commit, scratch).snapshot()
-    opened = opened or snapshot.of_folder(locate(bundle))
+    opened = opened or snapshot.of_folder(locate(bundle, undeclared=require_model))
     if not opened.declared and not opened.manifest["graphs"]:
         raise BundleError(f"{bundle}: expected a bundle, but it has no {MANIFEST} and no model.")
     return opened

@@ -1,9 +1,11 @@
 """From one commit on the Hub to a folder of real files."""
 
 import logging
+import os
 import shutil
+import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +16,7 @@ from bundle_spec import folders, measure, writer
 from bundle_spec.errors import BundleError, FileError, HubError
 from bundle_spec.hub.remote import DEFAULT_BRANCH, Remote, RemoteFile, is_commit, parse_address
 from bundle_spec.manifest import CARD, MANIFEST, is_inside, probe_files, read_manifest
+from bundle_spec.paths import user_path
 from bundle_spec.textfile import format_json, read_json
 from bundle_spec.variants import variant_files
 from mlprogram.reader.package import StrPath
@@ -22,6 +25,10 @@ _log = logging.getLogger(__name__)
 
 # What a pull put in a folder. Anything else there is a person's, and survives the next pull.
 _RECEIPT = ".cache/coreml-bundle-pull.json"
+_KEPT_SECONDS = 7 * 24 * 3600  # a program that is still running may load from an older copy
+
+Screen = Callable[[object, Collection[str]], None]
+"""Given a repository's name and its files' paths, it raises if they are not worth a download."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,23 +51,28 @@ def pull(address: str, *, out: StrPath | None = None, variant: str | None = None
     commit = remote.head(revision or DEFAULT_BRANCH).commit
     if out is None:
         return _pull_into_cache(remote, revision or DEFAULT_BRANCH, commit, variant)
-    root = Path(out).expanduser().resolve()
+    root = user_path(out).resolve()
     with folders.locked(root):
         return _pull(remote, commit, variant, root, older=root)
 
 
-def cached_copy(address: str) -> Path:
+def cached_copy(address: str, undeclared: Screen) -> Path:
     """An up-to-date copy in the cache, or the last one there if the Hub cannot be asked."""
     repository, revision = parse_address(address)
     revision = revision or DEFAULT_BRANCH
     last = _last_copy(repository, revision)
     if last and is_commit(revision):
+        with suppress(OSError):  # the cache may be read-only
+            _refer(repository, revision, revision)
         return last
     remote = Remote(repository)
     try:
         commit = remote.head(revision, patient=last is None).commit
         if last and last.name == commit:
+            _prune(repository)
             return last
+        if MANIFEST not in (files := remote.files(commit)):
+            undeclared(address, files)
         variant = _receipt(last).get("variant") if last else None
         return Path(_pull_into_cache(remote, revision, commit, variant).path)
     except HubError as error:
@@ -89,16 +101,51 @@ def _last_copy(repository: str, revision: str) -> Path | None:
     return copy if is_commit(commit) and _receipt(copy) else None
 
 
+def _refer(repository: str, revision: str, commit: str) -> None:
+    reference = _reference(repository, revision)
+    reference.parent.mkdir(exist_ok=True)
+    (new := reference.with_suffix(f".{os.getpid()}")).write_text(commit, encoding="ascii")
+    new.replace(reference)
+
+
 def _pull_into_cache(remote: Remote, revision: str, commit: str, variant: str | None) -> Pull:
     root = _cache(remote.repository) / commit
     with folders.locked(root, wait=True):
-        older = root if root.exists() else _last_copy(remote.repository, revision) or root
-        result = _pull(remote, commit, variant, root, older=older)
-        reference = _reference(remote.repository, revision)
-        reference.parent.mkdir(exist_ok=True)
-        folders.beside(root, "ref").write_text(commit, encoding="ascii")
-        folders.beside(root, "ref").replace(reference)
+        last = _last_copy(remote.repository, revision)
+        result = _pull(remote, commit, variant, root, older=root if root.exists() else last or root)
+        if last:
+            os.utime(last)  # its week begins now
+        _refer(remote.repository, revision, commit)
+    _prune(remote.repository)
     return result
+
+
+def _prune(repository: str) -> None:
+    """Remove the copies and broken-off downloads that no revision has named for a week."""
+    cache = _cache(repository)
+    with suppress(OSError):
+        named = {path.read_text(encoding="ascii") for path in cache.glob("refs/*.txt")}
+        for path in cache.iterdir():
+            commit = path.name.lstrip(".").partition(".")[0]
+            if is_commit(commit) and commit not in named and _is_stale(path):
+                with suppress(BundleError), folders.locked(copy := cache / commit):
+                    if path != copy:
+                        shutil.rmtree(path, ignore_errors=True)
+                    elif _is_as_pulled(copy):  # renamed first, or half of it could pass for whole
+                        shutil.rmtree(copy.rename(folders.beside(copy, "staging")))
+
+
+def _is_stale(folder: Path) -> bool:
+    return folder.is_dir() and time.time() - folder.stat().st_mtime > _KEPT_SECONDS
+
+
+def _is_as_pulled(copy: Path) -> bool:
+    """Whether nobody has added a file to it, or changed one."""
+    pulled = _owned(copy) & {_RECEIPT, MANIFEST, *_receipt(copy).get("files", [])}
+    files = [path for path in copy.rglob("*") if not path.is_dir() and path.name != ".DS_Store"]
+    return all(path.relative_to(copy).as_posix() in pulled for path in files) and all(
+        path.stat().st_mtime <= (copy / _RECEIPT).stat().st_mtime for path in files
+    )
 
 
 def _pull(remote: Remote, commit: str, variant: str | None, root: Path, *, older: Path) -> Pull:

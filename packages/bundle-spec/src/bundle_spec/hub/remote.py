@@ -197,7 +197,7 @@ class Remote:
         try:
             return request()
         except Exception as error:
-            failure = _explain(error, self.repository, revision)
+            failure = explain(error, self.repository, revision)
             if failure is None:
                 raise
         if not waits or failure.retry_after is None:
@@ -208,7 +208,7 @@ class Remote:
         return self._call(request, revision=revision, waits=waits[1:])
 
 
-def _explain(error: BaseException, repository: str, revision: str) -> HubError | None:
+def explain(error: BaseException, repository: str, revision: str) -> HubError | None:
     """None for an error that is not the Hub's or the network's, such as a full disk."""
     from huggingface_hub import errors, get_token
 
@@ -217,7 +217,7 @@ def _explain(error: BaseException, repository: str, revision: str) -> HubError |
         return HubError(f"{repository}: {text}", status=status, retry_after=retry)
 
     if isinstance(error, RuntimeError):  # how the client wraps a failed upload
-        cause = _explain(error.__cause__, repository, revision) if error.__cause__ else None
+        cause = explain(error.__cause__, repository, revision) if error.__cause__ else None
         return cause or failure(f"the upload failed ({error}). Push again.")
     if isinstance(error, errors.OfflineModeIsEnabled):
         return failure("HF_HUB_OFFLINE is set, so the Hub cannot be asked.")

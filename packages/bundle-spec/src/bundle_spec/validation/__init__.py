@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bundle_spec import measure, schema
-from bundle_spec.locate import locate
+from bundle_spec.locate import locate, require_model
 from bundle_spec.manifest import MANIFEST, File, model_folder, new_manifest, read_unchecked
 from bundle_spec.rules import broken
 from bundle_spec.survey import survey
@@ -37,7 +37,7 @@ def validate(bundle: StrPath, *, quick: bool = False) -> list[Finding]:
 
     `quick` skips the hashes. A folder with no `bundle.json` is checked as far as it can be.
     """
-    root = locate(bundle)
+    root = locate(bundle, undeclared=require_model)
     if not (root / MANIFEST).exists():
         return _validate_undeclared(root)
     manifest = read_unchecked(root)

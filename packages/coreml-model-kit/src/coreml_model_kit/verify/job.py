@@ -8,6 +8,7 @@ import bundle_spec
 import mlprogram
 from bundle_spec import Probe, Session
 from bundle_spec.console import has_errors
+from bundle_spec.locate import locate
 from bundle_spec.manifest import Comparison
 from bundle_spec.session import ComputeUnitsChoice
 from coreml_model_kit.sources import Location
@@ -38,13 +39,14 @@ def run_verification(
 
     A report plots fp16 headroom, so asking for one makes `auto` mean `numpy-fp16`.
     """
+    root = locate(bundle)
     # The recorded digest comes from the manifest, so the files must be the ones that it lists.
-    if has_errors(findings := bundle_spec.validate(bundle)):
+    if has_errors(findings := bundle_spec.validate(root)):
         return Verification(passed=False, comparisons=(), findings=tuple(findings))
 
     traced = engine == "numpy-fp16" or (engine == "auto" and report is not None)
     trace = mlprogram.Trace() if traced else None
-    session = Session(bundle, engine=engine, compute_units=compute_units, trace=trace)
+    session = Session(root, engine=engine, compute_units=compute_units, trace=trace)
     comparisons, probes = compare(session)
     faults = tuple(trace.faults) if trace else ()
     passed = bool(comparisons) and all(c["passed"] for c in comparisons) and not has_errors(faults)

@@ -1,12 +1,14 @@
 """Opens a bundle of ours, and says why the published one cannot be opened."""
 
 import json
+from collections.abc import Collection
 from importlib import resources
-from pathlib import Path
 from typing import Any, NoReturn
 
 import mlprogram
-from bundle_spec import BundleError, Draft, Session
+from bundle_spec import BundleError, Session
+from bundle_spec.locate import locate
+from bundle_spec.manifest import MANIFEST
 from bundle_spec.schema import violations
 from bundle_spec.session import ComputeUnitsChoice
 from coreml_model_kit.sources import Location
@@ -16,17 +18,17 @@ from gemma_ru_coreml import contract
 def open_bundle(
     bundle: Location, engine: mlprogram.Engine, compute_units: ComputeUnitsChoice
 ) -> Session:
-    def without_manifest(draft: Draft) -> None:
-        _refuse(draft.folder)
-
-    return Session(bundle, engine=engine, compute_units=compute_units, layout=without_manifest)
+    root = locate(bundle, undeclared=_refuse)
+    if not (root / MANIFEST).exists():
+        _refuse(root, [path.name for path in root.iterdir()])
+    return Session(root, engine=engine, compute_units=compute_units)
 
 
 def read_config(session: Session) -> dict[str, Any]:
     """`model_config.json`, if it is as its schema says."""
     # The published bundle is not ours even after `coreml-bundle init` has described it.
     if contract.NAME not in session.manifest.get("tools", {}):
-        _refuse(session.path)
+        _refuse(session.path, session.manifest["files"])
     config = session.read_json(contract.CONFIG)
     schema = resources.files("gemma_ru_coreml") / contract.CONFIG_SCHEMA
     for fault in violations(config, json.loads(schema.read_bytes())):
@@ -34,11 +36,11 @@ def read_config(session: Session) -> dict[str, Any]:
     return config
 
 
-def _refuse(folder: Path) -> NoReturn:
-    if (folder / contract.CONFIG).is_file() or any(folder.glob("decode_dec1_*")):
+def _refuse(where: object, files: Collection[str]) -> NoReturn:
+    if any(path == contract.CONFIG or path.startswith("decode_dec1_") for path in files):
         raise BundleError(
-            f"{folder}: this has the layout of gramota-gemma4-e2b-ru, but {contract.NAME} did not "
+            f"{where}: this has the layout of gramota-gemma4-e2b-ru, but {contract.NAME} did not "
             "build it. That bundle's tensor names, cache layout and prompt are not published, and "
             f"a wrong guess would give wrong text with no error. Run `{contract.NAME} build`."
         )
-    raise BundleError(f"{folder}: expected a bundle from `{contract.NAME} build`.")
+    raise BundleError(f"{where}: expected a bundle from `{contract.NAME} build`.")
