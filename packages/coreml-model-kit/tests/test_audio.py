@@ -1,9 +1,7 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import soundfile
+from bundle_edits import LFS_POINTER
 
 from bundle_spec.errors import FileError
 from bundle_spec.metrics import cosine
@@ -52,7 +50,7 @@ def test_stereo_is_kept_or_mixed_down(tmp_path):
     [
         (np.zeros(8000), "silent"),
         (np.full(8000, 0.3), "silent"),
-        (np.zeros(0), "silent"),
+        (np.zeros(0), "holds no audio"),
         (tone(8000, seconds=1.01), "at most 1 s"),
         (tone(8000, (1, 2, 3)), "1 or 2 channels"),
         (tone(8000) * np.nan, "finite"),
@@ -65,9 +63,19 @@ def test_a_useless_recording_is_refused_with_its_cause(tmp_path, audio, cause):
         read(tmp_path / "a.wav")
 
 
+def test_channels_in_opposite_phase_are_not_mixed_to_silence(tmp_path):
+    soundfile.write(tmp_path / "a.wav", tone(48000) * [1, -1], 48000, "FLOAT")
+    np.testing.assert_array_equal(read(tmp_path / "a.wav", 1), tone(48000))
+
+
 def test_a_file_that_is_not_audio_is_refused(tmp_path):
     (tmp_path / "a.wav").write_text("not audio")
-    for name, cause in (("a.wav", "WAV, FLAC"), ("b.wav", "No such file"), ("", "directory")):
+    (tmp_path / "a.raw").write_text("not audio")
+    (tmp_path / "clone.wav").write_text(LFS_POINTER)
+    with pytest.raises(FileError, match="git lfs pull"):
+        read(tmp_path / "clone.wav")
+    causes = {"a.wav": "WAV, FLAC", "a.raw": "WAV, FLAC", "b.wav": "No such file", "": "directory"}
+    for name, cause in causes.items():
         with pytest.raises(AudioError, match=cause):
             read(tmp_path / name)
 
@@ -107,20 +115,22 @@ def test_a_wav_file_holds_the_same_samples_as_raw_output(tmp_path):
     assert (tmp_path / "a.wav").read_bytes().endswith(pcm16(audio))
 
 
-def test_running_out_of_room_at_the_last_bytes_leaves_the_old_file(tmp_path):
-    script = """
-import pathlib, resource, numpy, pytest
-from coreml_model_kit.runtime.audio import AudioError, write_audio
+@pytest.mark.parametrize("channels", [1, 2])
+def test_speech_too_long_for_a_wav_header_becomes_rf64(tmp_path, monkeypatch, channels):
+    monkeypatch.setattr("coreml_model_kit.runtime.audio._LARGEST_WAV", 5000)
+    monkeypatch.setattr("coreml_model_kit.runtime.audio._MOVE", 999)
+    audio = tone(8000, (440, 700)[:channels])
+    write_audio(tmp_path / "a.wav", np.split(audio, 4), rate=8000, channels=channels)
+    samples, rate = soundfile.read(tmp_path / "a.wav", dtype="int16")
+    assert (soundfile.info(tmp_path / "a.wav").format, rate) == ("RF64", 8000)
+    assert samples.tobytes() == pcm16(audio)
 
-audio = numpy.random.default_rng(0).uniform(-0.3, 0.3, (20000, 2))
-_, most = limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-for path in map(pathlib.Path, ["a.wav", "a.flac", "a.ogg", "a.mp3"]):
+
+@pytest.mark.parametrize("suffix", ["wav", "flac", "ogg", "mp3"])
+def test_running_out_of_room_at_the_last_bytes_leaves_the_old_file(tmp_path, full_disk, suffix):
+    path, audio = tmp_path / f"a.{suffix}", np.random.default_rng(0).uniform(-0.3, 0.3, (20000, 2))
     write_audio(path, [audio], rate=48000, channels=2)
     old = path.read_bytes()
-    resource.setrlimit(resource.RLIMIT_FSIZE, (len(old) - 50, most))
-    with pytest.raises((AudioError, OSError)):
+    with full_disk(len(old) - 50), pytest.raises((AudioError, OSError)):
         write_audio(path, [audio], rate=48000, channels=2)
-    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert path.read_bytes() == old
-"""
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert [each.read_bytes() for each in tmp_path.iterdir()] == [old]

@@ -27,13 +27,20 @@ def pickled(folder, weights):
     torch.save(weights, folder / "pytorch_model.bin")
 
 
+def sharded_pickles(folder, weights):
+    places = {name: f"pytorch_model-{n}.bin" for n, name in enumerate(weights)}
+    for name, file in places.items():
+        torch.save({name: weights[name]}, folder / file)
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
+
+
 def linked(folder, weights):
     save_file(weights, folder / "blob")
     (folder / "model.safetensors").symlink_to("blob")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("write", [single, sharded, pickled, linked])
+@pytest.mark.parametrize("write", [single, sharded, pickled, sharded_pickles, linked])
 def test_every_layout_and_dtype_reads_as_float32(tmp_path, write, dtype):
     write(tmp_path, {name: tensor.to(dtype) for name, tensor in WEIGHTS.items()})
     tensors, expected = Tensors(tmp_path), WEIGHTS["a.weight"].to(dtype).float().numpy()
@@ -56,6 +63,14 @@ def test_a_damaged_file_is_named(tmp_path, write, damage, message):
     file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(CheckpointError, match=f"{file.name}.*{message}"):
         Tensors(tmp_path)
+
+
+def test_a_wrong_part_of_the_hubs_cache_is_explained(tmp_path):
+    (snapshot := tmp_path / "snapshots/commit").mkdir(parents=True)
+    (snapshot / "config.json").symlink_to("../../blobs/left-behind")
+    for folder, cure in ((tmp_path, "a folder in snapshots/"), (snapshot, "left-behind.*cp -RL")):
+        with pytest.raises(CheckpointError, match=cure):
+            read_config(folder, "gpt2")
 
 
 def test_a_pickle_that_holds_objects_is_refused(tmp_path):

@@ -62,6 +62,48 @@ def test_a_local_folder_is_found_again_though_its_path_is_not_published(tmp_path
         pass
 
 
+def test_a_snapshot_in_the_hubs_cache_is_credited_by_name_and_read_in_place(tmp_path, downloads):
+    (folder := tmp_path / "models--some-one--a.model/snapshots" / ("c" * 40)).mkdir(parents=True)
+    (folder / "config.json").write_text("cached")
+    source = (manifest := recorded(folder))["sources"]["checkpoint"]
+    assert (source["location"], source["revision"]) == ("some-one/a.model", "c" * 40)
+    with UPSTREAM.reopen(manifest) as checkpoint:
+        assert (checkpoint.folder, downloads) == (folder, [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_upstreams_loaders_get_no_byte_order_mark(tmp_path, encoding):
+    (tmp_path / "config.json").write_text('"é"', encoding)
+    (tmp_path / "weights.bin").write_bytes(b"\xff\xfe")
+    with UPSTREAM.reopen(recorded(tmp_path)) as checkpoint:
+        assert (checkpoint.folder / "config.json").read_bytes() == '"é"'.encode()
+        assert (checkpoint.folder / "weights.bin").read_bytes() == b"\xff\xfe"
+    assert (tmp_path / "config.json").read_bytes() == '"é"'.encode(encoding)
+
+
+def test_a_download_takes_only_what_is_needed(hub):
+    hub.add("other/model", {"config.json": b"{}", "big.bin": b"1", "onnx/config.json": b"{}"})
+    with UPSTREAM.open("other/model") as checkpoint:
+        assert (checkpoint.folder / "config.json").read_bytes() == b"{}"
+    assert hub.downloads == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("name", "action", "cause"),
+    [
+        ("other/typo", None, "no such repository"),
+        ("other/model@next", None, "no branch, tag or commit 'next'"),
+        ("other/model", 401, "hf auth login"),
+        ("other/model", "drop", "connection to the Hub failed"),
+    ],
+)
+def test_a_download_that_fails_names_its_cause(hub, name, action, cause):
+    hub.add("other/model", {"config.json": b"{}"})
+    hub.intercept("", action)
+    with pytest.raises(CheckpointError, match=f"{cause}.*--checkpoint"):
+        recorded(name)
+
+
 def test_the_stand_in_is_written_again_for_verifying():
     with UPSTREAM.reopen(recorded(None, stand_in=True)) as checkpoint:
         assert (checkpoint.folder / "config.json").read_text() == "toy"

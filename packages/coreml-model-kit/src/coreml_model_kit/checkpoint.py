@@ -11,20 +11,27 @@ import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from bundle_spec.textfile import read_json
+from bundle_spec.errors import FileError
+from bundle_spec.textfile import read_json, refuse_pointer
 from coreml_model_kit.errors import CheckpointError
 from mlprogram.arrays import Array, Shape
-
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def require_file(path: Path) -> Path:
     """`path`, if it is there and is not a Git LFS pointer."""
+    if path.is_symlink() and not path.exists():
+        raise CheckpointError(
+            f"{path}: a link to {path.readlink()}, which is not there. "
+            "Copy a snapshot of the Hub's cache with `cp -RL`."
+        )
     if not path.is_file():
-        raise CheckpointError(f"{path}: the checkpoint lacks this file.")
-    with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise CheckpointError(f"{path}: a Git LFS pointer, not the file. Run `git lfs pull`.")
+        is_cache = (path.parent / "snapshots").is_dir()
+        cure = " Of the Hub's cache, give a folder in snapshots/." if is_cache else ""
+        raise CheckpointError(f"{path}: the checkpoint lacks this file.{cure}")
+    try:
+        refuse_pointer(path)
+    except FileError as error:
+        raise CheckpointError(*error.args) from None
     return path
 
 
@@ -42,7 +49,7 @@ def read_config(folder: Path, *model_types: str) -> dict[str, Any]:
 
 
 class Tensors:
-    """The tensors in a folder: `<stem>.safetensors`, its shards, or else a torch pickle.
+    """The tensors in a folder: `<stem>.safetensors` or else a torch pickle, whole or in shards.
 
     It notes what is read, so that `check_all_used` can name a tensor that the converter missed.
     """
@@ -57,8 +64,8 @@ class Tensors:
                 with _open(path) as file:
                     shapes = {n: file.get_slice(n).get_shape() for n in file.keys()}  # noqa: SIM118
             else:
-                self._unpickled = _unpickle(path)
-                shapes = {name: tensor.shape for name, tensor in self._unpickled.items()}
+                self._unpickled |= (tensors := _unpickle(path))
+                shapes = {name: tensor.shape for name, tensor in tensors.items()}
             self.shapes |= {name: tuple(shape) for name, shape in shapes.items()}
             self._files |= dict.fromkeys(shapes, path)
         self._unused = set(self.shapes)
@@ -106,15 +113,16 @@ class Tensors:
 
 
 def _weight_files(folder: Path, stem: str) -> list[Path]:
-    single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
-    pickled = folder / "pytorch_model.bin"
-    if not single.exists() and index.exists():
-        try:
-            names = {Path(name).name for name in read_json(index)["weight_map"].values()}
-        except (KeyError, TypeError, AttributeError) as error:
-            raise CheckpointError(f"{index}: expected a weight_map of file names.") from error
-        return [require_file(folder / name) for name in sorted(names)]
-    return [require_file(pickled if pickled.exists() and not single.exists() else single)]
+    for single in (folder / f"{stem}.safetensors", folder / "pytorch_model.bin"):
+        if single.exists():
+            return [require_file(single)]
+        if (index := single.with_name(f"{single.name}.index.json")).exists():
+            try:
+                names = {Path(name).name for name in read_json(index)["weight_map"].values()}
+            except (KeyError, TypeError, AttributeError) as error:
+                raise CheckpointError(f"{index}: expected a weight_map of file names.") from error
+            return [require_file(folder / name) for name in sorted(names)]
+    return [require_file(folder / f"{stem}.safetensors")]
 
 
 @contextmanager

@@ -46,13 +46,13 @@ def in_fresh_process(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kw
     multiprocessing would import the caller's main script there, and all that it imports.
     """
     job = pickle.dumps((function, args, kwargs))
-    worker = subprocess.run(
-        [sys.executable, "-P", "-m", __name__], input=job, stdout=subprocess.PIPE
-    )
+    # In its own group, Ctrl-C cannot reach it while it starts. `run` ends it instead.
+    command = [sys.executable, "-P", "-m", __name__]
+    worker = subprocess.run(command, input=job, stdout=subprocess.PIPE, process_group=0)
     if worker.returncode != 0:
         raise Error(f"The measuring process ended with status {worker.returncode}.")
     result = pickle.loads(worker.stdout)
-    if isinstance(result, Error):
+    if isinstance(result, Exception):
         raise result
     return result
 
@@ -82,10 +82,8 @@ def _work() -> None:
     logging.disable()  # the caller has given the bundle's notices
     try:
         result = function(*args, **kwargs)
-    except Error as error:
+    except (Error, OSError, MemoryError) as error:
         result = error
-    except KeyboardInterrupt:
-        sys.exit(130)
     pickle.dump(result, results)
 
 

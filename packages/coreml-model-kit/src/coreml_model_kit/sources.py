@@ -4,19 +4,25 @@ import hashlib
 import logging
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from bundle_spec.charsets import marked_encoding
+from bundle_spec.hub.remote import DEFAULT_BRANCH, explain
 from bundle_spec.manifest import Manifest, Source
 from bundle_spec.measure import sha256
+from bundle_spec.paths import user_path
+from bundle_spec.textfile import read_text
 from coreml_model_kit.errors import CheckpointError
 
 STAND_IN = "stand-in"
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?")
+_SNAPSHOT = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})$")
 _log = logging.getLogger(__name__)
 
 Location = str | os.PathLike[str]
@@ -54,8 +60,8 @@ class Upstream:
             with tempfile.TemporaryDirectory() as folder:
                 self.write_stand_in(Path(folder))
                 yield Checkpoint(Path(folder), Source(location=STAND_IN))
-        elif location is not None and Path(location).expanduser().is_dir():
-            yield self._local(Path(location).expanduser().resolve())
+        elif location is not None and user_path(location).is_dir():
+            yield self._local(user_path(location).resolve())
         else:
             yield self._download(self.repository if location is None else os.fspath(location))
 
@@ -71,23 +77,33 @@ class Upstream:
                     f"The bundle was built from {source['location']}, which this machine does not "
                     f"know. Name it with --{self.role}."
                 )
-        with self.open(location, stand_in=stand_in) as checkpoint:
-            yield checkpoint
+        with (
+            self.open(location, stand_in=stand_in) as checkpoint,
+            _without_marks(checkpoint.folder, self._files(checkpoint.folder)) as folder,
+        ):
+            yield Checkpoint(folder, checkpoint.source)
+
+    def _files(self, folder: Path) -> list[Path]:
+        return sorted({path for glob in self.files for path in folder.glob(glob) if path.is_file()})
 
     def _local(self, folder: Path) -> Checkpoint:
         """The bundle is public, so it gets the folder's name and digest. The path stays here."""
-        files = sorted(
-            {path for glob in self.files for path in folder.glob(glob) if path.is_file()}
-        )
+        files = self._files(folder)
         lines = (f"{sha256(path)}  {path.relative_to(folder).as_posix()}\n" for path in files)
         digest = hashlib.sha256(os.fsencode("".join(lines))).hexdigest()
         with suppress(OSError):  # without the note, `verify` asks for the folder
             _note(digest).parent.mkdir(parents=True, exist_ok=True)
             _note(digest).write_bytes(os.fsencode(folder))
+        if cached := _SNAPSHOT.search(folder.as_posix()):  # whose own name is only a commit
+            owner, name, commit = cached.groups()
+            return Checkpoint(
+                folder, Source(location=f"{owner}/{name}", revision=commit, sha256=digest)
+            )
         return Checkpoint(folder, Source(location=folder.name, sha256=digest))
 
     def _download(self, name: str) -> Checkpoint:
-        hint = f"Pass a local folder with --{self.role}, or build a toy with --stand-in."
+        toy = ", or build a toy with --stand-in" if name == self.repository else ""
+        hint = f"Pass a local folder with --{self.role}{toy}."
         match = _HUB_ID.fullmatch(name)
         if match is None or Path(name).exists():
             raise CheckpointError(f"{name}: expected a folder or owner/name[@revision]. {hint}")
@@ -108,20 +124,43 @@ class Upstream:
                 ignore_patterns="*/" * (depth + 1) + "*",
             )
         except Exception as error:  # each of its HTTP clients has errors of its own
-            cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-            raise CheckpointError(
-                f"{name}: no such folder, and the Hub did not deliver it ({cause}). {hint}"
-            ) from error
+            cause = _why_not_downloaded(error, repository, revision or DEFAULT_BRANCH)
+            raise CheckpointError(f"Cannot download {cause} {hint}") from error
         return Checkpoint(Path(folder), Source(location=repository, revision=Path(folder).name))
 
 
+def _why_not_downloaded(error: BaseException, repository: str, revision: str) -> str:
+    if isinstance(error, FileNotFoundError):  # "not in the cache either", with the Hub's failure
+        error = error.__cause__ or error
+    known = None if isinstance(error, RuntimeError) else explain(error, repository, revision)
+    return str(known or f"{repository}: {str(error).rstrip('.')}.")
+
+
 def _find_again(source: Source) -> Location | None:
-    if "revision" in source:
-        return f"{source['location']}@{source['revision']}"
     with suppress(OSError, KeyError):
-        folder = Path(os.fsdecode(_note(source["sha256"]).read_bytes()))
-        return folder if folder.is_dir() else None
-    return None
+        if (folder := Path(os.fsdecode(_note(source["sha256"]).read_bytes()))).is_dir():
+            return folder
+    return f"{source['location']}@{source['revision']}" if "revision" in source else None
+
+
+@contextmanager
+def _without_marks(folder: Path, files: Sequence[Path]) -> Iterator[Path]:
+    """`folder`, or a twin made of links: upstream's loaders fail at a byte order mark."""
+    if not (marked := list(filter(_has_mark, files))):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        twin, hidden = Path(scratch, folder.name), shutil.ignore_patterns(".*")
+        shutil.copytree(folder, twin, ignore=hidden, copy_function=os.symlink)
+        for path in marked:
+            (clean := twin / path.relative_to(folder)).unlink()
+            clean.write_text(read_text(path), encoding="utf-8")
+        yield twin
+
+
+def _has_mark(path: Path) -> bool:
+    with path.open("rb") as file:
+        return path.suffix in (".json", ".txt", ".jinja") and bool(marked_encoding(file.read(4)))
 
 
 def _note(digest: str) -> Path:

@@ -10,6 +10,7 @@ from bundle_spec.textfile import read_text
 from coreml_model_kit.runtime.audio import pcm16, write_audio
 from coreml_model_kit.runtime.plain_text import MAX_CHARACTERS
 from coreml_model_kit.runtime.speech import Chunk, Recorder
+from coreml_model_kit.text_input import choose_input
 from mlprogram import InputError
 from mlprogram.arrays import Array
 
@@ -17,14 +18,12 @@ _log = logging.getLogger(__name__)
 
 
 def read_speech_text(text: str | None, file: Path | None) -> str:
-    if text is not None and file is not None:
-        raise InputError("Give a text or --file, not both.")
-    if text is not None and text != "-":
-        return text
+    if isinstance(given := choose_input(text, file), str):
+        return given
     if text is None and file is None and sys.stdin.isatty():
         raise InputError("Give a text, --file, or text on stdin.")
     # Any language may come, so a legacy encoding cannot be guessed.
-    return read_text(file or Path("-"), limit=4 * MAX_CHARACTERS)
+    return read_text(given, limit=4 * MAX_CHARACTERS)
 
 
 def speak(
@@ -72,5 +71,5 @@ def _with_progress(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
         task = progress.add_task("Speaking", total=None)
         for chunk in chunks:
-            progress.update(task, completed=chunk.part, total=chunk.parts)
+            progress.update(task, completed=chunk.part + chunk.is_whole, total=chunk.parts)
             yield chunk

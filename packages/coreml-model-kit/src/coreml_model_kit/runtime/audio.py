@@ -2,11 +2,14 @@
 
 import io
 import os
+import struct
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
+from bundle_spec.paths import user_path
+from bundle_spec.textfile import refuse_pointer
 from coreml_model_kit.runtime.files import replacing
 from mlprogram import Error
 from mlprogram.arrays import Array
@@ -14,6 +17,9 @@ from mlprogram.arrays import Array
 _FORMATS = {".wav": "WAV", ".flac": "FLAC", ".ogg": "OGG", ".mp3": "MP3"}
 _SILENT_DB = -60
 _LOUDEST = 16  # a float file may pass full scale, but this far it holds integers
+_CANCELLED = 0.1  # of the power: a miswired microphone gives two channels in opposite phase
+_LARGEST_WAV = 2**32 - 1  # its sizes have 32 bits
+_MOVE = 2**24
 _BLOCK = 2**14  # libsndfile's Vorbis encoder overruns its stack on long writes
 
 
@@ -26,9 +32,12 @@ def read_audio(path: Path, *, rate: int, channels: int, max_seconds: float) -> A
     import soundfile
 
     try:
-        with path.expanduser().open("rb"):  # for its errors, which libsndfile does not pass on
-            pass
-        with soundfile.SoundFile(os.fsencode(path.expanduser())) as file:
+        refuse_pointer(user_path(path))
+        # By its descriptor, so that the content decides the format, and not the name.
+        with (
+            user_path(path).open("rb") as opened,
+            soundfile.SoundFile(os.dup(opened.fileno())) as file,
+        ):
             own_rate, most = file.samplerate, round(max_seconds * file.samplerate)
             if file.channels > 2:
                 raise AudioError(f"{path}: expected 1 or 2 channels, found {file.channels}.")
@@ -43,12 +52,17 @@ def read_audio(path: Path, *, rate: int, channels: int, max_seconds: float) -> A
 
     if len(audio) > most:
         raise AudioError(f"{path}: expected at most {max_seconds:.4g} s, found more. Trim it.")
+    if not len(audio):  # as from a recorder that was stopped before it wrote the length
+        raise AudioError(f"{path}: by its header, it holds no audio. Export it again.")
     if not np.abs(audio).max(initial=0) <= _LOUDEST:
         raise AudioError(f"{path}: expected finite samples within -1 to 1. Export it again.")
     if levels_db(audio, own_rate, 0.05).max(initial=-np.inf) < _SILENT_DB:
         raise AudioError(f"{path}: it is silent, or too short to hear. Give a recording of speech.")
     if audio.shape[1] != channels:
-        audio = audio.mean(axis=1, keepdims=True).repeat(channels, axis=1)
+        mixed = audio.mean(axis=1, keepdims=True)
+        if mixed.var() < audio.var(axis=0).mean() * _CANCELLED:
+            mixed = audio[:, :1]
+        audio = mixed.repeat(channels, axis=1)
     return resample(audio, own_rate, rate)
 
 
@@ -88,10 +102,35 @@ def write_audio(path: Path, blocks: Iterable[Array], *, rate: int, channels: int
                     for start in range(0, len(block), _BLOCK):
                         # As floats, since libsndfile garbles stereo MP3 that is given as int16.
                         file.write(_as_int16(block[start : start + _BLOCK]) / np.float32(32768))
+                frames = file.frames
         except soundfile.SoundFileError as error:
             raise AudioError(f"{path}: cannot be written ({error}). Is the disk full?") from error
         if isinstance(sink, io.BytesIO):
             temporary.write_bytes(sink.getbuffer())
+        elif temporary.stat().st_size > _LARGEST_WAV:
+            _widen_wav(temporary, frames, rate, channels)
+
+
+def _widen_wav(path: Path, frames: int, rate: int, channels: int) -> None:
+    """Make a 16-bit WAV an RF64 file, with 64-bit sizes. In place, as a copy may not fit."""
+    size, unknown = 2 * channels * frames, 2**32 - 1
+    chunks = (
+        struct.pack("<4sI3QI", b"ds64", 28, size + 72, size, frames, 0),
+        struct.pack(
+            "<4sI2H2I2H", b"fmt ", 16, 1, channels, rate, 2 * channels * rate, 2 * channels, 16
+        ),
+        struct.pack("<4sI", b"data", unknown),
+    )
+    header = b"".join((struct.pack("<4sI4s", b"RF64", unknown, b"WAVE"), *chunks))
+    start = path.stat().st_size - size
+    with path.open("r+b") as file:
+        for offset in reversed(range(0, size, _MOVE)):
+            file.seek(start + offset)
+            block = file.read(min(_MOVE, size - offset))
+            file.seek(len(header) + offset)
+            file.write(block)
+        file.seek(0)
+        file.write(header)
 
 
 def _as_int16(audio: Array) -> Array:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from bundle_spec.errors import FileError
+from bundle_spec.paths import user_path
 
 
 @contextmanager
@@ -15,7 +16,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
     A place that cannot be written is refused before the block runs.
     """
-    target = Path(os.path.realpath(path.expanduser()))
+    target = Path(os.path.realpath(user_path(path)))
     if target.exists() and not target.is_file():
         raise FileError(f"{path}: expected a file to write, found a folder or a device.")
     temporary = target.with_name(f".{secrets.token_hex(8)}.part")

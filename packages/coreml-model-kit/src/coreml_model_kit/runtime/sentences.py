@@ -1,5 +1,6 @@
 """Cutting text at sentences, in any script. Pieces are offsets, so the text itself is untouched."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -57,11 +58,16 @@ def split_sentences(text: str) -> list[Span]:
     return [each for line in lines for each in _cut(text, line, _sentence_ends(text, line))]
 
 
-def pack(text: str, fits: Callable[[str], bool]) -> list[Span]:
+def pack(
+    text: str, fits: Callable[[str], bool], *, keep: re.Pattern[str] | None = None
+) -> list[Span]:
     """Runs of whole sentences, each as long as `fits` allows.
 
     A sentence that does not fit is cut at clauses, failing that at words, and last at characters.
+    Only that last cut can fall inside a match of `keep`.
     """
+    matches = keep.finditer(text) if keep else ()
+    inside = {offset for each in matches for offset in range(each.start() + 1, each.end())}
 
     def fit(spans: Iterable[Span], level: int) -> list[Span]:
         pieces = []
@@ -69,7 +75,10 @@ def pack(text: str, fits: Callable[[str], bool]) -> list[Span]:
             if fits(span.of(text)):
                 pieces.append(span)
             elif level < len(_FINER_ENDS):
-                pieces += fit(_cut(text, span, _FINER_ENDS[level](text, span)), level + 1)
+                ends = _FINER_ENDS[level](text, span)
+                if level + 1 < len(_FINER_ENDS):
+                    ends = (end for end in ends if end not in inside)
+                pieces += fit(_cut(text, span, ends), level + 1)
             else:
                 raise InputError(f"There is no room even for {span.of(text)[:20]!r} alone.")
         return list(_join(text, pieces, fits))

@@ -21,12 +21,14 @@ class Chunk:
 
     `audio` is float32 [samples, channels], and `codes` int32 [frames, codebooks]; a pause has no
     frames. Long text is spoken in `parts` parts, and this is from `part`, counted from 0.
+    `is_whole` says that it is all of that part.
     """
 
     audio: Array
     codes: Array
     part: int
     parts: int
+    is_whole: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
