@@ -68,12 +68,33 @@ def test_a_file_or_stdin_in_any_form_gives_the_clean_texts_audio(bundle, run_cli
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [("Привет".encode("cp1251"), "UTF-8"), ("駅の前".encode("cp932"), "UTF-8"), (b"\n", "nothing")],
+    [
+        ("Привет, страна".encode("cp1251"), "Windows-1251"),
+        ("駅の前でまつ".encode("cp932"), "Shift JIS"),
+        (b"\n", "nothing"),
+    ],
 )
 def test_text_that_cannot_be_read_names_the_cause(bundle, run_cli, tmp_path, data, message):
     result = run_cli(app, "speak", bundle, "-o", tmp_path / "a.wav", stdin=data)
     assert (result.code, message in result.err) == (2, True)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_files_name_in_the_place_of_the_text_gets_a_notice(
+    bundle, run_cli, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.txt").write_text("Hello.")
+    assert "use --file" in run_cli(app, "speak", bundle, "text.txt", "-o", "a.wav", *QUICK).err
+
+
+def test_progress_counts_a_part_as_soon_as_it_is_made(bundle, run_cli, tmp_path, monkeypatch):
+    shown = []
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    monkeypatch.setattr("rich.progress.Progress.update", lambda *_, **to: shown.append(to))
+    run_cli(app, "speak", bundle, 9 * "One more line. ", "-o", tmp_path / "a.wav", *QUICK)
+    assert len(shown) > 1
+    assert shown == [{"completed": n + 1, "total": len(shown)} for n in range(len(shown))]
 
 
 def test_a_failure_in_a_later_part_leaves_the_old_file(bundle, run_cli, tmp_path, monkeypatch):

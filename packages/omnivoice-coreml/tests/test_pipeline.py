@@ -1,4 +1,5 @@
 import dataclasses
+import re
 import shutil
 import unicodedata
 
@@ -134,6 +135,13 @@ def test_a_text_with_few_frames_but_many_tokens_is_split_too(plan, settings):
 )
 def test_any_mixture_fits_and_loses_nothing(plan, pieces, voice, speed):
     assert plan("".join(sentence[:length] for sentence, length in pieces).strip(), voice, speed)
+
+
+@pytest.mark.parametrize("unit", ["the [B EY1 S] is ", "低音[B EY1 S]很响", "啊[question-en]"])
+def test_a_pronunciation_or_a_tag_is_never_cut(plan, unit):
+    parts = plan(unit * 150)
+    assert len(parts) > 3
+    assert all(re.fullmatch(r"([^][]|\[[^][]+\])*", part.text) for part in parts)
 
 
 def test_a_lone_greeting_is_not_made_the_voice_of_a_long_text(plan):

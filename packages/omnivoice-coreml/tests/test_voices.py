@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import soundfile
 import soxr
-from omnivoice_support import RATE, bursts, rules, voice_document, write_voice
+from bundle_edits import contents
+from omnivoice_support import RATE, build, bursts, rules, voice_document, write_voice
 
 import bundle_spec
 import mlprogram
@@ -108,6 +109,40 @@ def test_a_voice_file_saved_by_an_editor_is_the_same_voice(pipeline, tmp_path, e
     (path := tmp_path / "rita copy.json").write_text(text, encoding)
     first, second = (pipeline.synthesize("Hi", voice=each, quality=1) for each in (path, "rita"))
     np.testing.assert_array_equal(first.audio, second.audio)
+
+
+def test_a_transcript_retyped_on_a_mac_is_the_same_voice(pipeline, tmp_path):
+    clean = write_voice(tmp_path, "a", text="Мой край.")
+    retyped = write_voice(tmp_path / "b", "a", text="Мои\u0306\xa0краи\u0306.\n")
+    paths = (clean, retyped.rename(retyped.with_suffix(".JSON")))
+    first, second = (pipeline.synthesize("Hi", voice=each, quality=1) for each in paths)
+    np.testing.assert_array_equal(first.audio, second.audio)
+
+
+def test_a_name_is_one_voice_however_its_letters_are_composed(copy, run_cli):
+    write_voice(copy / "voices", "андреи\u0306")
+    assert Pipeline(copy).estimate_frames("Hi", voice="андрей") > 0
+    assert (
+        "it has a voice" in run_cli(app, "voice", "add", copy, "андрей", "--instruct", "male").err
+    )
+    bundle_spec.init(copy)
+    assert run_cli(app, "voice", "remove", copy, "андрей").code == 0
+    assert Pipeline(copy).voices == ["rita"]
+
+
+def test_a_voice_added_to_a_download_survives_the_next_pull(hub, bundle, tmp_path):
+    hub.add("owner/speech", contents(bundle))
+    bundle_spec.pull("owner/speech", out=tmp_path / "copy")
+    voices.Voices(tmp_path / "copy").add_design("mine", "male", text="Hello there.")
+    bundle_spec.pull("owner/speech", out=tmp_path / "copy")
+    assert Pipeline(tmp_path / "copy").voices == ["mine", "rita"]
+
+
+def test_voices_are_imported_from_the_hub_without_the_graphs(hub, bundle, checkpoint, tmp_path):
+    hub.add("owner/speech", contents(bundle))
+    out = build(tmp_path / "out", checkpoint=checkpoint, buckets=[32], voices="owner/speech")
+    assert hub.downloads == ["voices/rita.json"]
+    assert contents(out / "voices") == contents(bundle / "voices")
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from numbers import Integral
 from pathlib import Path
 
 from bundle_spec import Draft
+from bundle_spec.paths import user_path
 from bundle_spec.textfile import read_text
 from coreml_model_kit.building import new_bundle, require_compiled
 from coreml_model_kit.defaults import FIRST_VERSION
@@ -106,7 +107,7 @@ def build(
             save_package(draft.path(PACKAGES[graph]), functions, optimize=False)
         documents.declare_graphs(draft, contents)
         require_compiled(draft)
-    return Path(out)
+    return user_path(out)
 
 
 def _targets(buckets: Sequence[int] | None, stand_in: bool) -> list[int]:
@@ -122,7 +123,7 @@ def _targets(buckets: Sequence[int] | None, stand_in: bool) -> list[int]:
 
 
 def _find_voices(location: Location) -> dict[str, Path]:
-    path = Path(location).expanduser()
+    path = user_path(location)
     if path.is_file():
         return {path.stem: path}
     if not path.is_dir():

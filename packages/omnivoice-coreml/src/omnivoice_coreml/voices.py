@@ -13,6 +13,7 @@ import numpy as np
 import bundle_spec
 from bundle_spec import Draft
 from bundle_spec.manifest import read_manifest
+from bundle_spec.paths import user_path
 from bundle_spec.session import ComputeUnitsChoice
 from bundle_spec.textfile import read_json
 from coreml_model_kit.install import require_extra
@@ -28,7 +29,7 @@ from omnivoice_coreml.runtime.parts import Planner
 from omnivoice_coreml.runtime.pipeline import Pipeline
 from omnivoice_coreml.runtime.prompt import Prompter, Style, clean_text, with_final_stop
 from omnivoice_coreml.runtime.style import resolve_language, suggest
-from omnivoice_coreml.runtime.voices import Voice, find_voice, voice_files
+from omnivoice_coreml.runtime.voices import Voice, find_voice, match_name, voice_files
 from omnivoice_coreml.upstream import CHECKPOINT
 
 DEFAULTS = {
@@ -54,7 +55,7 @@ class Voices:
     def __init__(
         self, bundle: Location, *, engine: Engine = "auto", compute_units: ComputeUnitsChoice = None
     ) -> None:
-        self._path = Path(bundle).expanduser()
+        self._path = user_path(bundle)
         self._manifest = read_manifest(self._path)
         self._pipeline = Pipeline(self._path, engine=engine, compute_units=compute_units)
         self._settings = Settings.read(self._path)
@@ -139,7 +140,7 @@ class Voices:
 
     def remove(self, name: str) -> None:
         with self._editing() as (draft, names):
-            if name not in names:
+            if (name := match_name(name, names) or name) not in names:
                 raise InputError(f"{self._path}: no voice {name!r}.{suggest(name, names)}")
             names.remove(name)
             draft.remove(contract.voice_file(name))
@@ -153,7 +154,7 @@ class Voices:
             )
         for taken in self._pipeline.voices:
             # On a Mac, names that differ only in case are one file.
-            if taken.casefold() == name.casefold() and not (replace and taken == name):
+            if match_name(name.casefold(), [taken.casefold()]) and not (replace and taken == name):
                 raise InputError(
                     f"{self._path}: it has a voice {taken}. Choose another name, or give that "
                     "one with --replace."
@@ -179,6 +180,8 @@ class Voices:
             names.add(self._free_name(name, replace))  # again, now that no one else can write
             relative = contract.voice_file(name)
             draft.write_json(relative, voice.document(), schema=contract.VOICE_SCHEMA)
+            draft.measure_files()
+            draft.manifest["files"][relative]["added"] = True  # so a pull into this folder keeps it
         return voice
 
     @contextmanager

@@ -59,7 +59,7 @@ def write_licenses(draft: Draft, checkpoint: Checkpoint, given: Sequence[Locatio
     if (shipped := checkpoint.folder / CODEC_FOLDER / "LICENSE").is_file():
         draft.write_text(BOSON, read_text(shipped, legacy=["cp1252"]))
     for path in given:
-        text = read_text(Path(path).expanduser(), legacy=["cp1252"])
+        text = read_text(Path(path), legacy=["cp1252"])
         draft.write_text(_name_of(text, path), text)
     write_notice(draft, _CREDITS, _CHANGES)
     draft.manifest["licenses"] = [

@@ -1,8 +1,10 @@
 """Cuts a text into parts that each fit a bucket, in frames and in positions."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from coreml_model_kit.runtime.plain_text import is_speakable
 from coreml_model_kit.runtime.sentences import pack
@@ -16,6 +18,8 @@ SLOWEST, FASTEST = 0.25, 4.0
 
 _LEAST_ROOM = 48  # positions that a voice must leave: a word or two, and their frames
 _OPENING_CHARACTERS = 4096  # the first part lies within these
+# A tag such as [question-en], or a pronunciation such as [B EY1 S], means nothing in halves.
+_cut = partial(pack, keep=re.compile(r"\[(?:[a-z-]{1,20}|[A-Z][A-Z0-2 ]{0,99})\]"))
 
 Pace = Callable[[str], int]
 """The frames for a text, or for a part of it."""
@@ -90,7 +94,7 @@ class Planner:
         return Part(text=text, frames=frames, text_ids=ids, bucket=bucket) if bucket else None
 
     def _pack(self, text: str, pace: Pace, voice: Reference | None) -> list[Part]:
-        spans = pack(text, lambda piece: self._part(piece, pace, voice) is not None)
+        spans = _cut(text, lambda piece: self._part(piece, pace, voice) is not None)
         parts = (self._part(span.of(text), pace, voice) for span in spans)
         return [part for part in parts if part and is_speakable(part.text)]
 
@@ -101,10 +105,10 @@ class Planner:
             part = self._part(piece, pace, None)
             return part.frames + len(self._prompter.encode(piece)) if part else math.inf
 
-        end = pack(text, lambda piece: size(piece) <= room)[0].end
+        end = _cut(text, lambda piece: size(piece) <= room)[0].end
         opening, rest = text[:end], text[end:]
         if (
             size(opening) < room / 3 and rest.strip()
         ):  # "Hello." alone is too little to know a speaker by
-            end += pack(rest, lambda piece: size(f"{opening} {piece}") <= room)[0].end
+            end += _cut(rest, lambda piece: size(f"{opening} {piece}") <= room)[0].end
         return end

@@ -120,7 +120,13 @@ class Pipeline:
             if speaker is None:
                 speaker = codes
             audio = finisher.add(self._graphs.decode(codes))
-            yield Chunk(audio=audio[:, None], codes=codes.T.copy(), part=index, parts=len(parts))
+            yield Chunk(
+                audio=audio[:, None],
+                codes=codes.T.copy(),
+                part=index,
+                parts=len(parts),
+                is_whole=True,
+            )
 
     @cached_property
     def _prompter(self) -> Prompter:

@@ -1,6 +1,7 @@
 """A voice is a few seconds of speech as codes, with what is said in them."""
 
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bundle_spec import BundleError
+from bundle_spec.paths import user_path
 from coreml_model_kit.runtime.plain_text import is_speakable
 from coreml_model_kit.sources import Location
 from mlprogram import InputError
@@ -42,7 +44,7 @@ class Voice:
             raise BundleError(f"{path}#/text: expected the words that are said in the voice.")
         return cls(
             name=path.stem,
-            text=document["text"],
+            text=" ".join(_composed(document["text"]).split()),  # as an editor may have left it
             rms=document["rms"],
             codes=np.array(rows, np.int32),
             source=document["source"],
@@ -68,14 +70,23 @@ def voice_files(folder: Path) -> dict[str, Path]:
     return dict(sorted((path.stem, path) for path in paths))
 
 
+def match_name(name: str, names: Iterable[str]) -> str | None:
+    """`name` as `names` has it. A file's name may have й as two code points, or a typed one may."""
+    return next((each for each in names if _composed(each) == _composed(name)), None)
+
+
 def find_voice(bundle: Path, voice: Location, settings: Settings) -> Voice:
     """One of the bundle's by its name, or any by the path of its file."""
     files = voice_files(bundle / contract.VOICES)
-    path = files.get(str(voice), Path(voice).expanduser())
-    if path.suffix != ".json":
+    path = files[name] if (name := match_name(str(voice), files)) else user_path(voice)
+    if path.suffix.lower() != ".json":
         known = f"It has: {', '.join(files)}." if files else "It has none."
         raise InputError(
             f"{bundle}: no voice {str(voice)[:40]!r}.{suggest(str(voice), files)} {known} "
             "`voice add` makes one from a recording or a description."
         )
     return Voice.read(path, codebooks=settings.codebooks, mask_id=settings.mask_id)
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
