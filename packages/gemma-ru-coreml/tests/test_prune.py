@@ -14,6 +14,7 @@ from gemma_support import change_json, script
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+import gemma_ru_coreml
 from bundle_spec import Draft
 from bundle_spec.errors import FileError
 from bundle_spec.manifest import new_manifest
@@ -126,6 +127,38 @@ def test_a_text_whose_tokens_are_kept_is_split_the_same_even_in_a_tight_vocabula
 def test_a_corpus_brings_in_tokens_of_another_script(small):
     kept = prune.choose(small.vocabulary, small.size, needed=[], corpus=["日本語"])
     assert small.vocabulary.ids["日本語"] in kept
+
+
+def test_a_corpus_on_one_line_counts_the_same_and_is_tokenized_in_pieces(small, monkeypatch):
+    words = [f" {word}" for text in RUSSIAN[8:10] for word in text.split()] * 400
+    expected = prune.choose(small.vocabulary, 600, needed=[], corpus=words)
+    encode, seen = small.vocabulary.encode, []
+    monkeypatch.setattr(
+        small.vocabulary, "encode", lambda texts: seen.extend(texts := list(texts)) or encode(texts)
+    )
+    kept = prune.choose(small.vocabulary, 600, needed=[], corpus=["".join(words)])
+    assert (kept.tolist(), max(map(len, seen)) <= 1000) == (expected.tolist(), True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1251"])
+def test_a_corpus_file_in_any_form_chooses_the_same_tokens(
+    checkpoint, tmp_path, monkeypatch, encoding
+):
+    def stop(*arguments, **options):
+        raise StopIteration(choose(*arguments, **options).tolist())
+
+    def chosen(**options):
+        with pytest.raises(StopIteration) as stopped:
+            gemma_ru_coreml.build(
+                tmp_path / "out", checkpoint=checkpoint, vocab_size=700, context=32, **options
+            )
+        return stopped.value.value
+
+    choose, text = prune.choose, "\n".join(RUSSIAN[8:10])
+    monkeypatch.setattr(prune, "choose", stop)
+    (clean := tmp_path / "clean.txt").write_text(text, "utf-8")
+    (saved := tmp_path / "мой корпус.txt").write_text(f"\n{text}\n\n", encoding, newline="\r\n")
+    assert chosen(corpus=saved) == chosen(corpus=clean) != chosen()
 
 
 def test_ids_in_the_configs_follow_the_tokens(checkpoint, tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
 from bundle_spec import Draft
+from bundle_spec.paths import user_path
 from coreml_model_kit.building import new_bundle
 from coreml_model_kit.defaults import FIRST_VERSION
 from coreml_model_kit.install import require_converter
@@ -83,7 +84,7 @@ def build(
         weights = Weights(source.folder, config, tuning.folder if tuning else None)
         vocabulary = Vocabulary(source.folder, config.vocab_size)
         if keep_ids is not None:
-            kept = prune.read_kept(vocabulary, Path(keep_ids))
+            kept = prune.read_kept(vocabulary, user_path(keep_ids))
         else:
             size = contract.DEFAULT_VOCAB_SIZE if vocab_size is None else vocab_size
             needed = [*prompt.split(contract.TEXT_SLOT), GOLDEN_TEXT]
@@ -106,7 +107,7 @@ def build(
             _write_head(draft, weights, contents)
             write_documents(draft, contents)
             declare_relations(draft, contents)
-    return Path(out)
+    return user_path(out)
 
 
 def _check_layout(layout: Layout) -> None:

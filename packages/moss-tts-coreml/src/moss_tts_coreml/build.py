@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from bundle_spec import Draft
 from bundle_spec.manifest import Precision
+from bundle_spec.paths import user_path
 from coreml_model_kit.building import new_bundle, require_compiled
 from coreml_model_kit.defaults import FIRST_VERSION
 from coreml_model_kit.install import require_converter
@@ -55,7 +56,7 @@ def build(
         _add(draft, contract.CODEC_DECODER, codec_decoder(*audio), "mixed")
         write_documents(draft, speech_config, codec_config)
         require_compiled(draft)
-    return Path(out)
+    return user_path(out)
 
 
 def _add(draft: Draft, name: str, function: "Function", precision: Precision) -> None:

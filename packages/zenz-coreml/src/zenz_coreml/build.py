@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from bundle_spec.paths import user_path
 from coreml_model_kit.building import new_bundle
 from coreml_model_kit.defaults import FIRST_VERSION
 from coreml_model_kit.install import require_converter
@@ -78,4 +79,4 @@ def build(
             shapes=shapes,
         )
         write_documents(draft, source, contents)
-    return Path(out)
+    return user_path(out)

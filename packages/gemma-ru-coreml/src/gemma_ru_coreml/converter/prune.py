@@ -14,6 +14,7 @@ import numpy as np
 import regex
 
 from bundle_spec.errors import FileError
+from bundle_spec.textfile import refuse_pointer
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.converter.tokenizer import Vocabulary
 from mlprogram import InputError
@@ -24,7 +25,9 @@ _RUSSIAN = regex.compile(rf"[а-яёА-ЯЁ{_SIGNS}]+|[a-zA-Z]")
 _CYRILLIC = regex.compile(rf"[\p{{Cyrillic}}{_SIGNS}]+|[\p{{Latin}}\p{{P}}]")
 _LATIN = regex.compile(rf"[\p{{Latin}}{_SIGNS}]+")
 _PLACEHOLDER = regex.compile(r"<unused\d+>")
-_LINES_AT_ONCE = 10_000
+# A tokenizer takes far more memory than its text, so a long line is cut, before a space.
+_PIECE = regex.compile(r".{1,1000}(?= |$)|.{1,1000}")
+_PIECES_AT_ONCE = 1000
 
 
 def choose(
@@ -49,8 +52,8 @@ def choose(
         )
 
     counts: Counter[int] = Counter()
-    lines = iter(corpus)
-    while batch := list(islice(lines, _LINES_AT_ONCE)):
+    pieces = (piece[0] for line in corpus for piece in _PIECE.finditer(line))
+    while batch := list(islice(pieces, _PIECES_AT_ONCE)):
         counts.update(vocabulary.encode(batch))
 
     def priority(id: int) -> tuple[int, int, int]:
@@ -76,6 +79,7 @@ def read_kept(vocabulary: Vocabulary, path: Path) -> Array:
     """An earlier choice: its `new2old.npy`, or the bundle that has it."""
     if path.is_dir():
         path /= contract.NEW_TO_OLD
+    refuse_pointer(path)
     try:
         with path.open("rb") as file:
             kept = np.lib.format.read_array(file)

@@ -5,7 +5,10 @@ from pathlib import Path
 import numpy as np
 
 from bundle_spec import Session
+from bundle_spec.arrays import write_array
 from bundle_spec.errors import FileError
+from bundle_spec.paths import user_path
+from bundle_spec.textfile import refuse_pointer
 from coreml_model_kit.runtime.audio import read_audio
 from coreml_model_kit.runtime.files import replacing
 from mlprogram import InputError
@@ -24,8 +27,9 @@ def read_voice(session: Session, sizes: Sizes, path: Path, max_frames: int) -> A
             path, rate=sizes.sample_rate, channels=sizes.channels, max_seconds=seconds
         )
         return encode(session, sizes, audio)[:max_frames]  # resampling can add a sample
+    refuse_pointer(user_path(path))
     try:
-        codes = np.lib.format.open_memmap(path.expanduser(), mode="r")
+        codes = np.lib.format.open_memmap(user_path(path), mode="r")
     except (OSError, ValueError) as error:
         raise FileError(f"{path}: cannot be read as saved codes ({error}).") from error
     return check_voice(codes, sizes, max_frames, str(path))
@@ -47,8 +51,8 @@ def check_voice(codes: Array, sizes: Sizes, max_frames: int, where: str) -> Arra
 def write_voice(path: Path, codes: Array) -> None:
     if path.suffix.lower() != SUFFIX:
         raise InputError(f"{path}: expected a name that ends in {SUFFIX}.")
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        np.save(file, codes)
+    with replacing(path) as temporary:
+        write_array(temporary, codes, npy=True)
 
 
 def as_frames(audio: Array, sizes: Sizes) -> Array:

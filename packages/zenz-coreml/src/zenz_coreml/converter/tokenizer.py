@@ -77,7 +77,10 @@ def _read_bpe(folder: Path) -> tuple[dict[str, int], list[tuple[str, ...]]]:
 def write_tokenizer(draft: Draft, vocabulary: Vocabulary) -> None:
     tokenizer = vocabulary.tokenizer
     draft.write_text(TOKENIZER, tokenizer.to_str())
-    tokenizer.model.save(str(draft.path(TOKENIZER).parent))  # vocab.json and merges.txt
+    try:
+        tokenizer.model.save(str(draft.path(TOKENIZER).parent))  # vocab.json and merges.txt
+    except Exception as error:  # a bare one, for a full disk too
+        raise OSError(str(error)) from error
     draft.write_json(f"{TOKENIZER_FOLDER}/special_tokens_map.json", vocabulary.special)
     settings = {
         "tokenizer_class": "GPT2Tokenizer",
