@@ -1,6 +1,7 @@
 """The names, shapes and paths that the converter, the runtime and apps agree on."""
 
 from dataclasses import dataclass
+from importlib import resources
 from typing import Literal
 
 from mlprogram import ComputeUnits
@@ -8,7 +9,7 @@ from mlprogram import ComputeUnits
 NAME = "gemma-ru-coreml"
 
 CONFIG = "model_config.json"
-CONFIG_SCHEMA = "schemas/model_config.schema.json"
+CONFIG_SCHEMA = resources.files("gemma_ru_coreml") / "schemas/model_config.schema.json"
 TOKENIZER_FOLDER = "pruned_vocab/tokenizer"
 TOKENIZER = f"{TOKENIZER_FOLDER}/tokenizer.json"
 OLD_TO_NEW = "pruned_vocab/old2new.npy"

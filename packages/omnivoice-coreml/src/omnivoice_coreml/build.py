@@ -58,7 +58,7 @@ def build(
 
     from coreml_model_kit.checkpoint import Tensors
     from coreml_model_kit.converter.package import save_package
-    from omnivoice_coreml.converter import documents, licenses
+    from omnivoice_coreml.converter import documents, licenses, relations
     from omnivoice_coreml.converter.checkpoint import CodecConfig, Config
     from omnivoice_coreml.converter.decoder import Decoder
     from omnivoice_coreml.converter.step import Step
@@ -105,7 +105,7 @@ def build(
             _log.info("Writing %s: %s", PACKAGES[graph], ", ".join(functions))
             # The graphs are written as they should be saved, so the passes would only take time.
             save_package(draft.path(PACKAGES[graph]), functions, optimize=False)
-        documents.declare_graphs(draft, contents)
+        relations.declare_graphs(draft, contents)
         require_compiled(draft)
     return user_path(out)
 

@@ -36,6 +36,7 @@ def build(
     from zenz_coreml.converter.checkpoint import Config, read_weights
     from zenz_coreml.converter.documents import Contents, write_documents
     from zenz_coreml.converter.gpt2 import GPT2
+    from zenz_coreml.converter.relations import declare_relations
     from zenz_coreml.converter.stateful import stateful
     from zenz_coreml.converter.stateless import stateless
     from zenz_coreml.converter.tokenizer import read_vocabulary, write_tokenizer
@@ -79,4 +80,5 @@ def build(
             shapes=shapes,
         )
         write_documents(draft, source, contents)
+        declare_relations(draft, contents)
     return user_path(out)

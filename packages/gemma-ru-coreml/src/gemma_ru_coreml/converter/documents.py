@@ -1,7 +1,6 @@
 """What the bundle tells an app: `model_config.json`, the licence and the notice."""
 
 from dataclasses import dataclass
-from importlib import resources
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -38,8 +37,7 @@ class Contents:
 
 
 def write_documents(draft: Draft, contents: Contents) -> None:
-    schema = resources.files("gemma_ru_coreml") / contract.CONFIG_SCHEMA
-    draft.write_json(contract.CONFIG, _model_config(draft, contents), schema=schema)
+    draft.write_json(contract.CONFIG, _model_config(draft, contents), schema=contract.CONFIG_SCHEMA)
     _write_license(draft, contents)
 
 

@@ -1,16 +1,14 @@
 """Opens a bundle of ours, and says why the published one cannot be opened."""
 
-import json
 from collections.abc import Collection
-from importlib import resources
 from typing import Any, NoReturn
 
 import mlprogram
 from bundle_spec import BundleError, Session
 from bundle_spec.locate import locate
 from bundle_spec.manifest import MANIFEST
-from bundle_spec.schema import violations
 from bundle_spec.session import ComputeUnitsChoice
+from coreml_model_kit.runtime.documents import read_checked_json
 from coreml_model_kit.sources import Location
 from gemma_ru_coreml import contract
 
@@ -29,11 +27,7 @@ def read_config(session: Session) -> dict[str, Any]:
     # The published bundle is not ours even after `coreml-bundle init` has described it.
     if contract.NAME not in session.manifest.get("tools", {}):
         _refuse(session.path, session.manifest["files"])
-    config = session.read_json(contract.CONFIG)
-    schema = resources.files("gemma_ru_coreml") / contract.CONFIG_SCHEMA
-    for fault in violations(config, json.loads(schema.read_bytes())):
-        raise BundleError(f"{session.file(contract.CONFIG)}#{fault.pointer}: {fault.message}.")
-    return config
+    return read_checked_json(session.file(contract.CONFIG), contract.CONFIG_SCHEMA)
 
 
 def _refuse(where: object, files: Collection[str]) -> NoReturn:

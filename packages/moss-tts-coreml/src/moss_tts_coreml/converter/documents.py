@@ -1,23 +1,17 @@
-"""What the bundle says about itself: the app's config, the scripts, the licence and the sizes."""
+"""What the bundle says about itself: the app's config, the scripts and the licence."""
 
 import dataclasses
 from importlib import metadata, resources
 
 from bundle_spec import Draft
-from bundle_spec.manifest import Link, Place, Tensor
 from coreml_model_kit.converter.notices import write_apache_license
 from moss_tts_coreml import contract
 from moss_tts_coreml.architecture import CodecConfig, SpeechConfig
 from moss_tts_coreml.contract import (
-    AUDIO,
-    CODEC_DECODER,
-    CODEC_ENCODER,
-    CODES,
-    GLOBAL_DECODER,
-    LOCAL_DECODER,
     Sizes,
     Token,
 )
+from moss_tts_coreml.converter.relations import declare_relations
 
 _DESCRIPTION = (
     "MOSS-TTS-Nano as Core ML graphs: streaming 48 kHz stereo speech, with voice cloning from a "
@@ -47,24 +41,6 @@ _REQUIREMENTS = """\
 """
 _PINNED = ("coremltools", "numpy", "sentencepiece", "soundfile", "soxr")
 
-# For each size in `config.json`, the axes that must equal it.
-_AXES = {
-    "channels": [(CODEC_ENCODER, AUDIO, 1), (CODEC_DECODER, AUDIO, 1)],
-    "samples_per_frame": [(CODEC_ENCODER, AUDIO, 2), (CODEC_DECODER, AUDIO, 2)],
-    "codebooks": [(CODEC_ENCODER, CODES, 2), (CODEC_DECODER, CODES, 2)],
-    "codebook_size": [(LOCAL_DECODER, contract.AUDIO_LOGITS, 1)],
-    "hidden_size": [
-        (GLOBAL_DECODER, contract.HIDDEN, 1),
-        (LOCAL_DECODER, contract.GLOBAL_HIDDEN, 1),
-    ],
-    "context_length": [
-        (GLOBAL_DECODER, contract.KEY_CACHE, 3),
-        (GLOBAL_DECODER, contract.VALUE_CACHE, 3),
-    ],
-    "prefill_limit": [(GLOBAL_DECODER, contract.INPUT_IDS, 1)],
-    "sample_rate": [],
-}
-
 
 def write_documents(draft: Draft, speech: SpeechConfig, codec: CodecConfig) -> None:
     sizes = Sizes(
@@ -81,7 +57,7 @@ def write_documents(draft: Draft, speech: SpeechConfig, codec: CodecConfig) -> N
     _write_config(draft, sizes)
     _write_scripts(draft)
     write_apache_license(draft, _CREDIT, "with two of the graphs' weights rounded to fp16")
-    _declare_relations(draft, sizes, speech.vocab_size)
+    declare_relations(draft, sizes, speech.vocab_size)
 
 
 def _write_config(draft: Draft, sizes: Sizes) -> None:
@@ -109,22 +85,3 @@ def _write_scripts(draft: Draft) -> None:
         draft.write_text(name, _FRONT.format(command=command))
     pins = "".join(f"{name}=={metadata.version(name)}\n" for name in _PINNED)
     draft.write_text("requirements-runtime.txt", _REQUIREMENTS.format(name=contract.NAME) + pins)
-
-
-def _declare_relations(draft: Draft, sizes: Sizes, vocab_size: int) -> None:
-    for name, axes in _AXES.items():
-        places = (Place(graph=graph, tensor=tensor, axis=axis) for graph, tensor, axis in axes)
-        stated = Place(file=contract.CONFIG, pointer=f"/{name}")
-        draft.add_dimension(name, getattr(sizes, name), stated, *places)
-    draft.add_dimension("vocabulary", vocab_size)
-    draft.manifest["tokenizers"][contract.TOKENIZER]["vocabulary"] = "vocabulary"
-    draft.manifest["links"] = [
-        Link(
-            source=Tensor(graph=GLOBAL_DECODER, tensor=contract.HIDDEN),
-            target=Tensor(graph=LOCAL_DECODER, tensor=contract.GLOBAL_HIDDEN),
-        ),
-        Link(
-            source=Tensor(graph=CODEC_ENCODER, tensor=CODES),
-            target=Tensor(graph=CODEC_DECODER, tensor=CODES),
-        ),
-    ]

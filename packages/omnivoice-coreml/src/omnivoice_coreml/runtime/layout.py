@@ -1,16 +1,13 @@
 """Opens a bundle of ours, or the published one, which has no `bundle.json`."""
 
-import json
 import math
 from dataclasses import dataclass
-from importlib.resources.abc import Traversable
 from pathlib import Path
-from typing import Any
 
 import mlprogram
-from bundle_spec import BundleError, Draft, Session, schema
+from bundle_spec import BundleError, Draft, Session
 from bundle_spec.session import ComputeUnitsChoice
-from bundle_spec.textfile import read_json
+from coreml_model_kit.runtime.documents import read_checked_json
 from coreml_model_kit.sources import Location
 from omnivoice_coreml import contract
 from omnivoice_coreml.contract import Bucket
@@ -36,7 +33,7 @@ class Settings:
 
     @classmethod
     def read(cls, bundle: Path) -> "Settings":
-        config = read_document(bundle / contract.CONFIG, contract.CONFIG_SCHEMA)
+        config = read_checked_json(bundle / contract.CONFIG, contract.CONFIG_SCHEMA)
         buckets = (Bucket(each["cond"], each["target"]) for each in config["step_buckets"])
         return cls(
             sample_rate=config["sample_rate"],
@@ -84,14 +81,6 @@ def require_graphs(session: Session) -> None:
     for graph, package in contract.PACKAGES.items():
         if not session.has_graph(graph):
             raise BundleError(f"{session.path}: expected an OmniVoice bundle, with {package}.")
-
-
-def read_document(path: Path, rules: Traversable) -> Any:
-    """A JSON file that keeps to the schema `rules`."""
-    document = read_json(path)
-    for violation in schema.violations(document, json.loads(rules.read_bytes())):
-        raise BundleError(f"{path}#{violation.pointer}: {violation.message}.")
-    return document
 
 
 def _published(draft: Draft) -> None:

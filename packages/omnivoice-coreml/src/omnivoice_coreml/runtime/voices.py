@@ -10,12 +10,13 @@ import numpy as np
 
 from bundle_spec import BundleError
 from bundle_spec.paths import user_path
+from coreml_model_kit.runtime.documents import read_checked_json
 from coreml_model_kit.runtime.plain_text import is_speakable
 from coreml_model_kit.sources import Location
 from mlprogram import InputError
 from mlprogram.arrays import Array
 from omnivoice_coreml import contract
-from omnivoice_coreml.runtime.layout import Settings, read_document
+from omnivoice_coreml.runtime.layout import Settings
 from omnivoice_coreml.runtime.style import suggest
 
 
@@ -31,7 +32,7 @@ class Voice:
 
     @classmethod
     def read(cls, path: Path, *, codebooks: int, mask_id: int) -> "Voice":
-        document = read_document(path, contract.VOICE_SCHEMA)
+        document = read_checked_json(path, contract.VOICE_SCHEMA)
         rows = document["tokens"]
         if len(rows) != codebooks or len(set(map(len, rows))) > 1:
             raise BundleError(

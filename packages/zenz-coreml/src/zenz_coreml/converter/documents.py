@@ -1,4 +1,4 @@
-"""What the bundle says about itself: the app's config, the notes, the licence and the sizes."""
+"""What the bundle says about itself: the app's config, the notes and the licence."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from importlib import resources
 from typing import Any
 
 from bundle_spec import Draft
-from bundle_spec.manifest import License, Place
+from bundle_spec.manifest import License
 from bundle_spec.textfile import read_text
 from coreml_model_kit.converter.notices import NOTICE, write_notice
 from coreml_model_kit.sources import Checkpoint
@@ -68,7 +68,6 @@ class Contents:
 def write_documents(draft: Draft, checkpoint: Checkpoint, contents: Contents) -> None:
     _write_config(draft, contents)
     _write_license(draft, checkpoint, contents.vocabulary)
-    _declare_dimensions(draft, contents)
     if stateful := [variant for variant in contents.variants if variant.role == "stateful"]:
         _write_notes(draft, stateful[0].name, contents)
     shared = [contract.CONFIG, contract.TOKENIZER_FOLDER, NOTICE]
@@ -148,26 +147,3 @@ def _write_license(draft: Draft, checkpoint: Checkpoint, vocabulary: Vocabulary)
         credit = f"{source}, under the licence that its model card states: {name}."
     write_notice(draft, credit, "with the weights rounded to fp16 or palettized")
     draft.manifest["licenses"] = [License(id=name, files=[NOTICE], credit=credit)]
-
-
-def _declare_dimensions(draft: Draft, contents: Contents) -> None:
-    vocabulary, context, shapes = contents.vocabulary, contents.context, contents.shapes
-    contexts = [Place(file=contract.CONFIG, pointer="/context_length")]
-    masks = []
-    for variant in contents.variants:
-        graph = variant.name
-        if variant.role == "stateless" or shapes == "range":
-            contexts.append(Place(graph=graph, tensor=contract.INPUT_IDS, axis=1))
-        if variant.role == "stateful":
-            caches = (contract.KEY_CACHE, contract.VALUE_CACHE)
-            contexts += [Place(graph=graph, tensor=cache, axis=3) for cache in caches]
-            masks.append(Place(graph=graph, tensor=contract.ATTENTION_MASK, axis=1))
-            masks.append(Place(file=contract.CONFIG, pointer=f"/artifacts/{graph}/mask_length"))
-    draft.add_dimension("context", context, *contexts)
-    if masks:
-        draft.add_dimension("mask_length", contract.mask_length(context, shapes), *masks)
-
-    sizes = [Place(file=contract.CONFIG, pointer="/vocab_size")]
-    if vocabulary.tokenizer.get_vocab_size() == contents.vocab_size:  # a table may have spare rows
-        sizes.append(Place(tokenizer=contract.TOKENIZER))
-    draft.add_dimension("vocabulary", contents.vocab_size, *sizes)
