@@ -1,5 +1,7 @@
 """A program starts with few imports, and Ctrl-C among them is as quiet as it is later."""
 
+import importlib
+import inspect
 import subprocess
 import sys
 
@@ -63,6 +65,15 @@ def test_ctrl_c_during_an_import_prints_nothing(package, module, how, arguments)
     script = INTERRUPTED.format(package=package, module=module, how=how, arguments=arguments)
     result = python("-c", script)
     assert (result.returncode, result.stdout, result.stderr) == (130, "", "")
+
+
+@pytest.mark.parametrize("package", ["mlprogram", *MODULES.values()])
+def test_a_type_checker_sees_the_names_that_a_program_gets(package):
+    module, checked = importlib.import_module(package), {}
+    source = inspect.getsource(module).partition("export_lazily(")[0]
+    exec(source.replace("TYPE_CHECKING = False", "TYPE_CHECKING = True"), checked)
+    assert sorted(module._homes) == sorted(module.__all__)
+    assert all(getattr(module, name) is checked[name] for name in module.__all__)
 
 
 def test_a_submodule_does_not_hide_the_function_of_its_name():

@@ -38,4 +38,21 @@ __all__ = [
     "validate",
 ]
 
-export_lazily(__name__)
+export_lazily(
+    __name__,
+    {
+        ".compatibility": ["Diff", "diff"],
+        ".compiling": ["compile_bundle"],
+        ".draft": ["Draft"],
+        ".errors": ["BundleError"],
+        ".hub.pulling": ["Pull", "pull"],
+        ".hub.pushing": ["Push", "push"],
+        ".linting": ["lint"],
+        ".probes": ["Probe"],
+        ".replay": ["replay"],
+        ".session": ["Session"],
+        ".survey": ["init"],
+        ".validation": ["validate"],
+        ".writer": ["create", "edit"],
+    },
+)

@@ -14,4 +14,15 @@ if TYPE_CHECKING:
 
 __all__ = ["Edit", "Message", "Pipeline", "Proofreading", "Reply", "build", "verify"]
 
-export_lazily(__name__)
+export_lazily(
+    __name__,
+    {
+        ".build": ["build"],
+        ".runtime.edits": ["Edit"],
+        ".runtime.generation": ["Reply"],
+        ".runtime.pipeline": ["Pipeline"],
+        ".runtime.prompt": ["Message"],
+        ".runtime.proofreader": ["Proofreading"],
+        ".verify": ["verify"],
+    },
+)

@@ -43,4 +43,19 @@ __all__ = [
     "read_placement",
 ]
 
-export_lazily(__name__)
+export_lazily(
+    __name__,
+    {
+        ".choices": ["ComputeUnits", "Engine"],
+        ".costs": ["Cost", "count_cost"],
+        ".engines": ["load"],
+        ".engines.base": ["Model", "State"],
+        ".errors": ["Error", "InputError", "PackageError", "UnsupportedError"],
+        ".findings": ["Finding"],
+        ".linting": ["Assessment", "Waiver", "assess", "lint"],
+        ".placement": ["Placement", "read_placement"],
+        ".reader.package": ["describe"],
+        ".reader.signature": ["Description", "Feature", "Signature"],
+        ".trace": ["Peak", "Trace"],
+    },
+)

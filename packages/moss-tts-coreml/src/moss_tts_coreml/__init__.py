@@ -12,4 +12,13 @@ if TYPE_CHECKING:
 
 __all__ = ["Chunk", "LimitError", "Pipeline", "Report", "Speech", "build", "verify"]
 
-export_lazily(__name__)
+export_lazily(
+    __name__,
+    {
+        "coreml_model_kit.runtime.speech": ["Chunk", "Report", "Speech"],
+        ".build": ["build"],
+        ".runtime.generation": ["LimitError"],
+        ".runtime.pipeline": ["Pipeline"],
+        ".verify": ["verify"],
+    },
+)

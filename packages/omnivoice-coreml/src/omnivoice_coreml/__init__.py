@@ -11,4 +11,12 @@ if TYPE_CHECKING:
 
 __all__ = ["Chunk", "Pipeline", "Report", "Speech", "build", "verify"]
 
-export_lazily(__name__)
+export_lazily(
+    __name__,
+    {
+        "coreml_model_kit.runtime.speech": ["Chunk", "Report", "Speech"],
+        ".build": ["build"],
+        ".runtime.pipeline": ["Pipeline"],
+        ".verify": ["verify"],
+    },
+)

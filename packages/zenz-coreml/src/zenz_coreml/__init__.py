@@ -12,4 +12,13 @@ if TYPE_CHECKING:
 
 __all__ = ["Conversion", "DraftCheck", "Pipeline", "build", "verify"]
 
-export_lazily(__name__)
+export_lazily(
+    __name__,
+    {
+        ".build": ["build"],
+        ".runtime.drafts": ["DraftCheck"],
+        ".runtime.pipeline": ["Pipeline"],
+        ".runtime.search": ["Conversion"],
+        ".verify": ["verify"],
+    },
+)
