@@ -44,7 +44,8 @@ def replay(
     if not result.comparisons:
         raise BundleError(
             f"{bundle}: it has no probe for the graphs that are here. "
-            "The model's `verify` command records them."
+            "The model's `verify` command records them; for a model of your own, write a "
+            "bundle_spec.Probe."
         )
     run, faults = result.run, result.faults
     if record:
