@@ -118,6 +118,25 @@ def test_a_failed_pull_leaves_the_old_copy_and_the_next_resumes(cli, hub, reposi
     assert list(out.parent.iterdir()) == [out]
 
 
+@pytest.mark.parametrize(("mishap", "code"), [("a full disk", 2), ("Ctrl-C", 130)])
+def test_a_stopped_pull_leaves_the_old_copy(
+    cli, hub, repository, bundle, out, full_disk, monkeypatch, mishap, code
+):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    pull(REPOSITORY, out=out)
+    before = contents(out)
+    release_update(repository, bundle)
+    with monkeypatch.context() as patch, full_disk(300):
+        if mishap == "Ctrl-C":
+            patch.setattr("huggingface_hub.file_download.http_get", interrupt)
+        assert cli("pull", REPOSITORY, "--out", out).code == code
+    assert (contents(out), hub.waits) == (before, [])
+    pull(REPOSITORY, out=out)
+    assert (load(out)["version"], list(out.parent.iterdir())) == ("1.1.0", [out])
+
+
 @pytest.mark.parametrize("path", [LARGE, "config.json"])
 @pytest.mark.parametrize("declared", [True, False])
 def test_wrong_bytes_are_refused_by_either_hash(hub, repository, out, path, declared):
@@ -239,6 +258,7 @@ def test_an_old_copy_leaves_the_cache_after_a_week(repository, bundle, monkeypat
     [
         ("validate", "model.safetensors", "no Core ML model"),
         ("inspect", LARGE, "`coreml-bundle pull owner/other --out DIR`"),
+        ("replay", "README.md", "Is it on another branch?"),
         ("replay", LARGE, "there is no bundle.json"),
     ],
 )

@@ -188,3 +188,9 @@ def test_tokens_are_what_their_own_libraries_read(toy, tmp_path):
         tokenizer.add_special_tokens(["<end>"])
         tokenizer.save(str(tmp_path / "tokenizer.json"))
         assert read_tokens(tmp_path / "tokenizer.json") == tokenizer.get_vocab()
+
+
+def test_a_lone_mlmodel_is_told_from_a_package(cli, tmp_path):
+    (tmp_path / "Old.mlmodel").write_bytes(b"")
+    for command in ("validate", "lint"):
+        assert 'convert_to="mlprogram"' in cli(command, tmp_path / "Old.mlmodel").err

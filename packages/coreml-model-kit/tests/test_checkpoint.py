@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from coreml_model_kit.checkpoint import Tensors, read_config
+from coreml_model_kit.config import Fields
 from coreml_model_kit.errors import CheckpointError
 from coreml_model_kit.random_weights import write_random_safetensors
 
@@ -92,6 +93,11 @@ def test_missing_misshapen_unused_and_nan_tensors_are_named(tmp_path):
         tensors.check_all_used()
     tensors.skip("a.*")
     tensors.check_all_used()
+
+
+def test_a_number_in_quotes_is_called_text():
+    with pytest.raises(CheckpointError, match="positive integer, found the text '64'"):
+        Fields({"width": "64"}, "config.json").size("width")
 
 
 def test_another_architecture_is_named(tmp_path):

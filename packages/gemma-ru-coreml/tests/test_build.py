@@ -57,6 +57,14 @@ def test_a_state_that_is_too_narrow_is_named_by_the_build_and_the_lint(random, t
     assert "A state will be 16 wide" in caplog.text
 
 
+@pytest.mark.parametrize("words", [1, 100])
+def test_a_prompt_that_fills_the_context_gets_a_warning(checkpoint, tmp_path, caplog, words):
+    (prompt := tmp_path / "prompt.txt").write_text("Исправь " * words, "utf-8")
+    with pytest.raises(mlprogram.Error, match="not a bundle"):  # which spares the build
+        gemma_ru_coreml.build(prompt, checkpoint=checkpoint, context=64, prompt_file=prompt)
+    assert ("cannot proofread" in caplog.text) == (words == 100)
+
+
 def test_graphs_have_no_lookup_no_fused_attention_and_no_block_scales(toy):
     """For block scales: https://github.com/apple/coremltools/issues/2716"""
     manifest = read_manifest(toy)

@@ -152,6 +152,7 @@ def test_voices_are_imported_from_the_hub_without_the_graphs(hub, bundle, checkp
         ({"tokens": [[1, 2]] * 7 + [[1]]}, "of one length"),
         ({"tokens": [[1024]] * 8}, "below 1024"),
         ({"tokens": [[0.5]] * 8}, "#/tokens/0/0"),
+        ({"tokens": [[1] * 10**5] * 8}, "at most 1,048,576 bytes"),
         ({"rms": "loud"}, "#/rms"),
         ({"text": " "}, "#/text"),
     ],

@@ -8,7 +8,9 @@ from safetensors.torch import load_file, save_file
 from zenz_support import CONTEXT, copy_of
 
 import bundle_spec
+from bundle_spec.manifest import new_manifest
 from zenz_coreml.cli import app
+from zenz_coreml.converter.tokenizer import read_vocabulary, write_tokenizer
 
 
 def contents(folder):
@@ -140,3 +142,10 @@ def test_an_unreachable_hub_points_to_the_other_sources(run_cli, monkeypatch, tm
     result = run_cli(app, "build", "--out", tmp_path / "out")
     assert result.code == 2
     assert all(word in result.err for word in ("zenz-v3.1-small", "--checkpoint", "--stand-in"))
+
+
+def test_a_vocabulary_that_cannot_be_written_is_an_error_of_the_disk(random, tmp_path):
+    (tmp_path / "tokenizer/merges.txt").mkdir(parents=True)
+    draft = bundle_spec.Draft(tmp_path, new_manifest("test", "1.0.0"))
+    with pytest.raises(OSError, match="directory"):
+        write_tokenizer(draft, read_vocabulary(random.checkpoint, 10**6))

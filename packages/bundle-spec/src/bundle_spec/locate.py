@@ -37,6 +37,11 @@ def locate(bundle: StrPath, *, undeclared: Screen = require_manifest) -> Path:
     recover(path := user_path(bundle))
     if path.name == MANIFEST and path.is_file():
         return path.parent
+    if path.suffix == ".mlmodel" and path.is_file():
+        raise BundleError(
+            f"{bundle}: expected a bundle or a .mlpackage, found a .mlmodel. If it lies in no "
+            'package, convert the model again with convert_to="mlprogram".'
+        )
     if not path.is_dir():
         found = "it is a file" if path.exists() else "there is no such folder"
         raise BundleError(f"{bundle}: expected a bundle, but {found}.")

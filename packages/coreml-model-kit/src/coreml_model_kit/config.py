@@ -19,7 +19,10 @@ class Fields:
 
     def fail(self, key: str | int, expected: object) -> CheckpointError:
         where = f"{self.file}#{self.pointer}/{key}"
-        return CheckpointError(f"{where}: expected {expected}, found {self.get(key)}.")
+        found = self.get(key)
+        if isinstance(found, str) and found[:1].isdigit():
+            found = f"the text {found!r}"
+        return CheckpointError(f"{where}: expected {expected}, found {found}.")
 
     def part(self, key: str | int, kind: type = dict) -> "Fields":
         if not isinstance(self.get(key), kind):

@@ -131,6 +131,12 @@ def _check_layout(layout: Layout) -> None:
 def _give_notices(contents: "Contents", *, is_tuned: bool) -> None:
     if not is_tuned:
         _log.warning("No --adapter: %s for proofreading.", contract.NOT_FINE_TUNED)
+    if (length := len(contents.vocabulary.encode([contents.prompt]))) >= contents.layout.context:
+        _log.warning(
+            "The prompt's %d tokens fill the context, so this bundle cannot proofread. "
+            "Shorten --prompt-file, or raise --context.",
+            length,
+        )
     for width in contents.config.head_dim.values():
         if width % _STATE_WIDTH_STEP:  # https://github.com/apple/coremltools/issues/2631
             _log.warning(

@@ -71,7 +71,8 @@ def cached_copy(address: str, undeclared: Screen) -> Path:
         if last and last.name == commit:
             _prune(repository)
             return last
-        if MANIFEST not in (files := remote.files(commit)):
+        files = remote.files(commit)
+        if MANIFEST not in files and any(map(measure.is_listable, files)):
             undeclared(address, files)
         variant = _receipt(last).get("variant") if last else None
         return Path(_pull_into_cache(remote, revision, commit, variant).path)

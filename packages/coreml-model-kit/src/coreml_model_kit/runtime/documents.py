@@ -7,11 +7,11 @@ from typing import Any
 
 from bundle_spec import BundleError
 from bundle_spec.schema import violations
-from bundle_spec.textfile import read_json
+from bundle_spec.textfile import MAX_BYTES, read_json
 
 
-def read_checked_json(path: Path, schema: Traversable) -> Any:
-    document = read_json(path)
+def read_checked_json(path: Path, schema: Traversable, *, limit: int = MAX_BYTES) -> Any:
+    document = read_json(path, limit=limit)
     for violation in violations(document, json.loads(schema.read_bytes())):
         raise BundleError(f"{path}#{violation.pointer}: {violation.message}.")
     return document

@@ -53,7 +53,7 @@ def read_sizes(session: Session) -> Sizes:
     sizes = {field.name: config.get(field.name) for field in dataclasses.fields(Sizes)}
     for key, value in sizes.items():
         if not isinstance(value, int) or value < 1:
-            raise BundleError(f"{path}: expected a positive integer {key}, found {value}.")
+            raise BundleError(f"{path}: expected a positive integer {key}, found {value!r}.")
     return Sizes(**{key: config[key] for key in sizes})
 
 

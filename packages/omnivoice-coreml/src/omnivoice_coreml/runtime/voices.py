@@ -19,6 +19,8 @@ from omnivoice_coreml import contract
 from omnivoice_coreml.runtime.layout import Settings
 from omnivoice_coreml.runtime.style import suggest
 
+_MAX_BYTES = 2**20  # a minute of speech takes a seventh of it
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Voice:
@@ -32,7 +34,7 @@ class Voice:
 
     @classmethod
     def read(cls, path: Path, *, codebooks: int, mask_id: int) -> "Voice":
-        document = read_checked_json(path, contract.VOICE_SCHEMA)
+        document = read_checked_json(path, contract.VOICE_SCHEMA, limit=_MAX_BYTES)
         rows = document["tokens"]
         if len(rows) != codebooks or len(set(map(len, rows))) > 1:
             raise BundleError(
