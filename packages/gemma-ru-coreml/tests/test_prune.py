@@ -157,7 +157,9 @@ def test_a_corpus_file_in_any_form_chooses_the_same_tokens(
     choose, text = prune.choose, "\n".join(RUSSIAN[8:10])
     monkeypatch.setattr(prune, "choose", stop)
     (clean := tmp_path / "clean.txt").write_text(text, "utf-8")
-    (saved := tmp_path / "мой корпус.txt").write_text(f"\n{text}\n\n", encoding, newline="\r\n")
+    (saved := tmp_path / "мой корпус.txt").write_text(
+        f"\n{text}\n\n".replace(" ", "\xa0"), encoding, newline="\r\n"
+    )
     assert chosen(corpus=saved) == chosen(corpus=clean) != chosen()
 
 

@@ -64,7 +64,8 @@ def build(
     if isinstance(vocab_size, str) and vocab_size != "full":
         raise InputError(f"--vocab-size: expected a number or full, found {vocab_size!r}.")
     prompt = read_prompt(prompt_file)
-    lines = read_document(Path(corpus)).normalized.splitlines() if corpus else []
+    sample = read_document(Path(corpus)).normalized if corpus else ""
+    lines = sample.replace("\xa0", " ").splitlines()  # the proofreader shows the model plain spaces
     require_converter(contract.NAME)
 
     from gemma_ru_coreml.converter import prune, sidecars
