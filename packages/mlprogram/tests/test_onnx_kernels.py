@@ -62,7 +62,7 @@ def test_linear_at_the_edges_of_its_blocks():
     random = np.random.default_rng(0)
     for _ in range(150):
         rows, depth = near(random, 1, 4, 12, 16, 32, 128, 170), near(random, 1, 16, 48, 256, 530)
-        outputs = near(random, 1, 4, 12, 70, 384, 800)
+        outputs = near(random, 1, 4, 12, 70, 576, 1200)
         x, weight = noise(1, rows, depth, seed=rows), stored(random, outputs, depth)
         bias = noise(outputs) if random.integers(2) else None
         expected = np.float64(x) @ widened(weight).T + (0 if bias is None else bias)
@@ -74,7 +74,7 @@ def test_convolve_at_the_edges_of_its_blocks():
     random = np.random.default_rng(1)
     for _ in range(150):
         taps, dilation, rows = (int(random.choice(n)) for n in ([1, 2, 7], [1, 3], [1, 3]))
-        channels, outputs = near(random, 1, 37, 128), near(random, 1, 12, 384)
+        channels, outputs = near(random, 1, 37, 128), near(random, 1, 12, 576)
         width = near(random, 1, 16, 32, 128)
         x = noise(1, channels, rows, width + dilation * (taps - 1), seed=width)
         weight, bias = stored(random, outputs, channels, 1, taps), noise(outputs)

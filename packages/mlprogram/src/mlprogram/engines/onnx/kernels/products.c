@@ -34,7 +34,8 @@ TEMPLATE void dots(const Product *p, size_t first, size_t position, int rows, Fo
             __builtin_prefetch(ahead, 0, 2);
         UNROLLED for (int i = 0; i < 4; i++) {
             Vector weights = load_widened(p->weight, starts[i] + k, format);
-            UNROLLED for (int r = 0; r < rows; r++) sums[r][i] += weights * load(x + r * depth + k);
+            UNROLLED for (int r = 0; r < rows; r++)
+                add_product(&sums[r][i], weights, load(x + r * depth + k));
         }
     }
     UNROLLED for (int r = 0; r < rows; r++) {
@@ -80,7 +81,7 @@ void dot_products(float *y, const float *x, size_t positions, const float *rows,
 
 // ---- Many positions: blocks of x and of the sums stay in the second-level cache.
 
-enum { BLOCK_DEPTH = 256, BLOCK_PANELS = 128 / PANEL, BLOCK_OUTPUTS = 384 };
+enum { BLOCK_DEPTH = 256, BLOCK_PANELS = 128 / PANEL, BLOCK_OUTPUTS = 576 };
 
 // panel: [depth, PANEL], from `count` positions of x and zeros after them.
 static void pack(const Product *p, float *panel, size_t position, size_t count, size_t from,

@@ -22,11 +22,11 @@ TEMPLATE void add_tile(float *sums, Strip strip, const float *panel, size_t pane
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < vectors; v++)
             tile[r][v] = is_first ? splat(0) : load(sums + r * PANEL + v * LANES);
-    _Pragma("GCC unroll 2") for (size_t k = 0; k < depth; k++, panel += panel_stride) {
+    _Pragma("GCC unroll 4") for (size_t k = 0; k < depth; k++, panel += panel_stride) {
         Vector right[2] = {load(panel), load(panel + LANES)};
         UNROLLED for (int r = 0; r < rows; r++) {
             Vector left = splat(strip.data[r * strip.row_stride + k * strip.depth_stride]);
-            UNROLLED for (int v = 0; v < vectors; v++) tile[r][v] += left * right[v];
+            UNROLLED for (int v = 0; v < vectors; v++) add_product(&tile[r][v], left, right[v]);
         }
     }
     UNROLLED for (int r = 0; r < rows; r++)

@@ -33,6 +33,13 @@ TEMPLATE Vector load(const float *from) { return *(const Vector *)from; }
 TEMPLATE void store(float *to, Vector values) { *(Vector *)to = values; }
 TEMPLATE Vector greater(Vector a, Vector b) { return INTRINSIC(max_ps)(a, b); }  // b, if a is NaN
 
+// In place and in order. Left to itself, GCC loads every factor first, and spills the sums.
+TEMPLATE void add_product(Vector *sum, Vector a, Vector b) {
+    Vector total = *sum;
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
+    *sum = total;
+}
+
 TEMPLATE Vector load_widened(const void *from, size_t at, Format format) {
     if (format == FP32) return load((const float *)from + at);
     Halves halves = *(const Halves *)((const uint16_t *)from + at);
