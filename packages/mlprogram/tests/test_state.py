@@ -182,3 +182,17 @@ def test_misuse_of_a_state_is_refused_as_core_ml_does(model, engine):
         call(model, None, noise(1, WIDTH), 0, 0)
     with pytest.raises(InputError, match="not made by this model"):
         call(model, other, noise(1, WIDTH), 0, 0)
+
+
+def test_large_states_start_at_zero_and_share_nothing(tmp_path, engine):
+    def build(row, position, cache):
+        written = write_row(cache, mb.read_state(input=cache), row, position)
+        return mb.reduce_sum(x=written, axes=[0], name="y")
+
+    specs = tensor(1, WIDTH, dtype="fp16"), tensor(1, dtype="int32"), state(8 * ROWS, WIDTH)
+    model = mlprogram.load(save(tmp_path, build, *specs), engine=engine)
+    used, fresh, row = model.make_state(), model.make_state(), np.float16(noise(1, WIDTH))
+    model.predict({"row": row, "position": at(0)}, state=used)
+    for cache, times in ((used, 2), (fresh, 1)):
+        found = model.predict({"row": row, "position": at(8 * ROWS - 1)}, state=cache)["y"]
+        assert_array_equal(found, times * row[0])

@@ -1,18 +1,22 @@
 """State for the portable engines: fp32 arrays that hold fp16 values."""
 
+import math
+import mmap
+
 import numpy as np
 
-from mlprogram.arrays import Array, round_to_fp16
+from mlprogram.arrays import Array, Shape, round_to_fp16
 from mlprogram.engines.base import Model, State
 from mlprogram.reader.program import Block, Op
+
+_HUGE = 2**22  # bytes
 
 
 class BufferState(State):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self.buffers = {
-            name: np.zeros(feature.shape or (), np.float32)
-            for name, feature in model.signature.states.items()
+            name: _zeros(feature.shape or ()) for name, feature in model.signature.states.items()
         }
 
     def _read(self, name: str) -> Array:
@@ -20,6 +24,16 @@ class BufferState(State):
 
     def _write(self, name: str, value: Array) -> None:
         self.buffers[name][...] = round_to_fp16(value)
+
+
+def _zeros(shape: Shape) -> Array:
+    """Rows that are never written all read as one page of zeros, which stays in the CPU's cache.
+
+    NumPy would ask for huge pages, and then a cache's first row makes the rest real memory too.
+    """
+    if (size := 4 * math.prod(shape)) < _HUGE:
+        return np.zeros(shape, np.float32)
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.float32).reshape(shape)
 
 
 def in_place_updates(block: Block) -> dict[Op, str]:
