@@ -101,13 +101,19 @@ def test_a_missing_file_or_a_folder_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("", "line 1, column 1"),
+        ("", "line 1, column 1: .*it is empty"),
+        ("[1,\n]", "trailing comma"),
+        ('{"a": 1, }', "trailing comma"),
+        ("[1, // one\n2]", "a comment"),
+        ("```json\n[]\n```", "a Markdown fence"),
+        ("{“a”: 1}", "the wrong kind of quotes"),
+        ("[1,", "Expecting value"),
         ('{"a": [{"b": 1, "b": 2}]}', "'b' appears twice"),
         ("[-Infinity]", "-Infinity is not a number"),
         ("[1e999]", "too large"),
         ("1" * 5000, "too large"),
     ],
-    ids=range(5),
+    ids=range(11),
 )
 def test_json_that_an_app_could_not_read_is_refused(text, words):
     with pytest.raises(FileError, match=words):
