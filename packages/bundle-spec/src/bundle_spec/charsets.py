@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from bundle_spec.errors import FileError
-
-LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+from mlprogram.reader.files import LFS_POINTER
 
 # UTF-32 comes first, since its little-endian mark begins with UTF-16's.
 _MARKED = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")

@@ -8,9 +8,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
-from bundle_spec.charsets import LFS_POINTER, NOT_PLAIN_TEXT, decode
+from bundle_spec.charsets import NOT_PLAIN_TEXT, decode
 from bundle_spec.errors import FileError
 from bundle_spec.paths import user_path
+from mlprogram.reader.files import LFS_POINTER
 
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 64

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from bundle_spec import measure
-from bundle_spec.charsets import LFS_POINTER
 from bundle_spec.manifest import MANIFEST, Manifest, lineage
 from bundle_spec.rules import broken
 from bundle_spec.schema import to_pointer
@@ -16,6 +15,7 @@ from bundle_spec.textfile import read_json
 from bundle_spec.tokens import read_tokens
 from bundle_spec.variants import identify
 from mlprogram import Finding
+from mlprogram.reader.files import LFS_POINTER
 
 
 class Subject:

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 from mlprogram.errors import PackageError, damaged
 
-_LFS_POINTER = b"version https://git-lfs"
+LFS_POINTER = b"version https://git-lfs"
 
 
 @contextmanager
@@ -16,7 +16,7 @@ def open_file(path: Path) -> Iterator[BinaryIO]:
         if path.exists() and not path.is_file():  # opening a pipe would wait for ever
             raise damaged(path, "it is not a regular file")
         with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            if file.read(len(LFS_POINTER)) == LFS_POINTER:
                 raise PackageError(f"{path}: it is a Git LFS pointer. Run `git lfs pull`.")
             file.seek(0)
             yield file
