@@ -74,6 +74,6 @@ ROWS = [
         _OURS.job("speak"),
         _UPSTREAM.job("speak"),
         0.8,
-        rounds=1,
+        rounds=3,
     )
 ]

@@ -78,9 +78,7 @@ def _row(prepare: Callable[[Workspace, int], Jobs], size: int, unit: str, work: 
     large, small = (
         Side(f"{count} {unit}", prepare, (count,)).job("work") for count in (10 * size, size)
     )
-    return Row(
-        f"scale-{prepare.__name__}", f"{work} {large.side.label}", large, small, 11, rounds=3
-    )
+    return Row(f"scale-{prepare.__name__}", f"{work} {large.side.label}", large, small, 11)
 
 
 ROWS = [
