@@ -1,4 +1,4 @@
-"""Gemma 4 E2B at the real size. The two sides together need 19 GiB of memory."""
+"""Gemma 4 E2B at the real size. The two sides together need 16 GiB of memory."""
 
 from collections.abc import Callable
 from pathlib import Path
