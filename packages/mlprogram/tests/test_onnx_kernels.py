@@ -213,13 +213,23 @@ def test_numpy_can_take_over_the_narrow_weights(package, monkeypatch):
 
 
 @pytest.mark.usefixtures("anew")
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true", '"unclosed'])
-def test_the_engine_runs_without_a_compiler(package, compiler, monkeypatch, tmp_path, caplog):
+@pytest.mark.parametrize(
+    ("compiler", "cause"),
+    [
+        ("no-such-compiler", "Install a C compiler"),
+        ("false", "'false' did not compile them"),
+        ("true", "No such file"),
+        ('"unclosed', "No closing quotation"),
+    ],
+)
+def test_the_engine_runs_without_a_compiler(
+    package, compiler, cause, monkeypatch, tmp_path, caplog
+):
     caplog.set_level(logging.INFO, "mlprogram")
     monkeypatch.setenv("CC", compiler)
     monkeypatch.setenv("MLPROGRAM_CACHE", str(tmp_path))
     check(mlprogram.load(package, engine="onnx"))
-    assert ["without its kernels" in each.message for each in caplog.records] == [True]
+    assert [cause in each.message for each in caplog.records] == [True]
     assert not list(tmp_path.iterdir())
 
 

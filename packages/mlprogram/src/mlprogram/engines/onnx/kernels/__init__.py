@@ -9,6 +9,7 @@ import logging
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -48,9 +49,8 @@ def library() -> Path | None:
     try:
         compiler = shlex.split(os.environ.get("CC") or "cc")
         return _cached([*compiler, *_FLAGS, *(f"-m{name}" for name in sets)])
-    except (OSError, RuntimeError, ValueError, subprocess.CalledProcessError) as error:
-        reason = getattr(error, "stderr", None) or error
-        _log.info("The onnx engine runs without its kernels, and more slowly: %s", reason)
+    except (OSError, RuntimeError, ValueError) as error:
+        _log.info("The onnx engine runs without its kernels, and more slowly: %s", error)
         return None
 
 
@@ -72,11 +72,15 @@ def _cached(command: list[str]) -> Path:
 
 def _compile(command: list[str], path: Path) -> None:
     """The library appears whole or not at all, so processes may race."""
+    if not shutil.which(command[0]):
+        raise RuntimeError(f"there is no {command[0]!r}. Install a C compiler, or name one in $CC.")
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".compile-") as scratch:
         built = Path(scratch, path.name)
         arguments = [*command, "-o", str(built), *map(str, sorted(_SOURCES.glob("*.c")))]
-        subprocess.run(arguments, check=True, capture_output=True, text=True, errors="replace")
+        done = subprocess.run(arguments, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise RuntimeError(f"{command[0]!r} did not compile them. {done.stderr}".strip())
         with built.open("rb") as file:
             os.fsync(file.fileno())  # loading half a library would crash, not fail
         built.rename(path)
