@@ -296,3 +296,9 @@ def test_diff_reads_a_published_bundle_without_its_weights(hub, repository, toy,
         repository.commit({k: v for k, v in repository.files().items() if k != "bundle.json"})
     assert diff(REPOSITORY, toy).compatible
     assert not any(path.endswith("weight.bin") for path in hub.downloads)
+
+
+def test_a_first_use_lists_the_repository_once(hub, repository):
+    Session(REPOSITORY)
+    listings = [line for line in hub.requests if "/tree/" in line]
+    assert len(listings) == len(set(listings)) > 0

@@ -75,6 +75,7 @@ class Remote:
 
         self.repository = repository
         self._api = HfApi(library_name="bundle-spec")
+        self._trees: dict[str, list[Any]] = {}  # by commit, so they never change
 
     def head(self, revision: str, *, patient: bool = True) -> Head:
         info = self._call(
@@ -100,12 +101,15 @@ class Remote:
         return {tag.name for tag in refs.tags}
 
     def files(self, commit: str) -> dict[str, RemoteFile]:
-        entries: list[Any] = self._call(
-            lambda: list(self._api.list_repo_tree(self.repository, revision=commit, recursive=True))
-        )
+        if commit not in self._trees:
+            self._trees[commit] = self._call(
+                lambda: list(
+                    self._api.list_repo_tree(self.repository, revision=commit, recursive=True)
+                )
+            )
         return {
             each.path: RemoteFile(each.size, each.lfs.sha256 if each.lfs else each.blob_id)
-            for each in entries
+            for each in self._trees[commit]
             if hasattr(each, "blob_id")
         }
 
