@@ -18,6 +18,7 @@ from bundle_spec.measure import sha256
 from bundle_spec.paths import user_path
 from bundle_spec.textfile import read_text
 from coreml_model_kit.errors import CheckpointError
+from mlprogram.caches import user_cache
 
 STAND_IN = "stand-in"
 
@@ -159,10 +160,11 @@ def _without_marks(folder: Path, files: Sequence[Path]) -> Iterator[Path]:
 
 
 def _has_mark(path: Path) -> bool:
+    if path.suffix not in (".json", ".txt", ".jinja"):
+        return False
     with path.open("rb") as file:
-        return path.suffix in (".json", ".txt", ".jinja") and bool(marked_encoding(file.read(4)))
+        return bool(marked_encoding(file.read(4)))
 
 
 def _note(digest: str) -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(cache, "coreml-model-kit", "sources", digest)
+    return user_cache() / "coreml-model-kit" / "sources" / digest

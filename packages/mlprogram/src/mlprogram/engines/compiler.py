@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 from types import ModuleType
 
+from mlprogram.caches import compiled_cache
 from mlprogram.errors import PackageError, UnsupportedError
 from mlprogram.toolchain import import_coremltools
 
@@ -88,12 +89,12 @@ def compiled_copy(package: Path) -> Path:
     The path is stable, so Core ML's own cache of device programs is hit too. A package that has
     changed loses its older copies.
     """
-    cache = os.environ.get("MLPROGRAM_CACHE") or Path.home() / "Library/Caches/mlprogram"
+    cache = compiled_cache()
     place = hashlib.sha256(os.fsencode(package.resolve())).hexdigest()[:16]
-    destination = Path(cache, f"{place}-{_fingerprint(package)}.mlmodelc")
+    destination = cache / f"{place}-{_fingerprint(package)}.mlmodelc"
     if not destination.is_dir():
         compile_package(package, destination)
-        for older in set(Path(cache).glob(f"{place}-*.mlmodelc")) - {destination}:
+        for older in set(cache.glob(f"{place}-*.mlmodelc")) - {destination}:
             shutil.rmtree(older, ignore_errors=True)
     return destination
 

@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 
 from mlprogram.arrays import Array
+from mlprogram.caches import compiled_cache
 from mlprogram.engines.rounding import round_quickly
 
 DOMAIN = "mlprogram"
@@ -58,10 +59,7 @@ def _cached(command: list[str]) -> Path:
     digest = hashlib.sha256(repr(command).encode())
     for source in sorted(_SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
-    folder = os.environ.get("MLPROGRAM_CACHE") or Path(
-        os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mlprogram"
-    )
-    path = Path(folder, f"kernels-{digest.hexdigest()[:16]}.so").absolute()
+    path = compiled_cache().absolute() / f"kernels-{digest.hexdigest()[:16]}.so"
     try:
         ctypes.CDLL(str(path))
     except OSError:  # not there yet, or left by a machine with another C library
