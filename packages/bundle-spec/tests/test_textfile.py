@@ -2,66 +2,96 @@
 
 import io
 import json
+import random
 from pathlib import Path
 
 import pytest
 from bundle_edits import LFS_POINTER
 
-from bundle_spec.charsets import decode
 from bundle_spec.errors import FileError
-from bundle_spec.textfile import MAX_DEPTH, format_json, parse_json, read_text
+from bundle_spec.textfile import MAX_DEPTH, decode, format_json, parse_json, read_text
 
 TEXT = "Ёлка ガ 🎄\r\n\r\nend"
 
 
+@pytest.mark.parametrize("chosen", [None, "koi8-r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-def test_a_byte_order_mark_names_the_encoding(encoding):
-    assert decode(f"\ufeff{TEXT}".encode(encoding), "file") == TEXT
+def test_a_byte_order_mark_names_the_encoding(encoding, chosen, caplog):
+    assert decode(f"\ufeff{TEXT}".encode(encoding), "file", encoding=chosen)[0] == TEXT
+    assert not caplog.messages
 
 
-@pytest.mark.parametrize(("encoding", "text"), [("cp1251", "Ёлка"), ("shift_jis", "ｶﾞ日本")])
-def test_a_legacy_encoding_is_used_only_on_request(encoding, text):
-    data = f"first\n{text}".encode(encoding)
-    assert decode(data, "file", legacy=[encoding]) == f"first\n{text}"
-    assert decode(text.encode(), "file", legacy=[encoding]) == text
-    with pytest.raises(FileError, match=r"Save the file as UTF-8"):
-        decode(data, "file")
-
-
-RUSSIAN, JAPANESE = "Спасибо за помощь, это очень интересно.", "きょうは\nいいテンキですね"
-
-
-@pytest.mark.parametrize("legacy", [[], ["cp1251"], ["cp932"]])
 @pytest.mark.parametrize(
-    ("text", "encoding", "name"),
+    ("legacy", "sentence"),
     [
-        (RUSSIAN, "cp1251", "Windows-1251"),
-        (JAPANESE, "cp932", "Shift JIS"),
-        (JAPANESE, "euc_jp", "EUC-JP"),
-        (JAPANESE, "iso2022_jp", "ISO-2022-JP"),
+        ("cp1251", "Я думаю, что Ёлка — ЭТО «очень» интересно, а я\nнет: 1. У"),
+        ("cp932", "きょうは、いいテンキですね。\n日本語の表 1. 鰯"),
+        ("cp1252", "Não sei onde está o café. I don’t know"),
     ],
 )
-def test_another_encoding_is_named_and_never_read_as_other_letters(text, encoding, name, legacy):
-    data = (text := 70_000 * " " + text).encode(encoding)
-    if encoding in legacy:
-        assert decode(data, "file", legacy=legacy) == text
-    else:
-        with pytest.raises(FileError, match=f"file: this looks like {name}"):
-            decode(data, "file", legacy=legacy)
+def test_short_texts_are_read_and_only_the_legacy_ones_get_a_notice(legacy, sentence, caplog):
+    chance = random.Random(0)
+    for _ in range(200):
+        start = chance.randrange(len(sentence))
+        text = sentence[start : start + chance.choice([1, 2, 3, 5, 10, 50])]
+        for encoding in ("utf-8", legacy):
+            caplog.clear()
+            assert decode(text.encode(encoding), "file", legacy=[legacy])[0] == text
+            assert len(caplog.messages) == (encoding == legacy and not text.isascii())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1251"])
+@pytest.mark.parametrize(
+    "text",
+    ["", "BMW", "BMW — машина", "MZ", "ID3 тег", "я\n", "Да\x1a", "<meta charset=cp1251>", "1. У"],
+)
+def test_text_that_starts_or_ends_like_something_else_is_read(text, encoding):
+    assert decode(text.encode(encoding), "file", legacy=["cp1251"])[0] == text
+
+
+def test_the_whole_file_is_looked_at():
+    text = 300_000 * " " + "Ёлка"
+    assert decode(text.encode("cp1251"), "file", legacy=["cp1251"]) == (text, "cp1251")
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"),
-    [(RUSSIAN.upper(), "cp1251"), ("Ну и ну", "cp1251"), ("ﾆﾎﾝｺﾞ､ｶﾞｯｺｳ､ﾊｼ､ﾃﾞﾝｼｬ", "cp932")],
+    ("text", "encoding", "legacy"),
+    [
+        ("Não sei onde está", "cp1252", "cp1251"),
+        ("I don’t know", "cp1252", "cp932"),
+        ("ПРИВЕТ КАК ДЕЛА", "koi8-r", "cp1251"),
+        ("にほんご", "euc_jp", "cp932"),
+    ],
 )
-def test_capitals_and_half_width_kana_are_not_taken_for_another_encoding(text, encoding):
-    assert decode(text.encode(encoding), "file", legacy=[encoding]) == text
+def test_another_encoding_is_never_assumed_silently(text, encoding, legacy, caplog):
+    data = text.encode(encoding)
+    assert decode(data, "file", encoding=encoding, legacy=[legacy])[0] == text
+    assert not caplog.messages
+    decode(data, "file", legacy=[legacy])
+    (notice,) = caplog.messages
+    assert f"file is not Unicode: assuming {legacy}" in notice
+    assert "--encoding" in notice
 
 
-@pytest.mark.parametrize(("text", "legacy"), [("Привет", "cp1251"), ("にほんご", "cp932")])
-def test_damaged_utf_8_is_not_taken_for_a_legacy_encoding(text, legacy):
-    with pytest.raises(FileError, match="file, line 2: not valid utf-8"):
-        decode(f"{text}\n".encode() + b"\xb1", "file", legacy=[legacy])
+@pytest.mark.parametrize(
+    ("data", "legacy", "message"),
+    [
+        ("first\nЁлка".encode("cp1251"), [], "file, line 2: not valid utf-8"),
+        (b"first\n\x98", ["cp1251"], "file, line 2: not valid cp1251"),
+        ("きょうは".encode("iso2022_jp"), ["cp932"], "unexpected encoding"),
+        (bytes(range(256)), ["cp1251"], "binary"),
+        (b"a long enough line of text with one \0 in it", [], "binary"),
+    ],
+)
+def test_what_cannot_be_read_is_refused_with_the_remedy(data, legacy, message):
+    with pytest.raises(FileError, match=f"{message}.*--encoding"):
+        decode(data, "file", legacy=legacy)
+
+
+@pytest.mark.parametrize("name", ["klingon", "base64", "a\0"])
+def test_an_unknown_encoding_is_named(name):
+    with pytest.raises(FileError, match="cannot be read as"):
+        decode(b"text", "file", encoding=name)
 
 
 @pytest.mark.parametrize(
@@ -80,9 +110,10 @@ def test_a_tilde_is_the_home_folder_only_if_it_stands_alone(tmp_path, monkeypatc
     assert read_text(Path("~/~draft.txt")) == read_text(Path("~draft.txt")) == "text"
 
 
-def test_utf_16_with_no_mark_is_named_as_the_cause():
-    with pytest.raises(FileError, match="UTF-16 with no byte order mark"):
-        decode("text".encode("utf-16-le"), "file")
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("text", ["Some plain text", "Привет, как дела у тебя?"])
+def test_unicode_with_no_mark_is_read(text, encoding):
+    assert decode(text.encode(encoding), "file") == (text, encoding)
 
 
 def test_a_dash_is_stdin_and_has_the_same_limit(monkeypatch):

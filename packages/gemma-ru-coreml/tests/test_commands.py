@@ -100,11 +100,9 @@ def test_another_encoding_can_be_named(run):
 @pytest.mark.parametrize(
     ("arguments", "stdin", "message"),
     [
-        ([], "Привет,\nмир".encode() + b"\xff", "stdin, line 2: not valid utf-8"),
-        ([], "Спасибо за помощь, это очень интересно".encode("koi8-r"), "looks like koi8-r"),
-        ([], "Спасибо за помощь, это очень интересно".encode("cp866"), "looks like cp866"),
-        ([], "Да, мир".encode("utf-16-le"), "no byte order mark"),
-        (["--encoding", "klingon"], b"x", "cannot be read as klingon"),
+        ([], b"first\n\x98", "stdin, line 2: not valid cp1251"),
+        ([], bytes(range(256)), "binary"),
+        (["--encoding", "klingon"], b"x", "klingon"),
         (["Заче", "--flag", "0:9"], b"", "Flag 0:9"),
         (["Заче", "--file", "x"], b"", "not both"),
         (["--file", "missing.txt"], b"", "missing.txt"),

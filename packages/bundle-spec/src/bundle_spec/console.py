@@ -35,6 +35,16 @@ def parse_compute_units(text: str) -> dict[str, mlprogram.ComputeUnits]:
     return choice
 
 
+def parse_encoding(name: str) -> str:
+    try:
+        "a".encode(name)  # unlike a look-up, this refuses codecs such as base64
+    except (LookupError, ValueError):
+        raise mlprogram.InputError(
+            f"--encoding: expected a name such as utf-8, cp1251 or shift_jis; found {name!r}."
+        ) from None
+    return name
+
+
 BundleArgument = Annotated[
     str, typer.Argument(metavar="BUNDLE", help="A folder, or owner/name[@revision] on the Hub.")
 ]
@@ -48,6 +58,15 @@ ComputeUnitsOption = Annotated[
         metavar="[ROLE=]UNITS,...",
         help=f"One of {', '.join(get_args(mlprogram.ComputeUnits))}, for all graphs or by role. "
         "Default: as bundle.json says.",
+    ),
+]
+EncodingOption = Annotated[
+    str | None,
+    typer.Option(
+        "--encoding",
+        parser=parse_encoding,
+        metavar="NAME",
+        help="The encoding of the text files or stdin, such as cp1252. Default: detected.",
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

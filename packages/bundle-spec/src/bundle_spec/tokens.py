@@ -4,9 +4,8 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
-from bundle_spec.charsets import decode
 from bundle_spec.errors import FileError
-from bundle_spec.textfile import parse_json, read_bytes
+from bundle_spec.textfile import decode, parse_json, read_bytes
 from mlprogram.reader import wire
 
 TokenizerFormat = Literal["huggingface", "sentencepiece"]
@@ -40,7 +39,7 @@ def read_tokens(path: Path, format: TokenizerFormat | None = None) -> dict[str, 
 
 
 def _from_json(path: Path) -> dict[str, Any]:
-    text = decode(_MERGES.sub(b'"merges": []', read_bytes(path), count=1), str(path))
+    text, _ = decode(_MERGES.sub(b'"merges": []', read_bytes(path), count=1), str(path))
     document = parse_json(text, str(path))
     if not isinstance(document.get("model"), dict):
         return document  # a vocab.json

@@ -1,6 +1,7 @@
 """Where checkpoints come from: a folder, the Hub, or a model package's stand-in."""
 
 import hashlib
+import json
 import logging
 import os
 import re
@@ -11,7 +12,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from bundle_spec.charsets import marked_encoding
 from bundle_spec.hub.remote import DEFAULT_BRANCH, explain
 from bundle_spec.manifest import Manifest, Source
 from bundle_spec.measure import sha256
@@ -163,7 +163,7 @@ def _has_mark(path: Path) -> bool:
     if path.suffix not in (".json", ".txt", ".jinja"):
         return False
     with path.open("rb") as file:
-        return bool(marked_encoding(file.read(4)))
+        return json.detect_encoding(file.read(4)) != "utf-8"
 
 
 def _note(digest: str) -> Path:

@@ -5,9 +5,8 @@ import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
-from bundle_spec.charsets import MARK, decode, marked_encoding
 from bundle_spec.errors import FileError
-from bundle_spec.textfile import name_of, read_bytes
+from bundle_spec.textfile import MARK, decode, name_of, read_bytes
 
 LEGACY = "cp1251"
 
@@ -39,13 +38,15 @@ class Document:
 
 def read_document(path: Path, encoding: str | None = None) -> Document:
     """A file, or stdin if `path` is "-". By default: as its mark says, UTF-8 or Windows-1251."""
-    data, where = read_bytes(path), name_of(path)
-    marked = marked_encoding(data)
-    if encoding is not None and marked is None:
-        return _decode_as(data, where, encoding)
-    text = decode(data, where, legacy=[LEGACY])
-    unmarked = "utf-8" if text.encode() == data else LEGACY
-    return Document(text, marked or unmarked, has_mark=marked is not None)
+    data = read_bytes(path)
+    text, encoding = decode(data, name_of(path), encoding=encoding, legacy=[LEGACY])
+    encoding = codecs.lookup(encoding).name
+    if encoding in ("utf-16", "utf-32"):  # Python would write them in this machine's byte order
+        encoding += "-be" if data.startswith(MARK.encode(f"{encoding}-be")) else "-le"
+    elif encoding in ("ascii", "utf-8-sig"):
+        encoding = "utf-8"
+    has_mark = encoding.startswith("utf") and data.startswith(MARK.encode(encoding))
+    return Document(text, encoding, has_mark)
 
 
 def read_pairs(sources: Path, corrections: Path) -> list[tuple[str, str]]:
@@ -74,13 +75,3 @@ def read_pairs(sources: Path, corrections: Path) -> list[tuple[str, str]]:
     if not (pairs := [pair for pair in pairs if all(pair)]):
         raise FileError(f"{sources}: it holds no text.")
     return pairs
-
-
-def _decode_as(data: bytes, where: str, encoding: str) -> Document:
-    try:
-        document = Document(data.decode(encoding), codecs.lookup(encoding).name)
-    except (LookupError, UnicodeError) as error:
-        raise FileError(f"{where}: cannot be read as {encoding} ({error}).") from error
-    if document.encode(document.text) != data:
-        raise FileError(f"{where}: {encoding} would not give its bytes back. Name the byte order.")
-    return document
