@@ -14,6 +14,8 @@ from mlprogram.caches import compiled_cache
 from mlprogram.errors import PackageError, UnsupportedError
 from mlprogram.toolchain import import_coremltools
 
+_first_user: int | None = None  # the id of the process that reached for Core ML
+
 
 def macos_version() -> tuple[int, ...]:
     return tuple(int(part) for part in platform.mac_ver()[0].split(".") if part.isdecimal())
@@ -27,7 +29,19 @@ def require_macos(purpose: str) -> None:
 def require_core_ml(purpose: str) -> ModuleType:
     """coremltools, on a machine where it can reach Core ML."""
     require_macos(purpose)
+    refuse_forked(purpose)
     return import_coremltools()
+
+
+def refuse_forked(purpose: str) -> None:
+    """Call before Core ML, which aborts in a fork of its user (apple/coremltools#963)."""
+    global _first_user
+    _first_user = _first_user or os.getpid()
+    if _first_user != os.getpid():
+        raise UnsupportedError(
+            f"{purpose} cannot work in a process that was forked from one that had used Core ML. "
+            'Start workers with multiprocessing.get_context("spawn"), and load the model in each.'
+        )
 
 
 def compile_package(
@@ -49,15 +63,19 @@ def compile_package(
             _compile_with_core_ml(package, source, compiled)
         else:
             _compile_with_xcode(package, source, compiled, *target)
-        try:
-            compiled.rename(destination)
-        except OSError:
-            if not destination.is_dir():  # else another process has just compiled it
-                raise
+        _move(compiled, destination)
+
+
+def _move(compiled: Path, destination: Path) -> None:
+    try:
+        compiled.rename(destination)
+    except OSError:
+        if not destination.is_dir():  # else another process has just compiled it
+            raise
 
 
 def _compile_with_core_ml(package: Path, source: Path, compiled: Path) -> None:
-    ct = import_coremltools()
+    ct = require_core_ml("Compiling a package")
     try:
         ct.models.utils.compile_model(str(source), str(compiled))
     except Exception as error:  # coremltools raises bare Exceptions
@@ -87,16 +105,27 @@ def compiled_copy(package: Path) -> Path:
     """The package's `.mlmodelc` in the user's cache, compiled at first use.
 
     The path is stable, so Core ML's own cache of device programs is hit too. A package that has
-    changed loses its older copies.
+    changed loses its older copies. A copy's name ends in a digest of its files' names and sizes,
+    so one that has lost a file, or the end of one, is compiled again.
     """
     cache = compiled_cache()
     place = hashlib.sha256(os.fsencode(package.resolve())).hexdigest()[:16]
-    destination = cache / f"{place}-{_fingerprint(package)}.mlmodelc"
-    if not destination.is_dir():
-        compile_package(package, destination)
-        for older in set(cache.glob(f"{place}-*.mlmodelc")) - {destination}:
-            shutil.rmtree(older, ignore_errors=True)
-    return destination
+    stem = f"{place}-{_fingerprint(package)}"
+    for copy in cache.glob(f"{place}-*.mlmodelc"):
+        if copy.stem == f"{stem}-{_inventory(copy)}":
+            return copy
+        shutil.rmtree(copy, ignore_errors=True)
+    cache.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache, prefix=".compile-") as scratch:
+        compile_package(package, compiled := Path(scratch, "model.mlmodelc"))
+        _move(compiled, copy := cache / f"{stem}-{_inventory(compiled)}.mlmodelc")
+    return copy
+
+
+def _inventory(compiled: Path) -> str:
+    files = (path for path in compiled.rglob("[!.]*") if path.is_file())  # not Finder's own
+    sizes = sorted((str(file.relative_to(compiled)), file.stat().st_size) for file in files)
+    return hashlib.sha256(repr(sizes).encode()).hexdigest()[:16]
 
 
 def _fingerprint(package: Path) -> str:

@@ -16,7 +16,7 @@ import numpy as np
 from mlprogram.arrays import Array, compute_dtype
 from mlprogram.choices import ComputeUnits
 from mlprogram.engines.base import Model, State
-from mlprogram.engines.compiler import compiled_copy, macos_version, require_core_ml
+from mlprogram.engines.compiler import compiled_copy, macos_version, refuse_forked, require_core_ml
 from mlprogram.errors import Error, PackageError, UnsupportedError
 from mlprogram.reader.compiled import is_compiled
 from mlprogram.reader.signature import Description
@@ -54,10 +54,12 @@ class CoreMLModel(Model):
             ) from error
 
     def make_state(self) -> State:
+        refuse_forked("Making a state")
         # Before macOS 15 there is no state API, and no package that needs it loads.
         return _CoreMLState(self, self._model.make_state() if self.signature.states else None)
 
     def _predict(self, inputs: dict[str, Any], state: "_CoreMLState | None") -> dict[str, Any]:
+        refuse_forked("A prediction")
         # Our own writable, dense copies. None is fp16, which coremltools would swap for a
         # temporary that we could not keep alive.
         arrays = {
@@ -75,9 +77,11 @@ class _CoreMLState(State):
         self.native = native
 
     def _read(self, name: str) -> Array:
+        refuse_forked("Reading a state")
         return self.native.read_state(name)
 
     def _write(self, name: str, value: Array) -> None:
+        refuse_forked("Writing a state")
         self.native.write_state(name, np.array(value, order="C"))
 
 

@@ -1,5 +1,6 @@
 """ONNX Runtime, set up to compute what a graph says and to leave the process as it found it."""
 
+import ctypes
 import os
 from types import ModuleType
 from typing import Any
@@ -54,14 +55,35 @@ class Session:
 
     def __init__(self, encoded: Encoded, *, spins: bool) -> None:
         self._outputs = encoded.outputs
-        key = encoded.model, spins
-        self._session = _sessions[key] = _sessions.get(key) or _open(*key)
+        self._key = encoded.model, spins
+        self._connect()
+
+    def _connect(self) -> None:
+        self._session = _sessions[self._key] = _sessions.get(self._key) or _open(*self._key)
+        self._process = os.getpid()
 
     def run(self, **feeds: Array) -> tuple[Array, ...]:
+        if self._process != os.getpid():
+            self._connect()
         try:
             return tuple(self._session.run(self._outputs, feeds))
         except Exception as error:  # its errors share no narrower base
             raise SessionError(str(error)) from error
+
+
+def _abandon_sessions() -> None:
+    """A forked child has its parent's sessions without their threads, so it opens its own.
+
+    Freeing one would wait for those threads for ever. A reference that nothing owns prevents that,
+    even at exit, when a list of them would be cleared.
+    """
+    for session in _sessions.values():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+    _sessions.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_sessions)
 
 
 def _open(model: bytes, spins: bool) -> Any:
