@@ -135,7 +135,7 @@ def _as_input(value: Any) -> Any:
 def record(cache: Cache, selection: suite.Selection, file: str) -> list[Record]:
     """The records of one file of tests, made now unless the cache has them."""
     key = f"{file} {selection}"
-    if key not in cache:
+    if key not in cache or not all(test in cache for test in cache[key]):
         suite.prepare()
         recorder = Recorder(cache, selection)
         run_pytest(recorder, [file])

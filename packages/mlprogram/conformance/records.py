@@ -51,7 +51,12 @@ class Cache:
         return self.folder / (hashlib.sha256(key.encode()).hexdigest()[:20] + suffix)
 
     def __contains__(self, key: str) -> bool:
-        return self.path(key).exists()
+        """A record that was cut off counts as absent, and so is made again."""
+        try:
+            self[key]
+        except (FileNotFoundError, EOFError, pickle.UnpicklingError):
+            return False
+        return True
 
     def __getitem__(self, key: str) -> Any:
         return pickle.loads(self.path(key).read_bytes())

@@ -67,3 +67,11 @@ def test_a_wrong_answer_fails_the_run(sample, monkeypatch):
     result = conformance(cache, "--only", "iOS14/test_pool")
     assert result.returncode == 1
     assert re.search(r"Unexplained\. \| `TestMaxPool`", result.stdout)
+
+
+def test_a_record_that_was_cut_off_is_made_again(tmp_path):
+    first = conformance(tmp_path, "--only", "iOS14/test_pool")
+    cut = max(tmp_path.glob("*.pickle"), key=lambda path: path.stat().st_size)
+    cut.write_bytes(cut.read_bytes()[:100])
+    again = conformance(tmp_path, "--only", "iOS14/test_pool")
+    assert (again.returncode, again.stdout) == (0, first.stdout)

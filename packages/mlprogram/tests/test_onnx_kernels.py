@@ -2,6 +2,8 @@
 
 import logging
 import shlex
+import subprocess
+import sys
 import tracemalloc
 from functools import cache
 
@@ -129,6 +131,35 @@ def test_attend_hides_no_value_that_is_not_finite_even_under_the_mask(rows, spec
         assert_array_equal(np.isfinite(attend(*operands, is_channels_first=False)), expected)
 
 
+@pytest.mark.usefixtures("each_build")
+@pytest.mark.parametrize("compiler", ["cc", "false"])
+@pytest.mark.parametrize("rows", [2, 40])
+@pytest.mark.parametrize("form", ["one op", "positions first", "channels first"])
+def test_a_row_that_is_wholly_masked_is_as_numpys(form, rows, compiler, tmp_path, monkeypatch):
+    def build(q, k, v, mask):
+        if form == "one op":
+            return mb.scaled_dot_product_attention(query=q, key=k, value=v, attn_mask=mask)
+        turned = form == "channels first"
+        scores = mb.matmul(x=q, y=k, transpose_x=turned, transpose_y=not turned)
+        shares = mb.softmax(x=mb.add(x=scores, y=mask))
+        return mb.matmul(x=v, y=shares, transpose_y=True) if turned else mb.matmul(x=shares, y=v)
+
+    sizes = rows, 300, 300
+    # In 64ths, so that a score is exact in any order of summing, until the mask is added.
+    q, k, v = (np.round(noise(1, n, 64, seed=i) * 32) / 64 for i, n in enumerate(sizes))
+    if form == "channels first":
+        q, k, v = (each.swapaxes(1, 2) for each in (q, k, v))
+    inputs = {"q": q, "k": k, "v": v, "mask": np.zeros((1, rows, 300), np.float32)}
+    package = save(tmp_path, build, *(tensor(*each.shape) for each in inputs.values()))
+    monkeypatch.setenv("CC", compiler)
+    models = [mlprogram.load(package, engine=engine) for engine in ("onnx", "numpy")]
+    for low in (-1e4, -65504, -1e6, -1e9, -1e12, np.finfo(np.float32).min, -np.inf):
+        for future in (low, -np.inf):  # padding alone, and under a causal mask
+            inputs["mask"][0, -1] = np.repeat([low, future], 150)
+            (found,), (expected,) = (model.predict(inputs).values() for model in models)
+            assert_allclose(found, expected, atol=1e-5, err_msg=f"{low}, {future}")
+
+
 def test_rounding_gives_numpys_bits():
     halves = np.arange(2**16 - 1, dtype=np.uint16).view(np.float16).astype(np.float32)
     with np.errstate(all="ignore"):
@@ -240,16 +271,41 @@ def test_a_cache_that_cannot_be_written_only_costs_the_kernels(monkeypatch, tmp_
     assert kernels.library() is None
 
 
-def test_a_library_is_compiled_once_and_again_if_it_does_not_load(monkeypatch, tmp_path):
+@pytest.fixture
+def calls(monkeypatch, tmp_path):
+    """A file that gains a line at each call of the compiler, which here only copies."""
     calls, compiler = tmp_path / "calls", tmp_path / "a compiler"
     copy = f'while [ "$1" != -o ]; do shift; done; cp {shlex.quote(str(kernels.library()))} "$2"'
     compiler.write_text(f"echo >> {shlex.quote(str(calls))}; {copy}")
     monkeypatch.setenv("CC", shlex.join(["sh", str(compiler)]))
+    return calls
+
+
+def test_a_library_is_compiled_once_and_again_if_it_does_not_load(calls, monkeypatch, tmp_path):
     monkeypatch.setenv("MLPROGRAM_CACHE", str(tmp_path / "кэш 1"))
     find = kernels.library.__wrapped__
     path = find()
     assert (find(), calls.read_text()) == (path, "\n")
 
     monkeypatch.setenv("MLPROGRAM_CACHE", str(tmp_path))
-    (tmp_path / path.name).write_text("from another machine")
+    (tmp_path / path.name).write_bytes(kernels._sealed(b"from another machine"))
     assert (find().read_bytes(), calls.read_text()) == (path.read_bytes(), "\n\n")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        pytest.param(lambda whole: whole[: len(whole) // 4], id="cut off"),
+        pytest.param(lambda whole: whole[:4096].ljust(len(whole), b"\0"), id="zeroed"),
+        pytest.param(lambda whole: b"", id="empty"),
+    ],
+)
+def test_a_damaged_library_is_compiled_again(damage, calls, monkeypatch, tmp_path):
+    monkeypatch.setenv("MLPROGRAM_CACHE", str(tmp_path / "cache"))
+    # In another process, since loading such a library ends in a bus error.
+    find = [sys.executable, "-c", f"from {kernels.__name__} import library; assert library()"]
+    subprocess.run(find, check=True)
+    (path,) = (tmp_path / "cache").iterdir()
+    path.write_bytes(damage(whole := path.read_bytes()))
+    subprocess.run(find, check=True)
+    assert (path.read_bytes(), calls.read_text()) == (whole, "\n\n")

@@ -61,11 +61,23 @@ def _cached(command: list[str]) -> Path:
         digest.update(source.read_bytes())
     path = compiled_cache().absolute() / f"kernels-{digest.hexdigest()[:16]}.so"
     try:
-        ctypes.CDLL(str(path))
-    except OSError:  # not there yet, or left by a machine with another C library
+        _load(path)
+    except OSError:  # not there yet, damaged, or left by a machine with another C library
         _compile(command, path)
-        ctypes.CDLL(str(path))
+        _load(path)
     return path
+
+
+def _load(path: Path) -> None:
+    """Loading a damaged library would crash, not fail. So each ends in a digest of the rest."""
+    sealed = path.read_bytes()
+    if sealed != _sealed(sealed[: -hashlib.sha256().digest_size]):
+        raise OSError(f"{path} is damaged")
+    ctypes.CDLL(str(path))
+
+
+def _sealed(content: bytes) -> bytes:
+    return content + hashlib.sha256(content).digest()
 
 
 def _compile(command: list[str], path: Path) -> None:
@@ -79,8 +91,7 @@ def _compile(command: list[str], path: Path) -> None:
         done = subprocess.run(arguments, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise RuntimeError(f"{command[0]!r} did not compile them. {done.stderr}".strip())
-        with built.open("rb") as file:
-            os.fsync(file.fileno())  # loading half a library would crash, not fail
+        built.write_bytes(_sealed(built.read_bytes()))
         built.rename(path)
 
 

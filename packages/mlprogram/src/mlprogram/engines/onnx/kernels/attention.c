@@ -2,6 +2,7 @@
 //
 // Each query keeps its greatest score so far, and its sums are scaled down when that grows.
 // A masked key is computed like any other, so a NaN spreads as it would through separate ops.
+// The mask is added to finished scores: a sum that began at -10,000 would round at every term.
 
 #include <float.h>
 #include <math.h>
@@ -90,26 +91,28 @@ static void few_queries(const void *job, size_t task) {
 
 // ---- A panel of queries, side by side, so that the softmax never looks across a vector.
 
-// scores: [keys, PANEL], set to the mask's entries for `rows` queries from `first` on.
-static void start_from_mask(const Heads *h, float *scores, size_t first, size_t rows, size_t from,
-                            size_t keys) {
-    if (!h->mask || rows < PANEL) memset(scores, 0, keys * PANEL * sizeof(float));
+// mask: [keys, PANEL], set to the entries for `rows` queries from `first` on.
+static void gather_mask(const Heads *h, float *mask, size_t first, size_t rows, size_t from, size_t keys) {
+    if (!h->mask || rows < PANEL) memset(mask, 0, keys * PANEL * sizeof(float));
     if (h->mask_rows == 1) {
-        for (size_t i = 0; i < keys * PANEL; i += LANES) store(scores + i, splat(h->mask[from + i / PANEL]));
+        for (size_t i = 0; i < keys * PANEL; i += LANES) store(mask + i, splat(h->mask[from + i / PANEL]));
         return;
     }
     for (size_t done = 0, run; h->mask && done < rows; done += run) {
         size_t row = (first + done) % h->mask_rows;
         run = least(rows - done, h->mask_rows - row);
-        transpose(scores + done, PANEL, h->mask + row * h->key_count + from, h->key_count, run, keys);
+        transpose(mask + done, PANEL, h->mask + row * h->key_count + from, h->key_count, run, keys);
     }
 }
 
 // For one vector of queries. scores: [keys, PANEL] become shares, and sums: [width, PANEL] shrink.
-static void soften_columns(float *scores, size_t keys, float *sums, size_t width, Vector *greatest,
-                           Vector *total) {
+static void soften_columns(float *scores, const float *mask, size_t keys, float *sums, size_t width,
+                           Vector *greatest, Vector *total) {
     Vector top = *greatest;
-    for (size_t i = 0; i < keys; i++) top = greater(load(scores + i * PANEL), top);
+    for (size_t i = 0; i < keys; i++) {
+        Vector each = load(scores + i * PANEL) + load(mask + i * PANEL);
+        store(scores + i * PANEL, each), top = greater(each, top);
+    }
     Vector scale = share(*greatest - top), sum = splat(0);
     for (size_t i = 0; i < keys; i++) {
         Vector each = share(load(scores + i * PANEL) - top);
@@ -124,7 +127,8 @@ TEMPLATE void panel_of_queries(const Heads *all, size_t task, int is_channels_fi
     Heads h = one_head(all, task / groups);
     size_t first = task % groups * PANEL, rows = least(PANEL, h.query_count - first);
     size_t vectors = pieces(rows, LANES);
-    float queries[WIDEST * PANEL] ALIGNED, sums[WIDEST * PANEL] ALIGNED, scores[BLOCK_KEYS * PANEL] ALIGNED;
+    float queries[WIDEST * PANEL] ALIGNED, sums[WIDEST * PANEL] ALIGNED;
+    float scores[BLOCK_KEYS * PANEL] ALIGNED, mask[BLOCK_KEYS * PANEL] ALIGNED;
     Vector greatest[2] = {splat(-FLT_MAX), splat(-FLT_MAX)}, total[2] = {0};
 
     memset(sums, 0, h.width * PANEL * sizeof(float));
@@ -138,10 +142,12 @@ TEMPLATE void panel_of_queries(const Heads *all, size_t task, int is_channels_fi
         Strip keys = {h.keys + from * h.depth, h.depth, 1}, values = {h.values + from * h.width, 1, h.width};
         if (is_channels_first)
             keys = (Strip){h.keys + from, 1, h.key_count}, values = (Strip){h.values + from, h.key_count, 1};
-        start_from_mask(&h, scores, first, rows, from, count);
+        memset(scores, 0, count * PANEL * sizeof(float));
         add_tiles(scores, keys, count, queries, PANEL, h.depth, vectors);
+        gather_mask(&h, mask, first, rows, from, count);
         for (size_t v = 0; v < vectors; v++)
-            soften_columns(scores + v * LANES, count, sums + v * LANES, h.width, greatest + v, total + v);
+            soften_columns(scores + v * LANES, mask + v * LANES, count, sums + v * LANES, h.width,
+                           greatest + v, total + v);
         add_tiles(sums, values, h.width, scores, PANEL, count, vectors);
     }
 

@@ -83,5 +83,6 @@ def _without_underflow(weights: Value) -> Value:
     if weights.op != "Softmax":
         return weights
     (scores,), axis = weights.operands, weights.attributes["axis"]
-    floor = node("ReduceMax", scores, [axis]) - _NEGLIGIBLE
-    return node("Softmax", node("Max", scores, floor), axis=axis)
+    # The greatest is taken off first: in a row that is all masked, 60 less may round back to it.
+    below = scores - node("ReduceMax", scores, [axis])
+    return node("Softmax", node("Max", below, -_NEGLIGIBLE), axis=axis)
