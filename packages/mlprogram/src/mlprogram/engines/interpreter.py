@@ -14,10 +14,13 @@ from mlprogram.engines.buffers import BufferState
 from mlprogram.engines.features import Round, caller_outputs, program_inputs
 from mlprogram.engines.plan import Operand, Plan, Step, make_plan
 from mlprogram.engines.rounding import round_quickly
-from mlprogram.errors import InputError, damaged
+from mlprogram.errors import InputError, UnsupportedError, damaged
 from mlprogram.ops.slicing import check_fit, slice_index
 from mlprogram.reader.package import Package
 from mlprogram.reader.program import Op
+
+MOST_LOOP_STEPS = 1_000_000
+"""In one call, all loops together. Not every endless loop can be told from a long one."""
 
 
 class NumpyModel(Model):
@@ -63,6 +66,7 @@ class _Call:
         self._model = model
         self._buffers = buffers
         self._journal: list[tuple[Array, Array]] = []
+        self._loop_steps = 0
 
     def predict(self, plan: Plan, inputs: dict[str, Any]) -> dict[str, Any]:
         program, signature = self._model.program, self._model.signature
@@ -113,8 +117,21 @@ class _Call:
             return [buffer]
         context = step.context
         if step.blocks:
-            context = replace(context, blocks=[partial(self.run, block) for block in step.blocks])
+            blocks = [partial(self.run, block) for block in step.blocks]
+            if step.op.type == "while_loop":
+                blocks[1] = partial(self._loop_step, step)
+            context = replace(context, blocks=blocks)
         return self._model.finish_op(step.op, arguments, handler.run(arguments, context))
+
+    def _loop_step(self, loop: Step, *variables: Any) -> list[Any]:
+        self._loop_steps += 1
+        if self._loop_steps > MOST_LOOP_STEPS:
+            raise UnsupportedError(
+                f"{self._model.path}: while_loop {loop.op.name!r} has not ended, and this engine "
+                f"stops a call after {MOST_LOOP_STEPS:,} steps of its loops. "
+                "Check the loop's test and the inputs that it reads."
+            )
+        return self.run(loop.blocks[1], *variables)
 
     def _state_step(self, step: Step) -> list[Any]:
         buffer = self._buffers[str(step.op.inputs["input"][0])]

@@ -6,6 +6,7 @@ import numpy as np
 
 from mlprogram.arrays import Array
 from mlprogram.ops.registry import Arrays, Context, Ints, op
+from mlprogram.reader.program import Block, Op
 
 
 @op
@@ -17,9 +18,38 @@ def cond(context: Context, pred: bool) -> tuple[Any, ...]:
 @op
 def while_loop(context: Context, loop_vars: Arrays) -> tuple[Any, ...]:
     condition, body = context.blocks
+    deciding = _deciding_variables(context.op)
     while condition(*loop_vars)[0]:
-        loop_vars = tuple(body(*loop_vars))
+        before, loop_vars = loop_vars, tuple(body(*loop_vars))
+        if deciding is not None and all(_is_same(before[i], loop_vars[i]) for i in deciding):
+            raise ValueError("it would never end, as a step changes nothing that its test reads")
     return loop_vars
+
+
+def _deciding_variables(loop: Op) -> set[int] | None:
+    """The loop variables that can ever reach its test. None if chance or a state might too."""
+    condition, body = loop.blocks
+    types = {each.type for block in loop.blocks for each in block.walk()}
+    if any(name.startswith("random_") or name.endswith("_state") for name in types):
+        return None
+    deciding = _inputs_behind(condition, set(condition.outputs))
+    while more := _inputs_behind(body, {body.outputs[i] for i in deciding}) - deciding:
+        deciding |= more
+    return deciding
+
+
+def _inputs_behind(block: Block, names: set[str]) -> set[int]:
+    for each in reversed(block.ops):
+        if any(output.name in names for output in each.outputs):
+            names.update(each.reads())
+    return {index for index, variable in enumerate(block.inputs) if variable.name in names}
+
+
+def _is_same(before: Any, after: Any) -> bool:
+    """Bit for bit, so that a NaN equals itself. Lists are not looked into."""
+    if isinstance(before, list):
+        return before is after
+    return before.shape == after.shape and before.tobytes() == after.tobytes()
 
 
 @op
