@@ -3,11 +3,13 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from device_doubles import FakePlanner, FakeXcode
 from lint_cases import stateful, version
 from lint_graphs import Graph, mb, project, tensor
+from tiny_programs import MODEL, WEIGHTS
 
 import bundle_spec
 import mlprogram
@@ -127,6 +129,28 @@ def test_lint_takes_a_single_package_and_gives_json(packages, run_cli):
     assert json.loads(run_cli(app, "lint", packages["odd_state"], "--json").out)["findings"] == []
 
 
+@pytest.mark.parametrize(
+    ("given", "broken"),
+    [
+        *(
+            (given, f"decode/model.mlpackage/{part}")
+            for given in ("", "decode/model.mlpackage")
+            for part in ("", "Manifest.json", "Data", MODEL, WEIGHTS)
+        ),
+        *(("", part) for part in ("", "bundle.json", "decode")),
+    ],
+)
+@pytest.mark.parametrize("is_circular", [False, True])
+def test_a_broken_link_is_named(make_bundle, run_cli, tmp_path, given, broken, is_circular):
+    bundle = make_bundle()
+    link = bundle / broken
+    link.rename(tmp_path / "moved")
+    link.symlink_to(target := link.name if is_circular else "../blobs/gone")
+    result = run_cli(app, "lint", bundle / given)
+    assert result.code != 0
+    assert f"{link}: it is a broken link, to {target}." in result.err
+
+
 def test_a_graph_without_its_package_is_not_passed_in_silence(make_bundle, run_cli):
     bundle = make_bundle()
     shutil.rmtree(bundle / "decode")
@@ -229,6 +253,19 @@ def test_the_cache_keeps_one_compiled_copy_of_each_package(make_bundle, fake_mac
     new = compiled_copy(make_bundle(decode="wide") / "decode/model.mlpackage")
     assert new != old
     assert set(new.parent.iterdir()) == {prefill, new}
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"cut")])
+@pytest.mark.parametrize("name", ["coremldata.bin", "weights/weight.bin"])
+def test_a_damaged_compiled_copy_is_compiled_again(packages, fake_mac, name, damage):
+    copy = compiled_copy(packages["clean"])
+    (copy / ".DS_Store").touch()
+    assert (compiled_copy(packages["clean"]), len(fake_mac.compiled)) == (copy, 1)
+    size = (copy / name).stat().st_size
+    damage(copy / name)
+    again = compiled_copy(packages["clean"])
+    assert ((again / name).stat().st_size, len(fake_mac.compiled)) == (size, 2)
+    assert list(copy.parent.iterdir()) == [again]
 
 
 def test_placement_gives_each_functions_cost_by_device(make_bundle, planner, run_cli):

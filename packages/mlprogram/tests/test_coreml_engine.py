@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import weakref
+from pathlib import Path
 
 import coremltools as ct
 import numpy as np
@@ -175,3 +176,16 @@ def test_core_ml_never_holds_the_last_reference_to_an_input(fake_mac, package, m
     assert lent() is not None
     wait_and_predict()
     assert lent() is None  # and a long run does not pile them up
+
+
+@pytest.mark.parametrize("name", ["", "coremldata.bin", "model.mil", "weights/weight.bin"])
+def test_a_broken_link_in_a_compiled_model_is_named(package, fake_mac, tmp_path, name):
+    compiled = Path(fake_mac.compile(package))
+    with (compiled / "model.mil").open("a") as program:
+        blob = 'BLOBFILE(path = string("@model_path/weights/weight.bin"), offset = uint64(64))'
+        program.write(f"tensor<fp16, [32, 32]>({blob})\n}}\n")
+    mlprogram.describe(compiled, check=True)
+    (compiled / name).rename(tmp_path / "moved")
+    (compiled / name).symlink_to("gone")
+    with pytest.raises(mlprogram.PackageError, match=f"{name}: it is a broken link, to gone"):
+        mlprogram.describe(compiled, check=True)

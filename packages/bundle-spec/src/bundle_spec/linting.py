@@ -10,6 +10,7 @@ from bundle_spec.manifest import MANIFEST, Graph, path_in, read_manifest
 from bundle_spec.paths import user_path
 from mlprogram import Assessment, Finding, Waiver
 from mlprogram.linting.registry import CHECKS
+from mlprogram.reader.files import refuse_broken_link
 from mlprogram.reader.package import StrPath
 
 
@@ -39,6 +40,8 @@ def single_model(argument: StrPath) -> Path | None:
     path = user_path(argument).absolute()
     if (path / MANIFEST).is_file():
         return None
+    for each in (path / MANIFEST, path / "Manifest.json"):
+        refuse_broken_link(each)
     is_model = path.suffix in (".mlpackage", ".mlmodelc") or (path / "Manifest.json").is_file()
     return path if is_model else None
 
@@ -46,6 +49,8 @@ def single_model(argument: StrPath) -> Path | None:
 def _assess(root: Path, name: str, graph: Graph, on_request: bool) -> Assessment:
     pointer = f"{MANIFEST}#/graphs/{name.replace('~', '~0').replace('/', '~1')}"
     relative = graph["formats"].get("mlpackage")
+    if relative is not None:
+        refuse_broken_link(path_in(root, relative))
     if relative is None or not path_in(root, relative).exists():
         skipped = Finding(
             rule="lint-skipped",

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from mlprogram.errors import PackageError, UnsupportedError
+from mlprogram.reader.files import refuse_broken_link
 from mlprogram.reader.signature import Description, Feature, Signature
 from mlprogram.reader.weights import WeightFile
 
@@ -37,11 +38,13 @@ def is_compiled(path: Path) -> bool:
 
 def describe_compiled(path: Path, *, check: bool) -> Description:
     if not path.is_dir():
+        refuse_broken_link(path)
         raise PackageError(f"{path}: expected a .mlmodelc, but there is no such folder.")
     metadata = path / "metadata.json"
     description = _from_metadata(metadata) if metadata.exists() else _from_program(path)
     if check:
         if not (path / "coremldata.bin").is_file():
+            refuse_broken_link(path / "coremldata.bin")
             raise PackageError(f"{path}: it has no coremldata.bin. {_CURE}")
         _check_program(path, description)
     return description
@@ -50,6 +53,7 @@ def describe_compiled(path: Path, *, check: bool) -> Description:
 def _lines(model: Path) -> Iterator[str]:
     """The program's lines, and then an error if it stops short of its closing brace."""
     program = model / "model.mil"
+    refuse_broken_link(program)
     last = ""
     try:
         with program.open(encoding="utf-8", errors="replace") as file:

@@ -1,5 +1,6 @@
 """Opening the files of a package, which may be anything that a download leaves behind."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -12,6 +13,7 @@ LFS_POINTER = b"version https://git-lfs"
 
 @contextmanager
 def open_file(path: Path) -> Iterator[BinaryIO]:
+    refuse_broken_link(path)
     try:
         if path.exists() and not path.is_file():  # opening a pipe would wait for ever
             raise damaged(path, "it is not a regular file")
@@ -22,6 +24,18 @@ def open_file(path: Path) -> Iterator[BinaryIO]:
             yield file
     except OSError as error:
         raise damaged(path, error.strerror or str(error)) from error
+
+
+def refuse_broken_link(path: Path) -> None:
+    """Call before saying that a path is absent: a listing shows such a link as if it were there."""
+    for each in (path, *path.parents):
+        if os.path.exists(each):  # noqa: PTH110  (pathlib's raises if it may not look)
+            return
+        if os.path.islink(each):  # noqa: PTH114
+            raise PackageError(
+                f"{each}: it is a broken link, to {each.readlink()}. Restore its target, or "
+                "download it again. Copy out of the Hub's cache with `cp -RL`, which follows links."
+            )
 
 
 def inside(folder: Path, relative: str, *, named_by: Path) -> Path:

@@ -11,7 +11,7 @@ from mlprogram.errors import PackageError, UnsupportedError, damaged
 from mlprogram.reader import proto, wire
 from mlprogram.reader.compiled import describe_compiled, is_compiled
 from mlprogram.reader.decode import Decoder
-from mlprogram.reader.files import inside, open_file
+from mlprogram.reader.files import inside, open_file, refuse_broken_link
 from mlprogram.reader.integrity import check_function
 from mlprogram.reader.program import Function
 from mlprogram.reader.signature import Description, read_signature
@@ -72,6 +72,7 @@ def describe(path: StrPath, *, check: bool = False) -> Description:
 def _find_model_file(package: Path) -> Path:
     manifest = package / "Manifest.json"
     if not manifest.is_file():
+        refuse_broken_link(manifest)
         found = "it has no Manifest.json" if package.is_dir() else "there is no such folder"
         raise PackageError(f"{package}: expected a .mlpackage, but {found}.")
     try:
