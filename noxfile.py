@@ -121,7 +121,13 @@ def gemma_tokenizer(session: nox.Session) -> None:
 @task
 def bench(session: nox.Session) -> None:
     """Time the bundles beside their peers, at the real size. `-- --help` lists the options."""
-    install_everything(session, "--group=bench")
+    install_everything(session)
+    # From source and for this processor, or it is no fair peer. uv keeps the wheel.
+    session.env["CMAKE_ARGS"] = "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_OPENSSL=OFF"
+    try:
+        install(session, "--group=bench", "--no-binary=llama-cpp-python")
+    except nox.command.CommandFailed:
+        session.warn("llama.cpp did not build, so its rows are left out. It needs a C++ compiler.")
     session.run("python", "-m", "benchmarks", *session.posargs)
 
 

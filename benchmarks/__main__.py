@@ -96,7 +96,7 @@ def main() -> int:
         # After each suite, so that an interrupted run keeps what it has.
         saved = setting | {"rows": [asdict(result) for result in judged]}
         (options.out / "results.json").write_text(json.dumps(saved, indent=2) + "\n")
-        (options.out / "chart.svg").write_text(chart.draw(judged))
+        (options.out / "chart.svg").write_text(chart.draw(judged, setting["machine"]))
     print(*(f"{key}: {value}" for key, value in setting.items()), sep="\n", end="\n\n")
     print(results.table(judged))
     return int(any(result.verdict == "failed" for result in judged))

@@ -9,18 +9,19 @@ _LONGEST = 1.5
 _COLOURS = {"met": "#2a7f62", "missed": "#c2571a", "reported": "#7a8494"}
 
 
-def draw(results: list[Result]) -> str:
+def draw(results: list[Result], machine: str) -> str:
     shown = [
         (result, result.ratio)
         for result in results
         if result.ratio and result.measure.endswith("seconds") and (result.goal or 1) <= 1
     ]
-    width, height = _LEFT + _LONGEST * _UNIT + 90, _TOP + _PITCH * len(shown) + 12
+    width, height = _LEFT + _LONGEST * _UNIT + 90, _TOP + _PITCH * len(shown) + 34
     parts = [
         f'<rect width="{width}" height="{height}" fill="white"/>',
         _text(12, 22, "Our time as a share of the peer's. Shorter is faster; a tick is the goal."),
+        _text(12, height - 10, machine),
         _text(_LEFT + _UNIT, _TOP - 8, "peer", "middle"),
-        f'<path d="M{_LEFT + _UNIT} {_TOP - 4}V{height - 8}" stroke="#aab" stroke-dasharray="3"/>',
+        f'<path d="M{_LEFT + _UNIT} {_TOP - 4}V{height - 30}" stroke="#aab" stroke-dasharray="3"/>',
     ]
     for index, (result, ratio) in enumerate(shown):
         top, length = _TOP + _PITCH * index, min(ratio, _LONGEST) * _UNIT

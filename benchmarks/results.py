@@ -30,6 +30,7 @@ class Result:
     peer_peak_mib: float | None = None
     floor_seconds: float | None = None
     correlation: float | None = None
+    peer_setup: str | None = None
 
 
 def judge(row: Row, samples: Samples, bandwidth: float) -> Result:
@@ -66,6 +67,7 @@ def judge(row: Row, samples: Samples, bandwidth: float) -> Result:
         peer_peak_mib=_peak(peer_runs),
         floor_seconds=read / bandwidth if read and row.ours.measure == "seconds" else None,
         correlation=_correlation(our_runs[0], peer_runs[0]) if peer_runs else None,
+        peer_setup=peer_runs[0].setup if peer_runs else None,
     )
 
 
@@ -98,6 +100,7 @@ def table(results: list[Result]) -> str:
     lines.insert(1, ["-" * width for width in widths])
     rows = [f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines]
     notes = [f"\n{each.name} was not measured: {each.reason}" for each in results if each.reason]
+    notes += [f"\n{each.name}'s peer: {each.peer_setup}" for each in results if each.peer_setup]
     return "\n".join(rows + notes)
 
 

@@ -17,11 +17,13 @@ class Sample:
 
     `measures` has "seconds", and gains "peak_mib" if the job gives none. `output` shows that two
     sides computed the same. `weight_bytes` is how much weight the timed work has to read.
+    `setup` says how a peer was built and set.
     """
 
     measures: dict[str, float]
     output: Array | None = None
     weight_bytes: float | None = None
+    setup: str | None = None
 
 
 Jobs = Mapping[str, Callable[[], Sample]]

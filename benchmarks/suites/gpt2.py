@@ -1,7 +1,9 @@
 """Real GPT-2 as a zenz bundle: a 64-token prefill with every row of logits, then steps."""
 
-import json
 from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import mean
 
@@ -9,13 +11,14 @@ import numpy as np
 
 import mlprogram
 from benchmarks import llama_cpp
-from benchmarks.measures import run_command, weight_bytes
+from benchmarks.measures import weight_bytes
 from benchmarks.rows import Jobs, Row, Sample, Side
 from benchmarks.workspace import Workspace
 from coreml_model_kit.measuring import timed
 from mlprogram.arrays import Array
 
 PROMPT, STEPS, PREFILLS = 64, 16, 3
+_COMPARED, _TRIALS = 4, 3  # last rows of logits; runs of each of a peer's settings
 VARIANT = "stateful-fp16"
 _IDS = np.random.default_rng(0).integers(0, 50_257, PROMPT + STEPS).tolist()
 
@@ -57,37 +60,41 @@ def _jobs(logits: Callable[[int, int], Array], read: int | None = None) -> Jobs:
         rows, seconds = zip(
             *(timed(lambda: logits(0, PROMPT)) for _ in range(PREFILLS)), strict=True
         )
-        return Sample({"seconds": mean(seconds)}, rows[0][-4:], read)
+        return Sample({"seconds": mean(seconds)}, rows[0][-_COMPARED:], read)
 
     def decode() -> Sample:
         logits(0, PROMPT)
         rows, seconds = timed(lambda: [logits(at, at + 1) for at in range(PROMPT, len(_IDS))])
-        return Sample({"seconds": seconds / STEPS}, np.concatenate(rows[-4:]), read)
+        return Sample({"seconds": seconds / STEPS}, np.concatenate(rows[-_COMPARED:]), read)
 
     decode()
     return {"prefill": prefill, "decode": decode}
 
 
-def llama(workspace: Workspace, kind: str) -> Jobs:
-    """`llama-bench` warms up and times itself."""
-    program = llama_cpp.find_benchmark(workspace)
+def llama(workspace: Workspace, kind: str, job: str) -> Jobs:
+    """One job, with the settings that prove fastest for it here."""
+    library, build = llama_cpp.load_library()
     model = llama_cpp.write_gpt2(workspace, kind)
+    load = partial(llama_cpp.Decoder, library, model, workspace.threads)
 
-    def run(options: str, share: int) -> Sample:
-        common = ("-m", model, "-t", str(workspace.threads), "-ngl", "0", "-o", "json")
-        printed, measures = run_command(program, *common, *options.split())
-        return Sample(measures | {"seconds": json.loads(printed)[0]["avg_ns"] / 1e9 / share})
+    def prepared(decoder: llama_cpp.Decoder) -> Callable[[], Sample]:
+        def logits(start: int, end: int) -> Array:
+            return decoder.logits(_IDS[start:end], start)[-_COMPARED:].copy()
 
-    return {
-        # Without -embd it would compute the last row of logits alone.
-        "prefill": lambda: run(f"-p {PROMPT} -n 0 -r {PREFILLS} -embd 1", 1),
-        "decode": lambda: run(f"-p 0 -n {STEPS} -d {PROMPT} -r 1", STEPS),
-    }
+        return _jobs(logits)[job]
+
+    def trial(settings: llama_cpp.Settings) -> float:
+        with closing(load(settings)) as decoder:
+            run = prepared(decoder)
+            return min(run().measures["seconds"] for _ in range(_TRIALS))
+
+    best = min(llama_cpp.SETTINGS, key=trial)
+    run = prepared(load(best))
+    return {job: lambda: replace(run(), setup=f"{build}; {best}")}
 
 
 _OURS = Side("zenz-coreml", ours)
 _UPSTREAM = Side("transformers fp32", upstream)
-_F16, _Q8 = (Side(f"llama.cpp {kind}", llama, (kind,)) for kind in ("F16", "Q8_0"))
 _WORK = {"decode": "GPT-2 decode step", "prefill": f"GPT-2 {PROMPT}-token prefill"}
 
 ROWS = [
@@ -95,7 +102,7 @@ ROWS = [
     for job, goal_beside_upstream in (("decode", 0.55), ("prefill", 0.8))
     for suffix, peer, goal in (
         ("", _UPSTREAM, goal_beside_upstream),
-        ("-f16", _F16, 1),
-        ("-q8", _Q8, None),
+        ("-f16", Side("llama.cpp F16", llama, ("F16", job)), 1),
+        ("-q8", Side("llama.cpp Q8_0", llama, ("Q8_0", job)), None),
     )
 ]
