@@ -90,12 +90,6 @@ def test_the_real_tokenizer_gives_a_file_of_the_published_size(small):
     assert (small.bundle / "tokenizer_swift.json").stat().st_size == 1_011_700
 
 
-def test_requirements_name_nothing_that_is_not_on_the_public_index(toy):
-    lines = (toy / "requirements-runtime.txt").read_text().splitlines()
-    names = {line.partition("==")[0] for line in lines if not line.startswith("#")}
-    assert names == {"coremltools", "numpy", "sentencepiece", "soundfile", "soxr"}
-
-
 def test_a_second_build_has_the_same_bytes_and_says_what_is_left(toy, tmp_path, run_cli):
     from moss_tts_coreml.cli import app
 

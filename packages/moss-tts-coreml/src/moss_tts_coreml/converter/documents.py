@@ -1,7 +1,7 @@
 """What the bundle says about itself: the app's config, the scripts and the licence."""
 
 import dataclasses
-from importlib import metadata, resources
+from importlib import resources
 
 from bundle_spec import Draft
 from coreml_model_kit.converter.notices import write_apache_license
@@ -12,18 +12,31 @@ from moss_tts_coreml.contract import (
     Token,
 )
 from moss_tts_coreml.converter.relations import declare_relations
+from moss_tts_coreml.converter.wheels import pack_wheel
 
 _DESCRIPTION = (
     "MOSS-TTS-Nano as Core ML graphs: streaming 48 kHz stereo speech, with voice cloning from a "
-    "recording. The host tokenizes and samples. Clone only voices that you have permission to use."
+    "recording. The host tokenizes and samples. Clone only voices that you have permission to use. "
+    "To try it with Python 3.11 to 3.13, in the bundle's folder: pip install -r "
+    'requirements-runtime.txt && python run_coreml.py "Hello from Core ML." --output hello.wav'
 )
 _CREDIT = "MOSS-TTS-Nano and MOSS-Audio-Tokenizer-Nano by the OpenMOSS team, under Apache-2.0."
 _FRONT = '''\
-"""`moss-tts-coreml {command}` for the bundle in this folder. See requirements-runtime.txt."""
+"""`moss-tts-coreml {command}` for the bundle in this folder. See {requirements}."""
 
 import sys
 from importlib.metadata import entry_points
+from importlib.util import find_spec
 from pathlib import Path
+
+BUNDLE = Path(__file__).absolute().parent
+
+if find_spec("moss_tts_coreml") is None:
+    advice = f"The runtime is not installed. In {{BUNDLE}}, run: pip install -r {requirements}"
+    if __name__ != "__main__":
+        raise ModuleNotFoundError(advice, name="moss_tts_coreml")
+    print(advice, file=sys.stderr)
+    sys.exit(2)
 
 from moss_tts_coreml import Pipeline
 
@@ -31,15 +44,17 @@ __all__ = ["Pipeline"]
 
 if __name__ == "__main__":
     (program,) = entry_points(group="console_scripts", name="moss-tts-coreml")
-    program.load()(["{command}", str(Path(__file__).resolve().parent), *sys.argv[1:]])
+    program.load()(["{command}", str(BUNDLE), *sys.argv[1:]])
 '''
 _FRONTS = {"run_coreml.py": "speak", "benchmark_coreml.py": "benchmark"}
-_REQUIREMENTS = """\
-# The versions that this bundle was built with. The scripts here also need {name},
-# which is on no package index. From a checkout of its repository:
-#     uv pip install -r path/to/requirements-runtime.txt ./packages/{name}
+_REQUIREMENTS = "requirements-runtime.txt"
+_REQUIREMENTS_HEADER = f"""\
+# What the scripts here need. From this folder, with Python 3.11 to 3.13:
+#     pip install -r {_REQUIREMENTS}
+# These packages are on no index, so install them together, by path. They name the other libraries
+# by version ranges, since no one set of versions suits every Python.
 """
-_PINNED = ("coremltools", "numpy", "sentencepiece", "soundfile", "soxr")
+_RUNTIME = ("mlprogram", "bundle-spec", "coreml-model-kit", contract.NAME)
 
 
 def write_documents(draft: Draft, speech: SpeechConfig, codec: CodecConfig) -> None:
@@ -82,6 +97,9 @@ def _write_config(draft: Draft, sizes: Sizes) -> None:
 
 def _write_scripts(draft: Draft) -> None:
     for name, command in _FRONTS.items():
-        draft.write_text(name, _FRONT.format(command=command))
-    pins = "".join(f"{name}=={metadata.version(name)}\n" for name in _PINNED)
-    draft.write_text("requirements-runtime.txt", _REQUIREMENTS.format(name=contract.NAME) + pins)
+        draft.write_text(name, _FRONT.format(command=command, requirements=_REQUIREMENTS))
+    lines = [_REQUIREMENTS_HEADER]
+    for name, wheel in map(pack_wheel, _RUNTIME):
+        draft.path(f"wheels/{name}").write_bytes(wheel)
+        lines.append(f"./wheels/{name}\n")
+    draft.write_text(_REQUIREMENTS, "".join(lines))
