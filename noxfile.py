@@ -133,8 +133,9 @@ def bench(session: nox.Session) -> None:
 
 @nox.session(name="install-check", python=choose_python())
 def install_check(session: nox.Session) -> None:
-    """Install each package alone, by each route, and run it. `-- --python 3.13` picks a Python."""
-    session.run("python", "scripts/install_check.py", *session.posargs, env=KEEP_BYTECODE)
+    """Install each package as a user would, and run it. `-- --help` lists the options."""
+    install(session, "packaging")  # for the script itself; what it installs has no constraints
+    session.run("python", "scripts/install_check.py", *session.posargs)
 
 
 def add_build_task(model: str) -> None:

@@ -1,140 +1,245 @@
-"""Installs each package alone, into an empty environment outside the checkout, and runs it.
+"""Installs each package alone, as a user would, and runs its main job.
 
-It checks the last commit: uncommitted changes are not in the clone that it installs from.
+Each goes into an empty environment outside the checkout, with no constraints file.
 """
 
 import argparse
 import os
 import shlex
-import shutil
-import subprocess
 import sys
 import tempfile
-import tomllib
 import zipfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import product
 from pathlib import Path
 
+from declared import PROJECTS, extras_of
 from demo import DEMOS
+from fresh_environment import CheckError, Clone, Environment, Setup, run
 
-ROOT = Path(__file__).parent.parent
-ROUTES = ("wheel", "git", "editable")
-LIBRARIES = ("mlprogram", "bundle-spec", "coreml-model-kit")
+ROUTES = ("path", "git", "wheel")
+VERSIONS = ("newest", "lowest")
+GPT2 = "openai-community/gpt2"
 PREDICT = """
 import sys, numpy, mlprogram
-logits = mlprogram.load(sys.argv[1]).predict({"input_ids": numpy.int32([[5, 6]])})["logits"]
+inputs = {"input_ids": numpy.int32([[5, 6]])}
+logits = mlprogram.load(sys.argv[1], engine=sys.argv[2]).predict(inputs)["logits"]
 assert logits.shape[1] == 2 and numpy.isfinite(logits).all()
 """
-NO_TORCH = """
-from importlib.util import find_spec
-assert not find_spec("torch") and not find_spec("transformers")
+IMAGE_OUTPUT = """
+import sys, coremltools as ct, mlprogram, numpy
+from coremltools.converters.mil import Builder as mb
+from PIL import Image
+program = mb.program([mb.TensorSpec((1, 3, 4, 4))])(lambda x: mb.add(x=x, y=1.0, name="y"))
+images = {"inputs": [ct.ImageType("x", (1, 3, 4, 4))], "outputs": [ct.ImageType("y")]}
+ct.convert(program, minimum_deployment_target=ct.target.iOS16, **images).save("image.mlpackage")
+y = mlprogram.load("image.mlpackage").predict({"x": Image.new("RGB", (4, 4), (1, 2, 3))})["y"]
+assert y.getpixel((0, 0))[:3] == (2, 3, 4)
+"""
+# The kit has no job of its own, so all of it is imported.
+IMPORT_KIT = """
+import importlib, pkgutil, coreml_model_kit
+for module in pkgutil.walk_packages(coreml_model_kit.__path__, "coreml_model_kit."):
+    importlib.import_module(module.name)
+"""
+MOSS_FROM_PYTHON = """
+from pathlib import Path
+import soundfile
+from run_coreml import Pipeline
+audio, codes, report = Pipeline(Path("."), compute_unit="CPU_ONLY").synthesize("Hello.")
+assert len(audio) and soundfile.info("hello.wav").duration
 """
 
 
 class Checker:
-    def __init__(self, folder: Path, python: str) -> None:
-        self.folder, self.python = folder, python
-        self.clone = folder / "clone"
-        self.run("git", "clone", "--quiet", ROOT, self.clone)
-        # Git cannot fetch from a shallow clone, as CI's is, so this one gets a new history.
-        shutil.rmtree(self.clone / ".git")
-        settings = ("user.name=check", "user.email=check@localhost", "commit.gpgsign=false")
-        git = ["git", "-C", str(self.clone), *(word for s in settings for word in ("-c", s))]
-        for step in (["init"], ["add", "--all"], ["commit", "--no-verify", "--message=check"]):
-            self.run(*git, *step)
-        # This builds each wheel from its sdist.
-        self.run("uv", "build", "--quiet", "--all-packages", "--directory", self.clone)
+    """The checks of one setup. Those of the libraries use the bundles that the models built."""
 
-    def run(self, *command: str | Path, status: int = 0) -> str:
-        """A command's stderr."""
-        environment = os.environ | {"UV_CONSTRAINT": str(ROOT / "constraints.txt")}
-        done = subprocess.run(
-            command, cwd=self.folder, env=environment, capture_output=True, text=True
-        )
-        if done.returncode != status:
-            said = done.stdout + done.stderr
-            sys.exit(f"{shlex.join(map(str, command))}: exit {done.returncode}\n{said}")
-        return done.stderr
+    def __init__(self, folder: Path, clone: Clone, setup: Setup) -> None:
+        self.folder, self.clone, self.setup = folder, clone, setup
 
-    def install(self, package: str, route: str) -> Path:
-        """The `bin` folder of a new environment."""
-        environment = self.folder / f"{package}-{route}"
-        self.run("uv", "venv", "--quiet", "--python", self.python, environment)
-        requirements = {
-            # A wheel only names its siblings, which are on no index, so each is given.
-            "wheel": [self.wheel(name) for name in sorted(self.with_siblings(package))],
-            "git": [f"{package} @ git+{self.clone.as_uri()}#subdirectory=packages/{package}"],
-            "editable": [f"--editable={self.clone}/packages/{package}"],
-        }
-        self.run("uv", "pip", "install", "--python", environment, *requirements[route])
-        self.run(environment / "bin/python", "-c", NO_TORCH)
-        return environment / "bin"
+    def environment(self, name: str, python: str | None = None) -> Environment:
+        setup = Setup(python or self.setup.python, self.setup.versions, self.setup.route)
+        return Environment(Path(tempfile.mkdtemp(prefix=name, dir=self.folder)), self.clone, setup)
 
-    def wheel(self, package: str) -> str:
-        return str(next(self.clone.glob(f"dist/{package.replace('-', '_')}-*.whl")))
+    def runtime(self, package: str) -> Environment:
+        environment = self.environment(package)
+        environment.install(package)
+        if heavy := {"torch", "transformers"}.intersection(environment.installed()):
+            raise CheckError(f"{package} alone installs {min(heavy)}.")
+        return environment
 
-    def check_wheel(self, package: str) -> None:
-        """A runtime can do without some files, such as C sources, and only be slower."""
-        source = self.clone / "packages" / package / "src"
-        wanted = {
-            Path(folder, name).relative_to(source).as_posix()
-            for folder, _, names in os.walk(source, followlinks=True)
-            for name in names
-        }
-        with zipfile.ZipFile(self.wheel(package)) as wheel:
-            if missing := wanted.difference(wheel.namelist()):
-                sys.exit(f"The wheel of {package} lacks {', '.join(sorted(missing))}.")
-
-    def with_siblings(self, package: str) -> set[str]:
-        project = tomllib.loads((self.clone / "packages" / package / "pyproject.toml").read_text())
-        siblings = project.get("tool", {}).get("uv", {}).get("sources", {})
-        return {package}.union(*map(self.with_siblings, siblings))
-
-    def check_model(self, model: str, route: str) -> None:
-        tools = self.install(f"{model}-coreml", route)
-        command, bundle = tools / f"{model}-coreml", self.folder / f"{model}-{route}.bundle"
-        # The runtime alone cannot build. It must say how to, and the advice must work.
-        build = (command, "build", "--stand-in", "--out", bundle)
-        advice = self.run(*build, status=2).partition("Run: ")[2]
-        runtime_only = tools.parent.with_suffix(".txt")
-        freeze = ["uv", "pip", "freeze", "--python", str(tools.parent)]
-        runtime_only.write_bytes(subprocess.check_output(freeze, stderr=subprocess.DEVNULL))
-        # Only the real MOSS checkpoint needs torch, which can be gigabytes.
-        self.run(*(word for word in shlex.split(advice) if not word.startswith("torch")))
-        self.run(*build)
-
-        self.run("uv", "pip", "sync", "--python", tools.parent, runtime_only)
-        self.run(tools / "coreml-bundle", "validate", bundle)
-        subcommand, *arguments = DEMOS[model].runs[0]
-        self.run(command, subcommand, bundle, *(each.format(bundle=bundle) for each in arguments))
-
-    def check_library(self, package: str, route: str) -> None:
-        tools, bundle = self.install(package, route), self.folder / f"zenz-{route}.bundle"
-        if package == "mlprogram":
-            self.run(tools / "python", "-c", PREDICT, next(bundle.rglob("*stateless-fp16*")))
-        elif package == "bundle-spec":
-            self.run(tools / "coreml-bundle", "validate", bundle)
-            self.run(tools / "coreml-bundle", "lint", bundle)
+    def model(self, model: str) -> None:
+        package, bundle = f"{model}-coreml", self.folder / model
+        environment = self.runtime(package)
+        runtime = environment.installed()
+        build = (package, "build", "--stand-in", "--out", str(bundle))
+        if self.setup.versions == "newest":
+            self._follow_advice(environment, build)
         else:
-            self.run(tools / "python", "-c", "import coreml_model_kit.commands")
+            environment.install(package, "build")
+        environment.run(*build)
+
+        environment.uv_pip("uninstall", *environment.installed().keys() - runtime.keys())
+        environment.run("coreml-bundle", "validate", bundle)
+        job, *arguments = (each.format(bundle=bundle) for each in DEMOS[model].runs[0])
+        environment.run(package, job, bundle, *arguments)
+        if "normalize" in extras_of(package):
+            environment.install(package, "normalize")
+            environment.run(package, job, bundle, "It is 42.", "--normalize", "-o", "42.wav")
+
+    def _follow_advice(self, environment: Environment, build: tuple[str, ...]) -> None:
+        """The runtime alone cannot build. It must say how to, and that must equal `[build]`."""
+        advice = shlex.split(environment.run(*build, status=2).stderr.partition("Run: ")[2])
+        run(*(word for word in advice if not word.startswith("torch")), cwd=self.folder)
+        advised = environment.installed()
+        environment.install(build[0], "build")
+        if environment.installed() != advised:
+            raise CheckError(f"`{shlex.join(advice)}` is not what {build[0]}[build] installs.")
+
+    def mlprogram(self) -> None:
+        environment = self.runtime("mlprogram")
+        package = next((self.folder / "zenz").rglob("*stateless-fp16*"))
+        environment.run("python", "-c", PREDICT, package, "auto")
+        environment.install("mlprogram", "onnx", "image")
+        environment.run("python", "-c", PREDICT, package, "onnx")
+        environment.run("python", "-c", IMAGE_OUTPUT)
+
+    def bundle_spec(self) -> None:
+        environment = self.runtime("bundle-spec")
+        for job in ("validate", "lint", "inspect", "replay"):
+            environment.run("coreml-bundle", job, self.folder / "zenz")
+
+    def kit(self) -> None:
+        environment = self.runtime("coreml-model-kit")
+        extras = set(extras_of("coreml-model-kit")) - {"verify"}
+        environment.install("coreml-model-kit", *extras)
+        environment.run("python", "-c", IMPORT_KIT)
+
+    def moss_bundle(self, python: str, *, pip: bool) -> None:
+        """Someone who has the MOSS bundle, and no clone, does as its card says."""
+        bundle, environment = self.folder / "moss-tts", self.environment("stranger", python)
+        for wheel in bundle.rglob("*.whl"):
+            self._compare_with_built(wheel)
+        speak = ("python", "run_coreml.py", "Hello from Core ML.", "--output", "hello.wav")
+        if "requirements-runtime.txt" not in environment.run(*speak, cwd=bundle, status=2).stderr:
+            raise CheckError("run_coreml.py does not say what to install.")
+        install = ("install", "-r", "requirements-runtime.txt")
+        if pip:
+            log = environment.folder / "pip.log"
+            environment.run("python", "-m", "ensurepip")
+            environment.run("python", "-m", "pip", *install, "--log", log, cwd=bundle)
+            for name in PROJECTS:
+                if f"to search for versions of {name}:" in log.read_text():
+                    raise CheckError(f"pip looked for {name} on the index.")
+        else:
+            environment.uv_pip(*install, cwd=bundle)
+        environment.run(*speak, cwd=bundle)
+        environment.run("python", "-c", MOSS_FROM_PYTHON, cwd=bundle)
+
+    def _compare_with_built(self, carried: Path) -> None:
+        def contents(path: Path) -> dict[str, bytes]:
+            with zipfile.ZipFile(path) as wheel:
+                names = (
+                    name for name in wheel.namelist() if not name.endswith(("WHEEL", "RECORD"))
+                )
+                return {name: wheel.read(name) for name in names}
+
+        built = self.clone.wheel(carried.name.partition("-")[0])
+        if differing := contents(carried).items() ^ contents(built).items():
+            raise CheckError(f"{carried.name} differs from the built wheel in {min(differing)[0]}.")
+
+    def verify(self, model: str) -> None:
+        package, environment = f"{model}-coreml", self.environment(model)
+        # First alone, since transformers overrides some lower bounds of the converter's.
+        environment.install(package, "build")
+        environment.install(package, "verify", torch=True)
+        environment.run(package, "build", "--stand-in", "--out", "bundle")
+        environment.run(package, "verify", "bundle")
+
+    def gpt2(self) -> None:
+        environment = self.environment("gpt2")
+        if self.setup.versions == "lowest":
+            environment.install("zenz-coreml", "build")
+        environment.install("zenz-coreml", "verify", torch=True)
+        environment.run("zenz-coreml", "build", "--checkpoint", GPT2, "--out", "bundle")
+        environment.run("coreml-bundle", "validate", "bundle")
+        print(environment.run("zenz-coreml", "verify", "bundle").stdout)
+
+
+def run_checks(setup: Setup, checks: dict[str, Callable[[], None]]) -> bool:
+    def passes(name: str) -> bool:
+        title = f"{setup.versions:6}  {setup.route:5}  {name}"
+        try:
+            checks[name]()
+        except CheckError as error:
+            print(f"FAILED  {title}\n{error}", flush=True)
+            return False
+        print(f"ok      {title}", flush=True)
+        return True
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+        return all(list(pool.map(passes, checks)))
+
+
+def check_setup(checker: Checker, options: argparse.Namespace, other_python: str) -> bool:
+    setup = checker.setup
+    if options.gpt2:
+        return run_checks(setup, {GPT2: checker.gpt2})
+    if options.verify:
+        checks = {f"{m}-coreml[verify]": partial(checker.verify, m) for m in DEMOS}
+        return run_checks(setup, {**checks})
+    users: dict[str, Callable[[], None]] = {
+        "mlprogram": checker.mlprogram,
+        "bundle-spec": checker.bundle_spec,
+        "coreml-model-kit": checker.kit,
+    }
+    if setup.versions == "newest":
+        # pip takes far longer than uv, so it has its turn on one route.
+        pip = setup.route == "wheel"
+        name = f"the MOSS bundle's own usage, by {'pip' if pip else 'uv'}"
+        users = {name: partial(checker.moss_bundle, other_python, pip=pip), **users}
+    models = run_checks(setup, {f"{m}-coreml": partial(checker.model, m) for m in DEMOS})
+    are_built = all((checker.folder / model).is_dir() for model in DEMOS)
+    return are_built and run_checks(setup, users) and models
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--python",
+        action="append",
+        help="a version or a path. Given twice, the MOSS bundle of each is also run by the other",
+    )
+    parser.add_argument("--versions", choices=VERSIONS, action="append", help="default: both")
+    parser.add_argument(
+        "--route", choices=ROUTES, action="append", help="default: path, as in the README"
+    )
+    jobs = parser.add_mutually_exclusive_group()
+    jobs.add_argument("--verify", action="store_true", help="verify each stand-in; needs torch")
+    jobs.add_argument("--gpt2", action="store_true", help=f"build, validate and verify {GPT2}")
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--python", default=sys.executable, help="a version or a path")
-    parser.add_argument("--route", choices=ROUTES, action="append", help="default: all")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        checker = Checker(Path(folder), options.python)
-        for package in (*LIBRARIES, *(f"{model}-coreml" for model in DEMOS)):
-            checker.check_wheel(package)
-        for route in options.route or ROUTES:
-            for model in DEMOS:
-                checker.check_model(model, route)
-                print(f"ok  {route:8}  {model}-coreml", flush=True)
-            for package in LIBRARIES:
-                checker.check_library(package, route)
-                print(f"ok  {route:8}  {package}", flush=True)
+    options = parse_arguments()
+    pythons = options.python or [sys.executable]
+    passed = True
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["MLPROGRAM_CACHE"] = f"{scratch}/cache"
+        clone = Clone(Path(scratch, "clone"))
+        for index, python in enumerate(pythons):
+            print(f"Python {python}", flush=True)
+            for versions, route in product(options.versions or VERSIONS, options.route or ["path"]):
+                with tempfile.TemporaryDirectory(dir=scratch) as folder:
+                    checker = Checker(Path(folder), clone, Setup(python, versions, route))
+                    passed &= check_setup(checker, options, pythons[index - 1])
+    sys.exit(not passed)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except CheckError as error:
+        sys.exit(str(error))

@@ -1,6 +1,8 @@
 name: tests
 
 on:
+  schedule:
+    - cron: "17 4 * * 1"  # a dependency's new release can break an install with no commit here
   push:
     branches: [main]
   pull_request:
@@ -17,7 +19,7 @@ jobs:
         os: [ubuntu-latest, macos-15]
         python: ["3.11", "3.12", "3.13"]
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
@@ -33,7 +35,8 @@ jobs:
         run: brew install espeak-ng
       - run: uvx nox -s tests
       - run: uvx nox -s demo
-      - run: uvx nox -s install-check
+      - run: uvx nox -s install-check -- --route path --route git --route wheel
+      - run: uvx nox -s install-check -- --verify
 
   lint:
     runs-on: ubuntu-latest
