@@ -38,10 +38,11 @@ ct.convert(program, minimum_deployment_target=ct.target.iOS16, **images).save("i
 y = mlprogram.load("image.mlpackage").predict({"x": Image.new("RGB", (4, 4), (1, 2, 3))})["y"]
 assert y.getpixel((0, 0))[:3] == (2, 3, 4)
 """
-# The kit has no job of its own, so all of it is imported.
-IMPORT_KIT = """
-import importlib, pkgutil, coreml_model_kit
-for module in pkgutil.walk_packages(coreml_model_kit.__path__, "coreml_model_kit."):
+# For code that no job here reaches: the kit has no job of its own, and the Hub is not called.
+IMPORT_ALL = """
+import importlib, pkgutil, sys
+package = importlib.import_module(sys.argv[1])
+for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
     importlib.import_module(module.name)
 """
 MOSS_FROM_PYTHON = """
@@ -108,14 +109,15 @@ class Checker:
 
     def bundle_spec(self) -> None:
         environment = self.runtime("bundle-spec")
-        for job in ("validate", "lint", "inspect", "replay"):
+        for job in ("validate", "lint", "inspect"):
             environment.run("coreml-bundle", job, self.folder / "zenz")
+        environment.run("python", "-c", IMPORT_ALL, "bundle_spec")
 
     def kit(self) -> None:
         environment = self.runtime("coreml-model-kit")
         extras = set(extras_of("coreml-model-kit")) - {"verify"}
         environment.install("coreml-model-kit", *extras)
-        environment.run("python", "-c", IMPORT_KIT)
+        environment.run("python", "-c", IMPORT_ALL, "coreml_model_kit")
 
     def moss_bundle(self, python: str, *, pip: bool) -> None:
         """Someone who has the MOSS bundle, and no clone, does as its card says."""
