@@ -29,12 +29,15 @@ logits = mlprogram.load(sys.argv[1], engine=sys.argv[2]).predict(inputs)["logits
 assert logits.shape[1] == 2 and numpy.isfinite(logits).all()
 """
 IMAGE_OUTPUT = """
-import sys, coremltools as ct, mlprogram, numpy
+import coremltools as ct, mlprogram
 from coremltools.converters.mil import Builder as mb
 from PIL import Image
 program = mb.program([mb.TensorSpec((1, 3, 4, 4))])(lambda x: mb.add(x=x, y=1.0, name="y"))
-images = {"inputs": [ct.ImageType("x", (1, 3, 4, 4))], "outputs": [ct.ImageType("y")]}
-ct.convert(program, minimum_deployment_target=ct.target.iOS16, **images).save("image.mlpackage")
+model = ct.convert(program, inputs=[ct.ImageType("x", (1, 3, 4, 4))])
+spec = model.get_spec()  # `convert` makes an image output only from torch or TensorFlow
+output = spec.description.output[0].type.imageType
+output.width, output.height, output.colorSpace = 4, 4, output.RGB
+ct.models.MLModel(spec, weights_dir=model.weights_dir).save("image.mlpackage")
 y = mlprogram.load("image.mlpackage").predict({"x": Image.new("RGB", (4, 4), (1, 2, 3))})["y"]
 assert y.getpixel((0, 0))[:3] == (2, 3, 4)
 """
