@@ -6,6 +6,7 @@ import logging
 import os
 import subprocess
 import sys
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -71,6 +72,33 @@ def test_output_is_utf_8_in_any_locale(toy):
     environment = {**os.environ, "PYTHONIOENCODING": "ascii"}
     result = subprocess.run([*MAIN, "inspect", toy, "--json"], capture_output=True, env=environment)
     assert "voices/é.json" in json.loads(result.stdout)["download"]
+
+
+PROGRAMS = [
+    each
+    for each in metadata.entry_points(group="console_scripts")
+    if each.name == "coreml-bundle" or each.name.endswith("-coreml")
+]
+
+
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda each: each.name)
+def test_each_program_gives_its_version_and_a_help_that_imports_little(program):
+    def run(option):
+        command = [sys.executable, "-X", "importtime", "-m", program.module, option]
+        return subprocess.run(command, capture_output=True, text=True, check=True)
+
+    assert run("--version").stdout == f"{program.name} {program.dist.version}\n"
+    shown = run("--help")
+    imported = {line.rpartition("|")[2].strip() for line in shown.stderr.splitlines()}
+    assert "--version" in shown.stdout
+    assert imported & {"typer", "chardet", "importlib.metadata", "numpy"} == {"typer"}
+
+
+@pytest.mark.parametrize("name", ["klingon", "base64", ""])
+def test_an_encoding_must_be_one_of_text(name):
+    assert console.parse_encoding("Windows-1252") == "Windows-1252"
+    with pytest.raises(mlprogram.InputError, match=f"--encoding: .* found '{name}'"):
+        console.parse_encoding(name)
 
 
 def test_compute_units_are_parsed_for_all_or_by_role():

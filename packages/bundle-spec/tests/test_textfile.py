@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 from bundle_edits import LFS_POINTER
+from hypothesis import given
+from hypothesis import strategies as st
 
 from bundle_spec.errors import FileError
-from bundle_spec.textfile import MAX_DEPTH, decode, format_json, parse_json, read_text
+from bundle_spec.textfile import MAX_DEPTH, decode, format_json, iter_lines, parse_json, read_text
 
 TEXT = "Ёлка ガ 🎄\r\n\r\nend"
 
@@ -114,6 +116,18 @@ def test_a_tilde_is_the_home_folder_only_if_it_stands_alone(tmp_path, monkeypatc
 @pytest.mark.parametrize("text", ["Some plain text", "Привет, как дела у тебя?"])
 def test_unicode_with_no_mark_is_read(text, encoding):
     assert decode(text.encode(encoding), "file") == (text, encoding)
+
+
+def test_an_encoding_for_several_files_spares_those_in_utf_8():
+    for saved in ("utf-8", "koi8-r"):
+        found = decode("Ёлка".encode(saved), "file", encoding="koi8-r", is_one_of_several=True)
+        assert found == ("Ёлка", saved)
+    assert decode("ﾃｽ".encode("cp932"), "file", encoding="cp932")[0] == "ﾃｽ"  # also valid UTF-8
+
+
+@given(st.text("aя \n\r\v\f\x1c\x1d\x1e\x1f\x85\u2028\u2029"))
+def test_lines_are_those_of_splitlines(text):
+    assert list(iter_lines(text)) == text.splitlines()
 
 
 def test_a_dash_is_stdin_and_has_the_same_limit(monkeypatch):

@@ -73,7 +73,10 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JS
 
 
 class App(typer.Typer):
-    """A command group that keeps the conventions. `modules` are those whose notices are shown."""
+    """A command group that keeps the conventions.
+
+    `modules` are those whose notices are shown. The last is the program's own, for `--version`.
+    """
 
     def __init__(self, help: str, *modules: str) -> None:
         super().__init__(
@@ -83,8 +86,21 @@ class App(typer.Typer):
             pretty_exceptions_enable=False,
             rich_markup_mode=None,
         )
-        self.callback()(lambda: None)  # keeps a lone command a subcommand
-        self._loggers = [logging.getLogger(name) for name in ("mlprogram", "bundle_spec", *modules)]
+        modules = ("mlprogram", "bundle_spec", *modules)
+        self._loggers = [logging.getLogger(name) for name in modules]
+
+        def show_version(is_asked: bool) -> None:
+            if is_asked:
+                print(_program_and_version(modules[-1]))
+                raise typer.Exit
+
+        option = typer.Option(
+            "--version", callback=show_version, is_eager=True, help="Show the version and exit."
+        )
+
+        @self.callback()
+        def group(version: Annotated[bool, option] = False) -> None:
+            pass
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
@@ -116,6 +132,14 @@ class App(typer.Typer):
             for logger in self._loggers:
                 logger.removeHandler(handler)
             _drop_unwritable_output()
+
+
+def _program_and_version(module: str) -> str:
+    from importlib import metadata  # too slow for --help
+
+    package = metadata.distribution(module)
+    programs = package.entry_points.select(group="console_scripts").names
+    return f"{min(programs, default=package.name)} {package.version}"
 
 
 def _drop_unwritable_output() -> None:

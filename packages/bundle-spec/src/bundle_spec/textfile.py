@@ -3,9 +3,10 @@
 import json
 import logging
 import math
+import re
 import string
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
@@ -36,6 +37,9 @@ _NOT_PLAIN_TEXT = {
 }
 _REMEDY = "Save the file as UTF-8, or, if it is a command's input, give --encoding."
 
+_BREAKS = r"\n\r\v\f\x1c-\x1e\x85\u2028\u2029"
+_LINE = re.compile(rf"(?!\Z)([^{_BREAKS}]*)(?:\r\n|[{_BREAKS}])?")
+
 _NOT_JSON = {
     ("//", "/*", "#"): "a comment",
     ("```",): "a Markdown fence",
@@ -56,9 +60,17 @@ def read_text(
 
 
 def decode(
-    data: bytes, where: str, *, encoding: str | None = None, legacy: Sequence[str] = ()
+    data: bytes,
+    where: str,
+    *,
+    encoding: str | None = None,
+    legacy: Sequence[str] = (),
+    is_one_of_several: bool = False,
 ) -> tuple[str, str]:
-    """The text without its byte order mark, and the encoding that it was read in."""
+    """The text without its byte order mark, and the encoding that it was read in.
+
+    Where one `encoding` serves several files, it is not meant for those that are in UTF-8.
+    """
     import chardet  # too slow for --help
 
     for start, cause in _NOT_PLAIN_TEXT.items():
@@ -66,15 +78,18 @@ def decode(
             raise FileError(f"{where}: {cause}.")
     # chardet forgives a cut-off last character, and b"caf\xe9" would pass for UTF-8: so add more.
     sample = (data + data[:4]).translate(_MASK)
-    found = chardet.detect(
+    result = chardet.detect(
         sample,
         include_encodings=[*_UNICODE, *legacy],
         no_match_encoding=legacy[0] if legacy else "utf-8",
         max_bytes=len(sample) + 1,
         compat_names=False,
         prefer_superset=False,
-    )["encoding"]
-    chosen = found if found in _MARKED else encoding or found
+    )
+    found = result["encoding"]
+    is_utf_8 = found == "utf-8" and result["confidence"] > chardet.MINIMUM_THRESHOLD
+    is_settled = found in _MARKED or (is_one_of_several and is_utf_8)
+    chosen = found if is_settled else encoding or found
     if chosen is None:
         raise FileError(f"{where}: binary, or text in an unexpected encoding. {_REMEDY}")
     try:
@@ -89,6 +104,11 @@ def decode(
     if not encoding and chosen not in _UNICODE:
         _log.warning("%s is not Unicode: assuming %s. If that is wrong: %s", where, chosen, _REMEDY)
     return text.removeprefix(MARK), chosen
+
+
+def iter_lines(text: str) -> Iterator[str]:
+    """What `text.splitlines()` gives, one line at a time."""
+    return (line[1] for line in _LINE.finditer(text))
 
 
 def read_bytes(path: Path, *, limit: int = MAX_BYTES) -> bytes:
