@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 
@@ -27,6 +28,59 @@ def test_a_file_of_readings_gives_a_line_for_each_line(toy, run_cli, tmp_path, e
     (tmp_path / "読み 1.txt").write_bytes(data)
     assert run_cli(app, "convert", toy, "--file", tmp_path / "読み 1.txt").out == "日本語\n\n学校\n"
     assert run_cli(app, "convert", toy, stdin=data).out == "日本語\n\n学校\n"
+
+
+def test_an_assumed_encoding_is_named_and_another_can_be_given(toy, run_cli):
+    data = "I don’t know".encode("cp1252")
+    assert "stdin is not Unicode: assuming cp932" in run_cli(app, "convert", toy, stdin=data).err
+    named = run_cli(app, "convert", toy, "--json", "--encoding", "cp1252", stdin=data)
+    assert json.loads(named.out)["reading"] == "I don’t know"
+    assert "not Unicode" not in named.err
+
+
+def test_evaluate_and_verify_take_an_encoding(toy, run_cli, tmp_path):
+    path = tmp_path / "items"
+    path.write_text('[{"input": "にほんご", "expected_output": ["日本語"]}]', encoding="euc_jp")
+    result = run_cli(app, "evaluate", toy, path, "--encoding", "euc-jp", "--json")
+    assert json.loads(result.out)["items"][0]["correct"]
+    path.write_text("\u3000\n", encoding="euc_jp")  # a space only if it is read as told
+    result = run_cli(app, "verify", toy, "--text", path, "--encoding", "euc-jp")
+    assert (result.code, "holds no text" in result.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("reading", "has_notice"),
+    [
+        ("nihongo", True),
+        ("ｎｉｈｏｎｇｏ", True),
+        ("日本語", True),
+        (" ", True),
+        ("にほんg", False),
+        ("ｶﾞｯｺｳ", False),
+    ],
+)
+def test_a_reading_without_kana_gets_a_notice(toy, run_cli, reading, has_notice):
+    result = run_cli(app, "convert", toy, reading, "--max-tokens", 1)
+    assert (result.code, "not romaji" in result.err) == (0, has_notice)
+
+
+@pytest.mark.parametrize("data", [b"", b" \n\n"])
+def test_input_without_a_reading_gets_a_notice(toy, run_cli, data):
+    result = run_cli(app, "convert", toy, stdin=data)
+    assert (result.code, result.out) == (0, "\n" * data.count(b"\n"))
+    assert "stdin holds no reading" in result.err
+
+
+def test_lines_are_not_all_held_at_once(toy, run_cli):
+    def peak(lines):
+        tracemalloc.start()
+        try:
+            assert run_cli(app, "convert", toy, stdin=b"\n" * lines).out == "\n" * lines
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(1) + 20 * 50_000 > peak(50_000)
 
 
 def test_json_gives_candidates_and_why_each_stopped(toy, run_cli):

@@ -1,7 +1,7 @@
 """`zenz-coreml`: argument parsing and printing only."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Unpack
 
@@ -9,12 +9,24 @@ import typer
 
 import zenz_coreml
 from bundle_spec import console
-from bundle_spec.console import BundleArgument, ComputeUnitsOption, EngineOption, JsonOption
-from bundle_spec.textfile import read_text
+from bundle_spec.console import (
+    BundleArgument,
+    ComputeUnitsOption,
+    EncodingOption,
+    EngineOption,
+    JsonOption,
+)
+from bundle_spec.textfile import iter_lines, name_of, read_text
 from coreml_model_kit import commands
 from coreml_model_kit.text_input import choose_input
 from mlprogram import InputError
-from zenz_coreml.contract import DEFAULT_CONTEXT, DEFAULT_POSITIONS, Shapes, VariantName
+from zenz_coreml.contract import (
+    DEFAULT_CONTEXT,
+    DEFAULT_POSITIONS,
+    LEGACY_ENCODING,
+    Shapes,
+    VariantName,
+)
 
 if TYPE_CHECKING:
     from coreml_model_kit.verify.job import Verification
@@ -26,6 +38,7 @@ app = console.App(
 VariantOption = Annotated[
     VariantName | None, typer.Option(help="Default: the first of these that the bundle has.")
 ]
+_KANA_ONLY = "zenz converts hiragana and katakana, not romaji: type にほんご for nihongo."
 _log = logging.getLogger(__name__)
 
 
@@ -51,10 +64,11 @@ def build(
 def verify(
     text: Annotated[Path | None, typer.Option(metavar="FILE", help="Compare on this text.")] = None,
     positions: Annotated[int, typer.Option(help="Rows of logits to compare.")] = DEFAULT_POSITIONS,
+    encoding: EncodingOption = None,
     **shared: Unpack[commands.Verifying],
 ) -> "Verification":
     """Compare every package with transformers."""
-    return zenz_coreml.verify(text=text, positions=positions, **shared)
+    return zenz_coreml.verify(text=text, encoding=encoding, positions=positions, **shared)
 
 
 @app.command()
@@ -64,6 +78,7 @@ def convert(
         str | None, typer.Argument(help="Hiragana or katakana. Default: one on each line of stdin.")
     ] = None,
     file: Annotated[Path | None, typer.Option(help="A file with one reading on each line.")] = None,
+    encoding: EncodingOption = None,
     left_context: Annotated[str, typer.Option(help="The text before the cursor.")] = "",
     profile: Annotated[str, typer.Option(help="Who is writing.")] = "",
     topic: Annotated[str, typer.Option(help="What about (experimental).")] = "",
@@ -77,9 +92,9 @@ def convert(
     as_json: JsonOption = False,
 ) -> None:
     """Convert kana to text: one line of output for each line of input."""
-    from zenz_coreml.runtime.prompt import Conditions
+    from zenz_coreml.runtime.prompt import Conditions, has_kana
 
-    readings = list(_readings(reading, file))
+    readings = _readings(reading, file, encoding)
     pipeline = _open(bundle, variant, engine, compute_units)
     conditions = Conditions(
         left_context=left_context, profile=profile, topic=topic, style=style, preference=preference
@@ -91,12 +106,14 @@ def convert(
                 found = pipeline.candidates(line, count=n_best, max_tokens=max_tokens, **conditions)
             except InputError as error:
                 raise InputError(f"{where}{error}") from error
+            if not has_kana(line):
+                _log.warning("%sThe reading has no kana. %s", where, _KANA_ONLY)
         if found and found[0].stop_reason != "end":
             _log.warning("%sThe text was cut short (%s).", where, found[0].stop_reason)
         if as_json:
             console.print_json({"reading": line, "candidates": found}, indent=None)
         else:
-            print("\t".join(console.printable(each.text) for each in found), flush=True)
+            print("\t".join(console.printable(each.text) for each in found), flush=bool(found))
 
 
 @app.command()
@@ -105,6 +122,7 @@ def evaluate(
     file: Annotated[
         Path, typer.Argument(help="AJIMEE-Bench's evaluation_items.json, or its like.")
     ],
+    encoding: EncodingOption = None,
     variant: VariantOption = None,
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,
@@ -113,7 +131,7 @@ def evaluate(
     """Measure Acc@1 and MinCER."""
     from zenz_coreml.evaluate import evaluate
 
-    result = evaluate(_open(bundle, variant, engine, compute_units), file)
+    result = evaluate(_open(bundle, variant, engine, compute_units), file, encoding=encoding)
     if as_json:
         console.print_json(result)
     else:
@@ -155,10 +173,13 @@ def _open(
     return zenz_coreml.Pipeline(bundle, variant=variant, engine=engine, compute_units=compute_units)
 
 
-def _readings(reading: str | None, file: Path | None) -> Iterator[tuple[str, str]]:
+def _readings(
+    reading: str | None, file: Path | None, encoding: str | None
+) -> Iterable[tuple[str, str]]:
     """Each reading, after a prefix for messages that says where it is from."""
     if isinstance(given := choose_input(reading, file), str):
-        yield "", given
-        return
-    for number, line in enumerate(read_text(given, legacy=["cp932"]).splitlines(), 1):
-        yield f"{file or 'stdin'}, line {number}: ", line.strip()
+        return [("", given)]
+    text, name = read_text(given, encoding=encoding, legacy=[LEGACY_ENCODING]), name_of(given)
+    if not text.strip():
+        _log.warning("%s holds no reading.", name)
+    return ((f"{name}, line {n}: ", line.strip()) for n, line in enumerate(iter_lines(text), 1))

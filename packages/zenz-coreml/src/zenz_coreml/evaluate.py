@@ -13,6 +13,7 @@ from rapidfuzz.distance import Levenshtein
 from bundle_spec.errors import FileError
 from bundle_spec.textfile import read_json
 from mlprogram import InputError
+from zenz_coreml.contract import LEGACY_ENCODING
 from zenz_coreml.runtime.pipeline import Pipeline
 
 _log = logging.getLogger(__name__)
@@ -47,8 +48,8 @@ class Evaluation:
     items: list[Item]
 
 
-def evaluate(pipeline: Pipeline, path: Path) -> Evaluation:
-    entries = _read(path)
+def evaluate(pipeline: Pipeline, path: Path, *, encoding: str | None = None) -> Evaluation:
+    entries = _read(path, encoding)
     items = []
     for number, entry in enumerate(entries, 1):
         items.append(_convert(pipeline, str(entry.get("index", number)), entry))
@@ -94,8 +95,8 @@ def _composed(text: str) -> str:
     return re.sub(".[\u3099\u309a]", lambda kana: unicodedata.normalize("NFC", kana[0]), text)
 
 
-def _read(path: Path) -> list[dict[str, Any]]:
-    entries = read_json(path, legacy=["cp932"])
+def _read(path: Path, encoding: str | None) -> list[dict[str, Any]]:
+    entries = read_json(path, encoding=encoding, legacy=[LEGACY_ENCODING])
     if not isinstance(entries, list) or not entries:
         raise FileError(f"{path}: expected a list of items, as in AJIMEE-Bench.")
     for position, entry in enumerate(entries):

@@ -51,6 +51,7 @@ def verify(
     *,
     checkpoint: Location | None = None,
     text: Path | None = None,
+    encoding: str | None = None,
     positions: int = contract.DEFAULT_POSITIONS,
     engine: Engine = "auto",
     compute_units: ComputeUnitsChoice = None,
@@ -61,14 +62,19 @@ def verify(
     require_extra(contract.NAME, "verify")
     if positions < 1:
         raise InputError(f"--positions: expected at least 1, found {positions}.")
-    job = partial(_compare, checkpoint=checkpoint, text=text, positions=positions)
+    sample = None
+    if text is not None:
+        sample = read_text(text, encoding=encoding, legacy=[contract.LEGACY_ENCODING])
+        if not sample.strip():
+            raise InputError(f"{text}: it holds no text to compare on.")
+    job = partial(_compare, checkpoint=checkpoint, text=sample, positions=positions)
     return run_verification(
         bundle, job, engine=engine, compute_units=compute_units, record=record, report=report
     )
 
 
 def _compare(
-    session: Session, *, checkpoint: Location | None, text: Path | None, positions: int
+    session: Session, *, checkpoint: Location | None, text: str | None, positions: int
 ) -> Evidence:
     from zenz_coreml import reference
 
@@ -125,11 +131,11 @@ def _as_an_input_method_would(decoder: Decoder, ids: list[int]) -> Array:
 
 
 def _samples(
-    tokenizer: Tokenizer, text: Path | None, context: int, positions: int
+    tokenizer: Tokenizer, text: str | None, context: int, positions: int
 ) -> tuple[list[str], list[list[int]]]:
     """Texts, and their ids in pieces that fit the context."""
     if text is not None:
-        source: Iterator[str] = _passages(read_text(text, legacy=["cp932"]))
+        source: Iterator[str] = _passages(text)
     elif tokenizer.can_encode(" "):  # zenz cannot, so this is a model of English
         from pydoc_data.topics import topics
 
@@ -145,7 +151,7 @@ def _samples(
         texts.append(passage)
         sequences += [ids[start : start + context] for start in range(0, len(ids), context)]
     if not sequences:
-        raise InputError(f"{text}: it holds no text to compare on.")
+        raise InputError("--text: it holds no text that the tokenizer can encode.")
     return texts, sequences
 
 

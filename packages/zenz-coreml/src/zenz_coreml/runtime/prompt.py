@@ -22,6 +22,7 @@ _PARTS = {
 }
 _CODE_POINTS_PER_CHARACTER = 32  # more than any emoji sequence has
 _KATAKANA = {code: code + 0x60 for code in range(0x3041, 0x3097)}
+_KANA = regex.compile(r"[\p{Hiragana}\p{Katakana}]")
 _HALF_WIDTH_OR_DECOMPOSED = regex.compile("[\uff61-\uff9f]+|[\u3041-\u30fe][\u3099\u309a]")
 
 _log = logging.getLogger(__name__)
@@ -39,6 +40,10 @@ class Conditions(TypedDict, total=False):
 
 def to_katakana(text: str) -> str:
     return _standard_kana(text).translate(_KATAKANA)
+
+
+def has_kana(text: str) -> bool:
+    return bool(_KANA.search(text))
 
 
 def build_prompt(reading: str, conditions: Conditions, can_encode: Callable[[str], bool]) -> str:
