@@ -98,6 +98,60 @@ def test_another_encoding_can_be_named(run):
 
 
 @pytest.mark.parametrize(
+    ("text", "encoding"), [("Não sei onde está", "cp1252"), ("ПРИВЕТ КАК ДЕЛА", "koi8-r")]
+)
+def test_an_assumed_encoding_is_named(run, text, encoding):
+    data = text.encode(encoding)
+    assert "not Unicode: assuming cp1251" in run("proofread", "--json", stdin=data).err
+    named = run("proofread", "--json", "--encoding", encoding, stdin=data)
+    assert (json.loads(named.out)["text"], "not Unicode" in named.err) == (text, False)
+
+
+@pytest.mark.parametrize("saved", ["koi8-r", "utf-8"])
+def test_the_encoding_serves_every_file_that_is_not_unicode(run, tmp_path, saved):
+    (typed := tmp_path / "typed").write_text("Спосибо за помощь!", encoding="koi8-r")
+    (other := tmp_path / "other").write_text("Спосибо", encoding=saved)
+    named = ("--encoding", "koi8-r", "--json")
+    result = run("proofread", "--file", typed, "--flags-file", other, *named)
+    assert json.loads(result.out)["flags"] == [[0, 7]]
+    other.write_text("Спасибо за помощь!", encoding=saved)
+    assert json.loads(run("evaluate", typed, other, *named).out)["f1"] == 1
+
+
+@pytest.mark.parametrize("data", [b"", b"\xef\xbb\xbf", b" \r\n", "\xa0".encode("koi8-r")])
+def test_an_empty_file_is_named(run, run_cli, tmp_path, data):
+    (path := tmp_path / "empty").write_bytes(data)
+    named = ("--encoding", "koi8-r")
+    for result, code, message in (
+        (
+            run_cli(
+                app, "build", "--stand-in", "--out", tmp_path / "out", "--corpus", path, *named
+            ),
+            2,
+            "no text",
+        ),
+        (run("verify", "--text", path, *named), 2, "no text"),
+        (run("evaluate", path, path, *named), 2, "no text"),
+        (run("chat", "--file", path, *named), 2, "is empty"),
+        (run("proofread", "--file", path, "--json", *named), 0, "nothing to proofread"),
+        (run("proofread", "Заче", "--flags-file", path, *named), 0, "flags nothing"),
+    ):
+        assert (result.code, message in result.err) == (code, True), result.err
+
+
+def test_an_empty_list_of_flags_gets_a_notice(run, tmp_path):
+    (path := tmp_path / "flags.json").write_text("[]")
+    assert "flags nothing" in run("proofread", "Заче", "--flags-file", path).err
+
+
+def test_a_corpus_that_cannot_matter_gets_a_notice(run_cli, tmp_path):
+    (path := tmp_path / "corpus").write_text("\nПривет", encoding="utf-8")
+    options = ("--vocab-size", "full", "--context", 64, "--compression", "none", "--corpus", path)
+    result = run_cli(app, "build", "--stand-in", "--out", tmp_path / "out", *options)
+    assert (result.code, "--corpus has no effect" in result.err) == (0, True)
+
+
+@pytest.mark.parametrize(
     ("arguments", "stdin", "message"),
     [
         ([], b"first\n\x98", "stdin, line 2: not valid cp1251"),

@@ -1,5 +1,8 @@
 """Flags and the edit filter, with answers that are written here in place of the model's."""
 
+import difflib
+import unicodedata
+
 import pytest
 import regex
 from hypothesis import given, settings
@@ -7,9 +10,10 @@ from hypothesis import strategies as st
 
 from coreml_model_kit.runtime.sentences import Span
 from gemma_ru_coreml.evaluate import find_corrections
+from gemma_ru_coreml.runtime.diff import unified_diff
 from gemma_ru_coreml.runtime.edits import apply_edits, filter_edits
-from gemma_ru_coreml.runtime.flags import resolve_flags
-from gemma_ru_coreml.runtime.words import find_words
+from gemma_ru_coreml.runtime.flags import parse_flag, resolve_flags
+from gemma_ru_coreml.runtime.words import compose, find_words
 from mlprogram import InputError
 
 
@@ -84,6 +88,71 @@ def test_the_dictionary_flags_only_unknown_russian_words():
     )
     flagged = [flag.of(text) for flag in resolve_flags(text, None)]
     assert flagged == ["Заче", "шесотдвацадсемь", "по-моиму"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "mended"),
+    [
+        ("м\N{LATIN SMALL LETTER O}локо", "молоко"),
+        ("\N{LATIN SMALL LETTER C}обака", "собака"),
+        ("дорjге", "дороге"),
+        ("cc" + "ылка", "ссылка"),
+        ("Coo" + "бщение", "Сообщение"),
+        ("М\N{LATIN CAPITAL LETTER O}ЛОКО", "МОЛОКО"),
+        ("м\N{GREEK SMALL LETTER OMICRON}локо", "молоко"),
+        ("вс\N{LATIN SMALL LETTER E WITH DIAERESIS}", "всё"),
+        ("прівет", "привет"),
+        ("мол0ко", "молоко"),
+        ("3автра", "завтра"),
+        ("при8ет", "привет"),
+        ("кто-т\N{LATIN SMALL LETTER O}", "кто-то"),
+        ("IT-компанея", "IT-компания"),
+    ],
+)
+def test_a_word_with_a_stray_character_is_flagged_and_its_mending_kept(typed, mended):
+    text, answer = (f"Вот {word} и Linux." for word in (typed, mended))
+    assert len(resolve_flags(text, None)) == 1
+    assert apply_edits(text, run_filter(text, None, answer).kept) == answer
+
+
+def test_correct_words_with_other_characters_are_not_flagged():
+    text = (
+        "Linux café iPhoneом SMSка SMS-ками IT-компания Wi-Fi-роутер α-частица 5-ый 20-летний "
+        "1990х 3раза 10х15см 1ч30мин Ту-154М Ту4 МР3 100кВт бóльшая замóк він Україна XIX"
+    )
+    assert [flag.of(text) for flag in resolve_flags(text, None)] == []
+
+
+def test_a_long_run_of_marks_is_never_sorted_whole(monkeypatch):
+    lengths, normalize = [], unicodedata.normalize
+
+    def counting(form, text):
+        lengths.append(len(text))
+        return normalize(form, text)
+
+    monkeypatch.setattr(unicodedata, "normalize", counting)
+    text = "за" + "\u0301\u0316" * 40_000 + " заче"
+    for flags in (None, ["заче"]):
+        assert [flag.of(text) for flag in resolve_flags(text, flags)] == ["заче"]
+    assert 0 < max(lengths) < 100
+
+
+@given(st.text("иеa \u0306\u0308\u0301\u0316", max_size=30))
+def test_ordinary_text_is_composed_as_nfc(text):
+    assert compose(f"я{text}" * 3) == unicodedata.normalize("NFC", f"я{text}" * 3)
+
+
+@pytest.mark.parametrize("text", ["4:9", " 4 , 9 ", "4-9", "4 -9", "4\t9", "4;9"])
+def test_offsets_may_be_written_in_several_ways(text):
+    assert parse_flag(text) == (4, 9)
+
+
+@given(st.integers(1, 40), st.sets(st.integers(0, 39), max_size=6))
+def test_the_diff_is_that_of_difflib(count, changed):
+    old = [f"{number}\r\n" for number in range(count)]
+    new = [f"x{line}" if number in changed else line for number, line in enumerate(old)]
+    expected = "".join(difflib.unified_diff(old, new, "name", "name"))
+    assert "".join(unified_diff("".join(old), "".join(new), "name")) == expected
 
 
 def test_flags_that_overlap_are_joined_and_a_missing_word_is_named(caplog):

@@ -13,7 +13,7 @@ from coreml_model_kit.install import require_converter
 from coreml_model_kit.sources import Location
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.contract import Compression, HeadWeights, Layout, PrefillChunks, Role
-from gemma_ru_coreml.runtime.document import read_document
+from gemma_ru_coreml.runtime.document import read_corpus
 from gemma_ru_coreml.runtime.prompt import read_prompt
 from gemma_ru_coreml.upstream import ADAPTER, CHECKPOINT, GOLDEN_TEXT
 from mlprogram import InputError
@@ -36,6 +36,7 @@ def build(
     prompt_file: Location | None = None,
     vocab_size: int | Literal["full"] | None = None,
     corpus: Location | None = None,
+    encoding: str | None = None,
     keep_ids: Location | None = None,
     context: int = contract.DEFAULT_CONTEXT,
     prefill_length: int | None = None,
@@ -64,8 +65,7 @@ def build(
     if isinstance(vocab_size, str) and vocab_size != "full":
         raise InputError(f"--vocab-size: expected a number or full, found {vocab_size!r}.")
     prompt = read_prompt(prompt_file)
-    sample = read_document(Path(corpus)).normalized if corpus else ""
-    lines = sample.replace("\xa0", " ").splitlines()  # the proofreader shows the model plain spaces
+    lines = read_corpus(Path(corpus), encoding) if corpus else ()
     require_converter(contract.NAME)
 
     from gemma_ru_coreml.converter import prune, sidecars

@@ -1,6 +1,5 @@
 """`gemma-ru-coreml`: argument parsing and printing only."""
 
-import difflib
 import logging
 import re
 import sys
@@ -12,7 +11,13 @@ import typer
 
 import gemma_ru_coreml
 from bundle_spec import console
-from bundle_spec.console import BundleArgument, ComputeUnitsOption, EngineOption, JsonOption
+from bundle_spec.console import (
+    BundleArgument,
+    ComputeUnitsOption,
+    EncodingOption,
+    EngineOption,
+    JsonOption,
+)
 from coreml_model_kit import commands
 from coreml_model_kit.text_input import choose_input
 from gemma_ru_coreml import contract
@@ -30,10 +35,6 @@ app = console.App(
 
 TextArgument = Annotated[str | None, typer.Argument(help="Default: --file, or else stdin.")]
 FileOption = Annotated[Path | None, typer.Option(help="Read the text from this file.")]
-EncodingOption = Annotated[
-    str | None,
-    typer.Option(help="Of the text. Default: as its byte order mark says, UTF-8 or Windows-1251."),
-]
 PrefillOption = Annotated[
     Prefill, typer.Option(help="Whether a prompt goes in blocks. auto: if it is long.")
 ]
@@ -58,6 +59,7 @@ def build(
         ),
     ] = None,
     corpus: Annotated[Path | None, typer.Option(help="Prefer the tokens of this text.")] = None,
+    encoding: EncodingOption = None,
     keep_ids: Annotated[
         Path | None, typer.Option(help="Reuse a prune: its new2old.npy, or its bundle.")
     ] = None,
@@ -87,6 +89,7 @@ def build(
         prompt_file=prompt_file,
         vocab_size=_parse_size(vocab_size),
         corpus=corpus,
+        encoding=encoding,
         keep_ids=keep_ids,
         context=context,
         prefill_length=prefill_length,
@@ -105,10 +108,13 @@ def verify(
     positions: Annotated[
         int, typer.Option(help="Single steps to compare.")
     ] = contract.DEFAULT_POSITIONS,
+    encoding: EncodingOption = None,
     **shared: Unpack[commands.Verifying],
 ) -> "Verification":
     """Compare every package with transformers."""
-    return gemma_ru_coreml.verify(adapter=adapter, text=text, positions=positions, **shared)
+    return gemma_ru_coreml.verify(
+        adapter=adapter, text=text, encoding=encoding, positions=positions, **shared
+    )
 
 
 @app.command()
@@ -134,20 +140,26 @@ def proofread(
     as_json: JsonOption = False,
 ) -> None:
     """Correct the flagged words. Every other byte comes back as it was."""
+    from gemma_ru_coreml.runtime.diff import unified_diff
     from gemma_ru_coreml.runtime.flags import parse_flag, read_flags
 
     if diff and as_json:
         raise InputError("Give --diff or --json, not both.")
     pipeline = _open(bundle, prefill, engine, compute_units)
     document = _read(text, file, encoding)
-    flags = [*map(parse_flag, flag or ()), *(read_flags(flags_file) if flags_file else ())]
+    if not document.text.strip():
+        _log.warning("The text is empty, so there is nothing to proofread.")
+    flags = [
+        *map(parse_flag, flag or ()),
+        *(read_flags(flags_file, encoding) if flags_file else ()),
+    ]
     result = pipeline.proofread(document.text, flags=flags if flag or flags_file else None)
     if as_json:
         console.print_json(result)
         return
     _give_notices(document.text, result)
     if diff:
-        sys.stdout.writelines(_diff(document.text, result.text, str(file or "text")))
+        sys.stdout.writelines(unified_diff(document.text, result.text, str(file or "text")))
     elif text not in (None, "-"):
         print(result.text)
     elif sys.stdout.isatty():
@@ -210,6 +222,7 @@ def evaluate(
         Flagger, typer.Option(help="oracle: flag what the corrections change.")
     ] = "dictionary",
     limit: Annotated[int | None, typer.Option(min=1, help="Only the first lines.")] = None,
+    encoding: EncodingOption = None,
     prefill: PrefillOption = "auto",
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,
@@ -219,7 +232,9 @@ def evaluate(
     from gemma_ru_coreml.evaluate import evaluate
 
     pipeline = _open(bundle, prefill, engine, compute_units)
-    result = evaluate(pipeline, sources, corrections, flagger=flagger, limit=limit)
+    result = evaluate(
+        pipeline, sources, corrections, flagger=flagger, limit=limit, encoding=encoding
+    )
     if as_json:
         console.print_json(result)
     else:
@@ -278,12 +293,6 @@ def _give_notices(text: str, result: "Proofreading") -> None:
         _log.info("Line %d: dropped the edit «%s» → «%s».", line, edit.original, edit.replacement)
     if max(len(result.skipped), len(result.dropped)) > _MOST_NOTICES:
         _log.info("There are more of these. --json lists them all.")
-
-
-def _diff(before: str, after: str, name: str) -> Iterator[str]:
-    old, new = (re.findall(r"[^\n]*\n|[^\n]+", text) for text in (before, after))
-    for line in difflib.unified_diff(old, new, name, name):
-        yield line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
 
 
 def _typed_lines() -> Iterator[str]:

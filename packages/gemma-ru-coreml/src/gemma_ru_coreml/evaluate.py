@@ -14,8 +14,6 @@ from gemma_ru_coreml.runtime.pipeline import Pipeline
 from gemma_ru_coreml.runtime.words import align, find_words, fold
 from mlprogram import InputError
 
-"""The oracle flags what the corrected file changes, which measures the model alone."""
-
 _Correction = tuple[int, int, tuple[str, ...]]  # from and to which word, and the new words
 
 _log = logging.getLogger(__name__)
@@ -45,8 +43,10 @@ def evaluate(
     *,
     flagger: Flagger = "dictionary",
     limit: int | None = None,
+    encoding: str | None = None,
 ) -> Evaluation:
-    pairs = read_pairs(sources, corrections)[:limit]
+    """The oracle flags what the corrected file changes, which measures the model alone."""
+    pairs = read_pairs(sources, corrections, encoding)[:limit]
     refused = needed = made = correct = 0
     for number, (typed, corrected) in enumerate(pairs, 1):
         wanted, words = find_corrections(typed, corrected), find_words(typed)

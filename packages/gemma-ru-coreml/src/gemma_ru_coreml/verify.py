@@ -67,6 +67,7 @@ def verify(
     checkpoint: Location | None = None,
     adapter: Location | None = None,
     text: Path | None = None,
+    encoding: str | None = None,
     positions: int = contract.DEFAULT_POSITIONS,
     engine: Engine = "auto",
     compute_units: ComputeUnitsChoice = None,
@@ -77,7 +78,12 @@ def verify(
     require_extra(contract.NAME, "verify")
     if positions < 1:
         raise InputError(f"--positions: expected at least 1, found {positions}.")
-    job = partial(_compare, checkpoint=checkpoint, adapter=adapter, text=text, positions=positions)
+    sample = None if text is None else read_document(text, encoding).normalized.strip()
+    if sample == "":
+        raise InputError(f"{text}: it holds no text to compare on.")
+    job = partial(
+        _compare, checkpoint=checkpoint, adapter=adapter, text=sample, positions=positions
+    )
     return run_verification(
         bundle, job, engine=engine, compute_units=compute_units, record=record, report=report
     )
@@ -88,7 +94,7 @@ def _compare(
     *,
     checkpoint: Location | None,
     adapter: Location | None,
-    text: Path | None,
+    text: str | None,
     positions: int,
 ) -> Evidence:
     config = read_config(session)
@@ -129,9 +135,7 @@ def _compare(
     return comparisons, probes
 
 
-def _sample(
-    tokenizer: Tokenizer, config: Mapping[str, Any], text: Path | None, n: int
-) -> list[int]:
+def _sample(tokenizer: Tokenizer, config: Mapping[str, Any], text: str | None, n: int) -> list[int]:
     """`n` ids: a file's text, repeated if it is short, or a long proofreading conversation."""
     if text is None:
         prompt = config["proofreading"]["prompt"]
@@ -140,10 +144,8 @@ def _sample(
             for s in stand_in.sentences()
         )
         body = [id for turn in turns for id in (*turn, *tokenizer.encode("\n"))]
-    elif not (
-        body := tokenizer.encode(read_document(text).normalized.strip()[: n * LONGEST_TOKEN])
-    ):
-        raise InputError(f"{text}: it holds no text to compare on.")
+    else:
+        body = tokenizer.encode(text[: n * LONGEST_TOKEN])
     return [config["bos_token_id"], *itertools.islice(itertools.cycle(body), n - 1)]
 
 

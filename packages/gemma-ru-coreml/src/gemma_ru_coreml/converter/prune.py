@@ -4,6 +4,7 @@ The set is closed over merges: with each token it has every piece that BPE passe
 way there. So a text whose tokens are all kept is split exactly as upstream splits it.
 """
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -29,6 +30,8 @@ _PLACEHOLDER = regex.compile(r"<unused\d+>")
 _PIECE = regex.compile(r".{1,1000}(?= |$)|.{1,1000}")
 _PIECES_AT_ONCE = 1000
 
+_log = logging.getLogger(__name__)
+
 
 def choose(
     vocabulary: Vocabulary, size: int, *, needed: Sequence[str], corpus: Iterable[str] = ()
@@ -40,6 +43,8 @@ def choose(
     most frequent come first, then the lowest ids, which are the most frequent in general.
     """
     if size >= len(vocabulary.pieces):
+        if any(corpus):
+            _log.warning("Every token is kept, so --corpus has no effect.")
         return np.array(sorted(vocabulary.pieces))
     # With everything up to the last byte kept, stop ids and byte ids stay as upstream has them.
     last_byte = max(vocabulary.ids[piece] for piece in contract.BYTE_TOKENS)

@@ -1,12 +1,14 @@
 """A Russian text file, which can be written back in the very bytes that it came in."""
 
 import codecs
-import unicodedata
+import io
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from bundle_spec.errors import FileError
-from bundle_spec.textfile import MARK, decode, name_of, read_bytes
+from bundle_spec.textfile import MARK, decode, iter_lines, name_of, read_bytes
+from gemma_ru_coreml.runtime.words import compose
 
 LEGACY = "cp1251"
 
@@ -23,7 +25,7 @@ class Document:
 
     @property
     def normalized(self) -> str:
-        return unicodedata.normalize("NFC", self.text.replace("\r\n", "\n").replace("\r", "\n"))
+        return compose(self.text.replace("\r\n", "\n").replace("\r", "\n"))
 
     def encode(self, text: str) -> bytes:
         """Another text, in this document's form."""
@@ -31,15 +33,19 @@ class Document:
             return (MARK * self.has_mark + text).encode(self.encoding)
         except UnicodeEncodeError as error:
             raise FileError(
-                f"The result holds {text[error.start]!r}, which {self.encoding} lacks. "
+                f"The result holds {error.object[error.start]!r}, which {self.encoding} lacks. "
                 "Save the file as UTF-8, or use --json."
             ) from error
 
 
-def read_document(path: Path, encoding: str | None = None) -> Document:
+def read_document(
+    path: Path, encoding: str | None = None, *, is_one_of_several: bool = False
+) -> Document:
     """A file, or stdin if `path` is "-". By default: as its mark says, UTF-8 or Windows-1251."""
     data = read_bytes(path)
-    text, encoding = decode(data, name_of(path), encoding=encoding, legacy=[LEGACY])
+    text, encoding = decode(
+        data, name_of(path), encoding=encoding, legacy=[LEGACY], is_one_of_several=is_one_of_several
+    )
     encoding = codecs.lookup(encoding).name
     if encoding in ("utf-16", "utf-32"):  # Python would write them in this machine's byte order
         encoding += "-be" if data.startswith(MARK.encode(f"{encoding}-be")) else "-le"
@@ -49,29 +55,40 @@ def read_document(path: Path, encoding: str | None = None) -> Document:
     return Document(text, encoding, has_mark)
 
 
-def read_pairs(sources: Path, corrections: Path) -> list[tuple[str, str]]:
+def read_corpus(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """Its lines, with the plain spaces that the proofreader shows the model."""
+    return iter_lines(_read_some_text(path, encoding).replace("\xa0", " "))
+
+
+def read_pairs(
+    sources: Path, corrections: Path, encoding: str | None = None
+) -> list[tuple[str, str]]:
     """Each typed line with its correction. A line that is blank in both files is left out."""
-    typed, corrected = (
-        read_document(path).normalized.rstrip().split("\n") for path in (sources, corrections)
-    )
-    for path, lines in ((sources, typed), (corrections, corrected)):
-        if lines == [""]:
-            raise FileError(f"{path}: it holds no text.")
-    if len(typed) != len(corrected):
+    texts = [_read_some_text(path, encoding).rstrip() for path in (sources, corrections)]
+    typed, corrected = (text.count("\n") + 1 for text in texts)
+    if typed != corrected:
         raise FileError(
-            f"Expected a correction for each line: {sources} has {len(typed)} lines, "
-            f"and {corrections} has {len(corrected)}."
+            f"Expected a correction for each line: {sources} has {typed} lines, "
+            f"and {corrections} has {corrected}."
         )
-    pairs = [(a.strip(), b.strip()) for a, b in zip(typed, corrected, strict=True)]
-    for number, (a, b) in enumerate(pairs, 1):
+    pairs = []
+    lines = (map(str.strip, io.StringIO(text)) for text in texts)
+    for number, (a, b) in enumerate(zip(*lines, strict=True), 1):
         if (longest := max(len(a), len(b))) > _LONGEST_LINE:
             raise FileError(
                 f"{sources if len(a) == longest else corrections}, line {number}: expected at most "
                 f"{_LONGEST_LINE:,} characters, found {longest:,}. Put one sentence on each line."
             )
+        if a and b:
+            pairs.append((a, b))
         # A correction without punctuation is rightly blank for a line that has nothing else.
-        if not (a and b) and any(character.isalnum() for character in a + b):
+        elif any(character.isalnum() for character in a + b):
             raise FileError(f"{corrections if a else sources}, line {number}: only it is blank.")
-    if not (pairs := [pair for pair in pairs if all(pair)]):
-        raise FileError(f"{sources}: it holds no text.")
     return pairs
+
+
+def _read_some_text(path: Path, encoding: str | None) -> str:
+    text = read_document(path, encoding, is_one_of_several=True).normalized
+    if not text.strip():
+        raise FileError(f"{name_of(path)}: it holds no text.")
+    return text

@@ -1,8 +1,8 @@
 """Which words may change: those that the caller names, or else those that a dictionary lacks."""
 
 import logging
-from collections.abc import Iterable, Iterator
-from functools import cache, lru_cache
+from collections import defaultdict
+from collections.abc import Iterable
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -10,19 +10,17 @@ from typing import Any
 import regex
 
 from bundle_spec.errors import FileError
-from bundle_spec.textfile import parse_json
+from bundle_spec.textfile import iter_lines, parse_json
 from coreml_model_kit.runtime.sentences import Span
+from gemma_ru_coreml.runtime.dictionary import unknown_words
 from gemma_ru_coreml.runtime.document import read_document
-from gemma_ru_coreml.runtime.words import WORD, find_words, fold, plain
+from gemma_ru_coreml.runtime.words import WORD, find_words, fold
 from mlprogram import InputError
 
 Flag = str | tuple[int, int]
 """A word or phrase, wherever it stands; or `start` and `end`, in code points."""
 
-_OFFSETS = regex.compile(r"(-?\d{1,18})\s*[:,;\s-]\s*(-?\d{1,18})")
-_RUSSIAN = regex.compile(r"[а-яё]{2,}|[а-яё]+(?:-[а-яё]+)+")
-_COMPOUND = regex.compile(rf"{WORD.pattern}(?:-{WORD.pattern})*+")
-_NOT_PROSE = regex.compile(r"://|www\.|[@#_\\]|/.*/|\.(?:[a-z]{2,}|рф|рус)\b", regex.IGNORECASE)
+_OFFSETS = regex.compile(r"(-?\d{1,18})(?:\s*+[:,;-]\s*+|\s++)(-?\d{1,18})")
 _INSIDE_A_WORD = regex.compile(r"(?<=[\p{L}\p{N}][\p{M}\xad]*)\xad?[\p{L}\p{M}\p{N}]")
 
 _log = logging.getLogger(__name__)
@@ -46,32 +44,22 @@ def resolve_flags(text: str, flags: Iterable[Flag] | None) -> list[Span]:
     return joined
 
 
-def unknown_words(text: str) -> Iterator[Span]:
-    """Russian words that pymorphy3 does not know, apart from abbreviations and addresses."""
-    for stretch in regex.finditer(r"\S+", text):
-        if _NOT_PROSE.search(stretch[0]):
-            continue
-        for word in _COMPOUND.finditer(text, *stretch.span()):
-            if not word[0].isupper() and _is_unknown(plain(word[0])):
-                yield Span(*word.span())
-
-
 def parse_flag(text: str) -> Flag:
     """`4:9`, or a word."""
     offsets = _OFFSETS.fullmatch(text.strip())
     return (int(offsets[1]), int(offsets[2])) if offsets else text
 
 
-def read_flags(path: Path) -> list[Flag]:
+def read_flags(path: Path, encoding: str | None = None) -> list[Flag]:
     """One flag on each line; or a JSON list of words, [start, end] or {"start", "end"}."""
-    text = read_document(path).text
-    if not text.strip():
-        _log.warning("%s is empty, so it flags nothing.", path)
-    items: Any = [parse_flag(line) for line in text.splitlines() if line.strip()]
+    text = read_document(path, encoding, is_one_of_several=True).text
+    items: Any = [parse_flag(line) for line in iter_lines(text) if line.strip()]
     if regex.search(r"^[^\S\n]*+[\[{]", text, regex.MULTILINE):  # also after a comment or a fence
         items = parse_json(text, str(path))
     if not isinstance(items, list):
         raise FileError(f"{path}: expected a list of flags.")
+    if not items:
+        _log.warning("%s is empty, so it flags nothing.", path)
     flags: list[Any] = [(i.get("start"), i.get("end")) if isinstance(i, dict) else i for i in items]
     for item, flag in zip(items, flags, strict=True):
         if not (WORD.search(flag) if isinstance(flag, str) else _is_pair(flag)):
@@ -103,26 +91,14 @@ def _occurrences(text: str, phrases: list[str]) -> list[Span]:
     words = find_words(text) if wanted else []
     folded = [fold(word.of(text)) for word in words]
     spans, found = [], set()
-    for length in {len(key) for key in wanted}:
-        for first in range(len(words) - length + 1):
-            if (key := tuple(folded[first : first + length])) in wanted:
+    lengths = defaultdict(set)  # of the phrases that begin with each word
+    for key in wanted:
+        lengths[key[0]].add(len(key))
+    for first, word in enumerate(folded):
+        for length in lengths.get(word, ()):
+            if len(key := tuple(folded[first : first + length])) == length and key in wanted:
                 spans.append(Span(words[first].start, words[first + length - 1].end))
                 found.add(key)
     if missing := [phrase for key, phrase in wanted.items() if key not in found]:
         _log.warning("Flagged, but not in the text: %s", ", ".join(missing[:10]))
     return spans
-
-
-@lru_cache(maxsize=2**16)
-def _is_unknown(word: str) -> bool:
-    if not _RUSSIAN.fullmatch(word):
-        return False
-    is_known = _dictionary().word_is_known
-    return not is_known(word) and not all(map(is_known, word.split("-")))
-
-
-@cache
-def _dictionary() -> Any:
-    import pymorphy3
-
-    return pymorphy3.MorphAnalyzer()
