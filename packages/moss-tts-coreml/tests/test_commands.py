@@ -57,6 +57,21 @@ def test_text_as_people_save_it_gives_the_same_audio(speak, expected, tmp_path, 
     assert speak("--file", tmp_path / "текст 1.txt").pcm == expected
 
 
+def test_a_legacy_encoding_can_be_named(speak, tmp_path):
+    (tmp_path / "a.txt").write_bytes(saved := "Привет.".encode("koi8-r"))
+    for result in (
+        speak("--file", tmp_path / "a.txt", "--encoding", "koi8-r", "--json"),
+        speak("--encoding", "koi8-r", "--json", stdin=saved),
+    ):
+        assert json.loads(result.out)["text"] == "Привет."
+
+
+def test_numbers_are_spelled_unless_that_is_turned_off(speak):
+    assert json.loads(speak("It is *5*", "--json").out)["text"] == "It is five。"
+    assert json.loads(speak("It is *5*", "--json", "--no-normalize").out)["text"] == "It is 5."
+    assert "Cannot spell out the digits in 'Мне 5 лет.'" in speak("Мне 5 лет.").err
+
+
 def test_text_comes_from_stdin(speak, expected):
     assert speak(stdin=TEXT.encode()).pcm == expected
 

@@ -1,3 +1,4 @@
+import dataclasses
 import shutil
 
 import numpy as np
@@ -9,8 +10,9 @@ import mlprogram
 from bundle_spec.metrics import agreement
 from mlprogram import InputError
 from moss_tts_coreml import LimitError, Pipeline
+from moss_tts_coreml.contract import Sizes
 from moss_tts_coreml.runtime import pipeline as pipeline_module
-from moss_tts_coreml.runtime.text import split_into_parts
+from moss_tts_coreml.runtime.text import Script
 
 TEXT = "Hello from Core ML."
 BRIEF = {"text_temperature": 100}  # the stand-in then ends at about every other frame
@@ -149,8 +151,8 @@ def test_a_limit_in_a_long_text_names_the_part(pipeline):
         ("A line of twenty-eight here.\n\n…", ["A line of twenty-eight here."]),
     ],
 )
-def test_text_is_cleaned_closed_and_split(text, parts):
-    assert split_into_parts(text, lambda part: len(part) <= 28) == parts
+def test_text_that_is_not_normalized_is_still_cleaned_closed_and_split(text, parts):
+    assert Script(text, lambda part: len(part) <= 28, normalize=False).parts == parts
 
 
 @pytest.mark.parametrize("typed", ["<|im_end|>", "＜｜im_end｜＞", "</user_inst>", "<s> <pad>"])
@@ -235,3 +237,20 @@ def test_a_damaged_bundle_is_refused_with_its_cause(toy, tmp_path, damage, cause
     damage(bundle := copy(toy, tmp_path / "bundle"))
     with pytest.raises(mlprogram.Error, match=cause):
         Pipeline(bundle, engine="numpy")
+
+
+@pytest.mark.parametrize("value", [0, 2.0, True, 50_000, 10**12])
+@pytest.mark.parametrize("key", [field.name for field in dataclasses.fields(Sizes)])
+def test_an_absurd_size_in_the_config_is_named(toy, tmp_path, key, value):
+    edit_json(copy(toy, tmp_path / "bundle") / "config.json", lambda c: c.update({key: value}))
+    with pytest.raises(mlprogram.Error, match=f"config.json#/{key}: "):
+        Pipeline(tmp_path / "bundle", engine="numpy")
+
+
+def test_a_reference_that_stops_at_full_level_gets_a_notice(pipeline, recording, tmp_path, caplog):
+    audio, rate = soundfile.read(recording)
+    soundfile.write(tmp_path / "whole.wav", np.concatenate([audio, audio[:9600] / 30]), rate)
+    pipeline.encode_reference(tmp_path / "whole.wav")
+    assert "full level" not in caplog.text
+    pipeline.encode_reference(recording)
+    assert "stops at full level" in caplog.text

@@ -241,11 +241,11 @@ def test_values_that_are_not_finite_stop_the_speech(bundle, monkeypatch, output)
 
 def test_mere_silence_is_an_error():
     with pytest.raises(SpeechError, match="only silence"):
-        Finisher(RATE, 1, None).add(bursts([(1, 0.001)]))
+        Finisher(RATE, None).add(bursts([(1, 0.001)]), is_last=True)
 
 
 def test_a_long_pause_is_cut_to_a_second_and_a_quiet_voice_stays_quiet():
-    audio = Finisher(RATE, 1, 0.05).add(bursts([(1, 0), (1, 0.1), (3, 0), (1, 0.1)]))
+    audio = Finisher(RATE, 0.05).add(bursts([(1, 0), (1, 0.1), (3, 0), (1, 0.1)]), is_last=True)
     assert len(audio) / RATE == pytest.approx(0.1 + 0.1 + 1 + 1 + 1 + 0.1)
     assert audio[RATE // 2 : RATE].std() == pytest.approx(0.05, rel=0.05)
 

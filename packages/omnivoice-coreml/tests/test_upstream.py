@@ -157,8 +157,8 @@ def test_finishing_part_by_part_gives_upstreams_whole(omnivoice, upstream, parts
     parts = [bursts([(frames / 25, level) for frames, level in part]) for part in parts]
     joined = omnivoice.utils.audio.cross_fade_chunks([part[None] for part in parts], RATE)
     expected = upstream._post_process_audio(joined, rms, omnivoice.OmniVoiceGenerationConfig())[0]
-    finisher = Finisher(RATE, len(parts), rms)
-    found = np.concatenate([finisher.add(part) for part in parts])
+    finisher = Finisher(RATE, rms)
+    found = np.concatenate([finisher.add(part, is_last=part is parts[-1]) for part in parts])
     assert found.shape == expected.shape
     assert np.abs(found).max() <= 1
     if rms is not None or len(parts) == 1:

@@ -47,6 +47,38 @@ def test_the_defaults_come_from_fixed_seeds_and_are_then_kept(copy, run_cli):
     assert read(copy, "voices/f1.json") == f1
 
 
+@pytest.mark.parametrize(
+    ("voice", "advice"),
+    [("f1", "voice defaults"), ("M2", "voice defaults"), ("a.wav", "--recording"), ("bo", "add")],
+)
+def test_a_missing_voice_gets_the_advice_that_makes_it(bundle, run_cli, tmp_path, voice, advice):
+    result = run_cli(app, "speak", bundle, "Hi.", "--voice", voice, "-o", tmp_path / "a.wav")
+    assert result.code == 2
+    assert advice in result.err
+    assert ("voice add" in result.err) != ("voice defaults" in result.err)
+
+
+@pytest.mark.parametrize(
+    ("level", "last", "is_cut"), [(1, 0.2, True), (0.05, 0.2, True), (1, 0.01, False)]
+)
+def test_a_recording_that_stops_at_full_level_gets_a_notice(
+    copy, run_cli, tmp_path, level, last, is_cut
+):
+    soundfile.write(tmp_path / "a.wav", level * bursts([(0.3, 0), (1.5, 0.2), (0.2, last)]), RATE)
+    (tmp_path / "a.txt").write_bytes("Это я.".encode("cp1251"))
+    given = (
+        "--recording",
+        tmp_path / "a.wav",
+        "--file",
+        tmp_path / "a.txt",
+        "--encoding",
+        "cp1251",
+    )
+    result = run_cli(app, "voice", "add", copy, "me", *given)
+    assert read(copy, "voices/me.json")["text"] == "Это я."
+    assert ("a.wav stops at full level" in result.err and "in a pause" in result.err) == is_cut
+
+
 def test_a_designed_voice_speaks_and_is_replaced_only_on_request(copy, run_cli):
     command = ("voice", "add", copy, "vovó", "--instruct", "female, elderly")
     assert run_cli(app, *command).code == 0

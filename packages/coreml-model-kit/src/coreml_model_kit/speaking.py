@@ -17,13 +17,13 @@ from mlprogram.arrays import Array
 _log = logging.getLogger(__name__)
 
 
-def read_speech_text(text: str | None, file: Path | None) -> str:
+def read_speech_text(text: str | None, file: Path | None, encoding: str | None = None) -> str:
     if isinstance(given := choose_input(text, file), str):
         return given
     if text is None and file is None and sys.stdin.isatty():
         raise InputError("Give a text, --file, or text on stdin.")
     # Any language may come, so a legacy encoding cannot be guessed.
-    return read_text(given, limit=4 * MAX_CHARACTERS)
+    return read_text(given, encoding=encoding, limit=4 * MAX_CHARACTERS)
 
 
 def speak(

@@ -58,6 +58,7 @@ def speak(
     output: speech_commands.OutputOption,
     text: speech_commands.TextArgument = None,
     file: speech_commands.FileOption = None,
+    encoding: console.EncodingOption = None,
     reference: ReferenceOption = None,
     save_reference: Annotated[
         Path | None, typer.Option(metavar="FILE.npy", help="Keep the reference's codes, to reuse.")
@@ -81,6 +82,9 @@ def speak(
     part_tokens: Annotated[
         int, typer.Option(help="Longer text is spoken in parts.")
     ] = Decoding.part_tokens,
+    normalize: Annotated[
+        bool, typer.Option(help="Tidy punctuation, and spell out English and Chinese numbers.")
+    ] = Decoding.normalize,
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,
     compute_unit: ComputeUnitOption = None,
@@ -93,7 +97,7 @@ def speak(
 
     if save_reference is not None and reference is None:
         raise InputError("--save-reference needs a --reference.")
-    words = speaking.read_speech_text(text, file)
+    words = speaking.read_speech_text(text, file, encoding)
     pipeline = moss_tts_coreml.Pipeline(
         bundle, engine=engine, compute_units=compute_units, compute_unit=compute_unit
     )
@@ -114,6 +118,7 @@ def speak(
             text_temperature=text_temperature,
             max_frames=max_frames,
             part_tokens=part_tokens,
+            normalize=normalize,
         )
 
     recorder = Recorder(engine=pipeline.engine, seed=seed, sample_rate=pipeline.sample_rate)

@@ -76,6 +76,7 @@ class Decoding:
     text_temperature: float = 1.0
     max_frames: int = 375
     part_tokens: int = 75
+    normalize: bool = True
 
 
 class Token(IntEnum):

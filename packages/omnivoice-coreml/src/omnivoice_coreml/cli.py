@@ -89,6 +89,7 @@ def speak(
     output: speech_commands.OutputOption,
     text: speech_commands.TextArgument = None,
     file: speech_commands.FileOption = None,
+    encoding: console.EncodingOption = None,
     voice: Annotated[
         str | None, typer.Option(help="A voice's name or file. Default: the model picks a speaker.")
     ] = None,
@@ -99,6 +100,10 @@ def speak(
     duration: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Of the speech. It wins over --speed.")
     ] = None,
+    normalize: Annotated[
+        bool,
+        typer.Option(help="Spell out English and Chinese numbers. Needs the normalize extra."),
+    ] = False,
     seed: speech_commands.SeedOption = 0,
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,
@@ -108,7 +113,7 @@ def speak(
     from coreml_model_kit import speaking
     from coreml_model_kit.runtime.speech import Recorder
 
-    said = speaking.read_speech_text(text, file)
+    said = speaking.read_speech_text(text, file, encoding)
     pipeline = omnivoice_coreml.Pipeline(bundle, engine=engine, compute_units=compute_units)
     speaking.speak(
         lambda: pipeline.stream(
@@ -120,6 +125,7 @@ def speak(
             quality=quality,
             speed=speed,
             duration=duration,
+            normalize=normalize,
         ),
         output,
         recorder=Recorder(engine=pipeline.engine, seed=seed, sample_rate=pipeline.sample_rate),
@@ -176,6 +182,7 @@ def add_voice(
         str | None, typer.Option(help="The recording's transcript, or what a designed voice says.")
     ] = None,
     file: speech_commands.FileOption = None,
+    encoding: console.EncodingOption = None,
     language: LanguageOption = None,
     seed: speech_commands.SeedOption = 0,
     reader: Annotated[str | None, typer.Option(help="Who speaks in the recording.")] = None,
@@ -192,7 +199,7 @@ def add_voice(
     from omnivoice_coreml.voices import Voices
 
     if file is not None:
-        text = speaking.read_speech_text(text, file)
+        text = speaking.read_speech_text(text, file, encoding)
     given = {"reader": reader, "url": url, "license": license}
     source = {key: value for key, value in given.items() if value is not None}
     voices = Voices(bundle, engine=engine, compute_units=compute_units)

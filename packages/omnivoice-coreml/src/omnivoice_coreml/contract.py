@@ -33,6 +33,14 @@ INSTRUCT_MARKS = ("<|instruct_start|>", "<|instruct_end|>")
 TEXT_MARKS = ("<|text_start|>", "<|text_end|>")
 SPECIAL_TOKENS = (DENOISE, *LANGUAGE_MARKS, *INSTRUCT_MARKS, *TEXT_MARKS)
 
+DEFAULT_VOICES = {
+    "f1": ("female, young adult", 1),
+    "f2": ("female, middle-aged", 2),
+    "m1": ("male, young adult", 3),
+    "m2": ("male, middle-aged", 4),
+}
+"""Each default voice's description and seed."""
+
 GUIDANCE_SCALE = 2.0
 Quality = Literal["low", "normal", "high", "highest"]
 QUALITY_STEPS: dict[Quality, int] = {"low": 8, "normal": 12, "high": 16, "highest": 32}

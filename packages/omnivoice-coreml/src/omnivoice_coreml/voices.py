@@ -17,7 +17,7 @@ from bundle_spec.paths import user_path
 from bundle_spec.session import ComputeUnitsChoice
 from bundle_spec.textfile import read_json
 from coreml_model_kit.install import require_extra
-from coreml_model_kit.runtime.audio import read_audio
+from coreml_model_kit.runtime.audio import read_audio, warn_if_cut_off
 from coreml_model_kit.sources import Location
 from mlprogram import Engine, InputError
 from mlprogram.arrays import Array
@@ -31,14 +31,6 @@ from omnivoice_coreml.runtime.prompt import Prompter, Style, clean_text, with_fi
 from omnivoice_coreml.runtime.style import resolve_language, suggest
 from omnivoice_coreml.runtime.voices import Voice, find_voice, match_name, voice_files
 from omnivoice_coreml.upstream import CHECKPOINT
-
-DEFAULTS = {
-    "f1": ("female, young adult", 1),
-    "f2": ("female, middle-aged", 2),
-    "m1": ("male, young adult", 3),
-    "m2": ("male, middle-aged", 4),
-}
-"""Each default voice's description and seed."""
 
 DESIGN_TEXT = "The morning train crossed the river just as the town began to wake."
 DESIGN_STEPS = 32
@@ -80,6 +72,7 @@ class Voices:
         if len(speech) < rate / 2:
             raise InputError(f"{recording}: expected 3 to 10 s of speech, found under half of one.")
         self._require_room(name, text, len(speech) // hop)
+        warn_if_cut_off(recording, audio[:, None], rate)
 
         from omnivoice_coreml.reference.codec import Codec
 
@@ -127,7 +120,7 @@ class Voices:
         self, *, text: str | None = None, language: str | None = None, replace: bool = False
     ) -> list[Voice]:
         added = []
-        for name, (instruct, seed) in DEFAULTS.items():
+        for name, (instruct, seed) in contract.DEFAULT_VOICES.items():
             if name in self._pipeline.voices and not replace:
                 _log.info("Keeping the bundle's %s", name)
                 continue

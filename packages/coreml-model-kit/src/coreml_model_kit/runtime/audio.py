@@ -1,6 +1,7 @@
 """Audio files in and out. In memory, audio is float32 [samples, channels]."""
 
 import io
+import logging
 import os
 import struct
 from collections.abc import Iterable
@@ -21,6 +22,10 @@ _CANCELLED = 0.1  # of the power: a miswired microphone gives two channels in op
 _LARGEST_WAV = 2**32 - 1  # its sizes have 32 bits
 _MOVE = 2**24
 _BLOCK = 2**14  # libsndfile's Vorbis encoder overruns its stack on long writes
+_ENDING_S = 0.05
+_QUIETER_DB = 12  # than the loud syllables: speech that has ended lies far below that
+
+_log = logging.getLogger(__name__)
 
 
 class AudioError(Error):
@@ -64,6 +69,18 @@ def read_audio(path: Path, *, rate: int, channels: int, max_seconds: float) -> A
             mixed = audio[:, :1]
         audio = mixed.repeat(channels, axis=1)
     return resample(audio, own_rate, rate)
+
+
+def warn_if_cut_off(path: Path, audio: Array, rate: int) -> None:
+    """A model goes on from where a voice's recording stops, so it should stop in a pause."""
+    # Backwards, so that the first window ends at the very last sample.
+    levels = levels_db(audio[::-1], rate, _ENDING_S)
+    if len(levels) and levels[0] > np.percentile(levels, 90) - _QUIETER_DB:
+        _log.warning(
+            "%s stops at full level, which can garble the start of speech in this voice. "
+            "Cut it in a pause after a whole word, and keep about 0.2 s of that pause.",
+            path,
+        )
 
 
 def resample(audio: Array, rate: int, to: int) -> Array:

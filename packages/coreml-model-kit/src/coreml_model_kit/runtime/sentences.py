@@ -59,7 +59,10 @@ def split_sentences(text: str) -> list[Span]:
 
 
 def pack(
-    text: str, fits: Callable[[str], bool], *, keep: re.Pattern[str] | None = None
+    text: str,
+    fits: Callable[[str], bool],
+    *,
+    keep: re.Pattern[str] | regex.Pattern[str] | None = None,
 ) -> list[Span]:
     """Runs of whole sentences, each as long as `fits` allows.
 

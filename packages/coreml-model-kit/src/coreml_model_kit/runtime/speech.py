@@ -21,7 +21,8 @@ class Chunk:
 
     `audio` is float32 [samples, channels], and `codes` int32 [frames, codebooks]; a pause has no
     frames. Long text is spoken in `parts` parts, and this is from `part`, counted from 0.
-    `is_whole` says that it is all of that part.
+    `is_whole` says that it is all of that part. `text` is what the model was given, in the chunk
+    with which it starts to say it, and is empty in the others.
     """
 
     audio: Array
@@ -29,11 +30,15 @@ class Chunk:
     part: int
     parts: int
     is_whole: bool = False
+    text: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """Times run from the request. `real_time_factor` is `elapsed_s` over `audio_s`."""
+    """Times run from the request. `real_time_factor` is `elapsed_s` over `audio_s`.
+
+    `text` is what the model was given to say, after any clean-up and spelling of numbers.
+    """
 
     engine: str
     seed: int
@@ -44,6 +49,7 @@ class Report:
     first_audio_s: float
     elapsed_s: float
     real_time_factor: float
+    text: str = ""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -65,6 +71,7 @@ class Recorder:
         self.sample_rate = sample_rate
         self._engine, self._seed = engine, seed
         self._parts = self._frames = self._samples = 0
+        self._texts: list[str] = []
         self._first = self._last = self._start = time.perf_counter()
 
     def watch(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
@@ -74,6 +81,8 @@ class Recorder:
             if not self._samples:
                 self._first = self._last
             self._parts = chunk.parts
+            if chunk.text:
+                self._texts.append(chunk.text)
             self._frames += len(chunk.codes)
             self._samples += len(chunk.audio)
             yield chunk
@@ -93,6 +102,7 @@ class Recorder:
             first_audio_s=self._first - self._start,
             elapsed_s=elapsed,
             real_time_factor=elapsed / audio,
+            text=" ".join(self._texts),
         )
 
     def collect(self, chunks: Iterable[Chunk]) -> Speech:

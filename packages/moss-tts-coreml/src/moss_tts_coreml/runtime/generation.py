@@ -39,6 +39,7 @@ class Options(TypedDict, total=False):
     text_temperature: float
     max_frames: int
     part_tokens: int
+    normalize: bool
 
 
 @dataclass(frozen=True, kw_only=True)

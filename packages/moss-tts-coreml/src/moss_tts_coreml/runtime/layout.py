@@ -1,16 +1,23 @@
 """Opens a bundle of ours, or the published one, which is compiled and has no `bundle.json`."""
 
 import dataclasses
+import json
+from collections.abc import Iterator
+from importlib import resources
 from typing import cast
 
 import mlprogram
 from bundle_spec import BundleError, Draft, Session
+from bundle_spec.features import boxes, each_feature, function_of
+from bundle_spec.schema import violations
 from bundle_spec.session import ComputeUnitsChoice
 from coreml_model_kit.sources import Location
 from mlprogram.engines import uses_core_ml
 from mlprogram.engines.coreml import COMPUTE_UNIT_NAMES
 from moss_tts_coreml import contract
 from moss_tts_coreml.contract import Sizes
+
+_SCHEMA = resources.files("moss_tts_coreml") / "schemas/config.schema.json"
 
 
 def open_bundle(
@@ -51,10 +58,30 @@ def read_sizes(session: Session) -> Sizes:
     if not isinstance(config, dict) or config.get("model_type") != contract.MODEL_TYPE:
         raise BundleError(f"{path}: expected model_type {contract.MODEL_TYPE}.")
     sizes = {field.name: config.get(field.name) for field in dataclasses.fields(Sizes)}
+    rules = json.loads(_SCHEMA.read_bytes())["properties"]
     for key, value in sizes.items():
-        if not isinstance(value, int) or value < 1:
-            raise BundleError(f"{path}: expected a positive integer {key}, found {value!r}.")
+        for violation in violations(value, rules[key] | {"type": "integer"}):
+            raise BundleError(f"{path}#/{key}: {violation.message}.")
+    for key, least, most in _graph_limits(session):
+        if not least <= config[key] <= most:
+            raise BundleError(
+                f"{path}#/{key}: expected {'at most ' * (least < most)}{most:g}, as "
+                f"{contract.GLOBAL_DECODER} has it; found {config[key]}."
+            )
     return Sizes(**{key: config[key] for key in sizes})
+
+
+def _graph_limits(session: Session) -> Iterator[tuple[str, float, float]]:
+    """The least and most that a size can be. The published graph may have other states."""
+    function = function_of(session.manifest, contract.GLOBAL_DECODER, None)
+    for _, name, feature in each_feature(function) if function else ():
+        shapes = boxes(feature)
+        if name == contract.HIDDEN and shapes:
+            yield "hidden_size", *shapes[0][-1]
+        elif name == contract.INPUT_IDS and shapes:
+            yield "prefill_limit", 1, max(shape[1][1] for shape in shapes)
+        elif name == contract.KEY_CACHE and shapes:
+            yield "context_length", 1, max(most for _, most in shapes[0])
 
 
 def _published(draft: Draft) -> None:

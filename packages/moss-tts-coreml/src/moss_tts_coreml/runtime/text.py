@@ -4,23 +4,50 @@ from collections.abc import Callable
 
 import regex
 
+from coreml_model_kit.runtime.numbers import PHRASE, Speller, is_one_phrase
 from coreml_model_kit.runtime.plain_text import is_speakable, require_speakable, to_plain_text
 from coreml_model_kit.runtime.sentences import pack
+from moss_tts_coreml.runtime.cleanup import clean_up
 
 _OPEN_END = regex.compile(r"""([\p{L}\p{M}\p{N}\p{S}%])[\p{Pe}\p{Pf}"']{0,4}$""", regex.MULTILINE)
 _FULL_WIDTH = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}ー]")
 
 
-def split_into_parts(text: str, fits: Callable[[str], bool]) -> list[str]:
-    """Without final punctuation the model tends to repeat itself, so every line gets some."""
-    plain = _OPEN_END.sub(_closed, require_speakable(to_plain_text(text)))
-    parts = (span.of(plain) for span in pack(plain, fits))
-    return [part for part in parts if is_speakable(part)]
+class Script:
+    """A text in parts that each fit.
+
+    Spelling is slow, so a part's numbers are spelled only when its turn comes.
+    """
+
+    def __init__(self, text: str, fits: Callable[[str], bool], *, normalize: bool) -> None:
+        self._fits = fits
+        plain = require_speakable(to_plain_text(text, keep_short_lines=normalize))
+        if normalize:
+            plain = clean_up(plain)
+            self._spell: Speller | None = Speller(plain)
+            self.parts = _split(plain, lambda part: fits(part) or is_one_phrase(part), PHRASE)
+        else:
+            self._spell = None
+            # Without final punctuation the model tends to repeat itself, so every line gets some.
+            self.parts = _split(_OPEN_END.sub(_closed, plain), fits)
+
+    def utterances(self, part: str) -> list[str]:
+        """What the model is given for a part: one text, unless its numbers make it too long."""
+        if self._spell is None:
+            return [part]
+        return _split(self._spell(part), self._fits)
 
 
-def pause_after(part: str) -> float:
+def pause_after(utterance: str) -> float:
     """In seconds, as upstream has it: longer after a few words."""
-    return 0.40 if len(part.split()) <= 4 else 0.24
+    return 0.40 if len(utterance.split()) <= 4 else 0.24
+
+
+def _split(
+    text: str, fits: Callable[[str], bool], keep: regex.Pattern[str] | None = None
+) -> list[str]:
+    parts = (span.of(text) for span in pack(text, fits, keep=keep))
+    return [part for part in parts if is_speakable(part)]
 
 
 def _closed(end: regex.Match[str]) -> str:

@@ -9,7 +9,7 @@ from bundle_spec.arrays import write_array
 from bundle_spec.errors import FileError
 from bundle_spec.paths import user_path
 from bundle_spec.textfile import refuse_pointer
-from coreml_model_kit.runtime.audio import read_audio
+from coreml_model_kit.runtime.audio import read_audio, warn_if_cut_off
 from coreml_model_kit.runtime.files import replacing
 from mlprogram import InputError
 from mlprogram.arrays import Array
@@ -26,6 +26,7 @@ def read_voice(session: Session, sizes: Sizes, path: Path, max_frames: int) -> A
         audio = read_audio(
             path, rate=sizes.sample_rate, channels=sizes.channels, max_seconds=seconds
         )
+        warn_if_cut_off(path, audio, sizes.sample_rate)
         return encode(session, sizes, audio)[:max_frames]  # resampling can add a sample
     refuse_pointer(user_path(path))
     try:

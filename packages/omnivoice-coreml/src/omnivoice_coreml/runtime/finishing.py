@@ -20,8 +20,8 @@ class Finisher:
     the level without a voice, which comes from the first piece's peak, as the rest is yet unknown.
     """
 
-    def __init__(self, rate: int, parts: int, voice_rms: float | None) -> None:
-        self._rate, self._parts = rate, parts
+    def __init__(self, rate: int, voice_rms: float | None) -> None:
+        self._rate = rate
         self._fade = rate // 10  # also the gap between parts, and the padding
         self._has_voice = voice_rms is not None
         self._gain = 1.0 if voice_rms is None else min(voice_rms / NORMAL_RMS, 1.0)
@@ -29,10 +29,9 @@ class Finisher:
         self._added = 0
         self._has_begun = False
 
-    def add(self, audio: Array) -> Array:
+    def add(self, audio: Array, *, is_last: bool) -> Array:
         """From the next part's samples to those that are now final. About 0.5 s is held back."""
         self._added += 1
-        is_last = self._added == self._parts
         audio = _faded(audio, self._fade * (self._added > 1), self._fade * (not is_last))
         audio = np.pad(audio, (0, self._fade * (not is_last)))
         blocks = np.concatenate([self._held, silence.to_blocks(audio, self._rate)])

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import mlprogram
 from bundle_spec import BundleError, Draft, Session
+from bundle_spec.features import Kind, function_of
 from bundle_spec.session import ComputeUnitsChoice
 from coreml_model_kit.runtime.documents import read_checked_json
 from coreml_model_kit.sources import Location
@@ -35,6 +36,16 @@ class Settings:
     def read(cls, bundle: Path) -> "Settings":
         config = read_checked_json(bundle / contract.CONFIG, contract.CONFIG_SCHEMA)
         buckets = (Bucket(each["cond"], each["target"]) for each in config["step_buckets"])
+        duration = DurationRules(config["duration"])
+        if config["mask_id"] != config["audio_vocab"] - 1:
+            raise BundleError(
+                f"{bundle / contract.CONFIG}#/mask_id: expected the last id of audio_vocab "
+                f"{config['audio_vocab']}, found {config['mask_id']}."
+            )
+        if not duration.weigh(config["duration"]["fallback_reference"]["text"]):
+            raise BundleError(
+                f"{bundle / contract.CONFIG}#/duration/fallback_reference/text: it weighs nothing."
+            )
         return cls(
             sample_rate=config["sample_rate"],
             samples_per_frame=config["samples_per_frame"],
@@ -47,7 +58,7 @@ class Settings:
             buckets=tuple(sorted(buckets, key=lambda bucket: bucket.length)),
             decoder_frames=tuple(sorted(config["decoder_frames"])),
             special_tokens=config["special_tokens"],
-            duration=DurationRules(config["duration"]),
+            duration=duration,
         )
 
     @property
@@ -81,6 +92,32 @@ def require_graphs(session: Session) -> None:
     for graph, package in contract.PACKAGES.items():
         if not session.has_graph(graph):
             raise BundleError(f"{session.path}: expected an OmniVoice bundle, with {package}.")
+
+
+def require_same_sizes(session: Session, settings: Settings) -> None:
+    """A size that the graphs do not have would fail late, or cut the audio short."""
+
+    def shape(key: str, graph: str, function: str, kind: Kind, tensor: str) -> list[int]:
+        found = function_of(session.manifest, graph, function)
+        if found is None or tensor not in found[kind]:
+            raise BundleError(f"{where}/{key}: {graph} has no function {function} with {tensor}.")
+        return found[kind][tensor].get("shape", [])
+
+    where = f"{session.file(contract.CONFIG)}#"
+    for bucket in settings.buckets:
+        shape("step_buckets", contract.STEP, bucket.function, "inputs", contract.INPUT_IDS)
+    for frames in settings.decoder_frames:
+        decoder = ("decoder_frames", contract.DECODER, contract.decoder_function(frames))
+        codes = shape(*decoder, "inputs", contract.CODES)
+        audio = shape(*decoder, "outputs", contract.AUDIO)
+        for key, stated, actual in (
+            ("codebooks", settings.codebooks, codes[1:2]),
+            ("samples_per_frame", settings.samples_per_frame, [n // frames for n in audio[-1:]]),
+        ):
+            if actual and actual[0] != stated:
+                raise BundleError(
+                    f"{where}/{key}: expected {actual[0]}, as the decoder has it; found {stated}."
+                )
 
 
 def _published(draft: Draft) -> None:

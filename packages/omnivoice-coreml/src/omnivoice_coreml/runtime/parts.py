@@ -6,6 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import regex
+
+from coreml_model_kit.runtime.numbers import PHRASE, is_one_phrase
 from coreml_model_kit.runtime.plain_text import is_speakable
 from coreml_model_kit.runtime.sentences import pack
 from mlprogram import InputError
@@ -19,7 +22,9 @@ SLOWEST, FASTEST = 0.25, 4.0
 _LEAST_ROOM = 48  # positions that a voice must leave: a word or two, and their frames
 _OPENING_CHARACTERS = 4096  # the first part lies within these
 # A tag such as [question-en], or a pronunciation such as [B EY1 S], means nothing in halves.
-_cut = partial(pack, keep=re.compile(r"\[(?:[a-z-]{1,20}|[A-Z][A-Z0-2 ]{0,99})\]"))
+_TAG = r"\[(?:[a-z-]{1,20}|[A-Z][A-Z0-2 ]{0,99})\]"
+_cut = partial(pack, keep=re.compile(_TAG))
+_TAG_OR_NUMBER = regex.compile(f"{_TAG}|{PHRASE.pattern}")
 
 Pace = Callable[[str], int]
 """The frames for a text, or for a part of it."""
@@ -70,9 +75,24 @@ class Planner:
                 "recording, or build with a greater --longest-voice."
             )
 
-    def plan(self, text: str, pace: Pace, voice: Reference | None) -> list[Part]:
+    def outline(self, text: str, pace: Pace, voice: Reference | None) -> list[str]:
+        """Stretches of about a part each, with no number cut, to be spelled and then planned."""
+        if self._part(text, pace, voice):
+            return [text]
+        # The voice that the first part will set is not known yet, but its greatest size is.
+        voice = voice or ("", self._settings.voice_room)
+
+        def fits(piece: str) -> bool:
+            return self._part(piece, pace, voice) is not None or is_one_phrase(piece)
+
+        pieces = (span.of(text) for span in pack(text, fits, keep=_TAG_OR_NUMBER))
+        return list(filter(is_speakable, pieces))
+
+    def plan(
+        self, text: str, pace: Pace, voice: Reference | None, *, has_sequel: bool = False
+    ) -> list[Part]:
         """Without a voice, the first part is the voice of the others, and so is kept short."""
-        if whole := self._part(text, pace, voice):
+        if (voice or not has_sequel) and (whole := self._part(text, pace, voice)):
             return [whole]
         parts: list[Part] = []
         start = 0

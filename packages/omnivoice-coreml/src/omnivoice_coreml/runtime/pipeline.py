@@ -1,7 +1,8 @@
 """The runtime's public face."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
+from itertools import chain
 from typing import TypedDict, Unpack
 
 import numpy as np
@@ -16,9 +17,9 @@ from omnivoice_coreml import contract
 from omnivoice_coreml.runtime.duration import Reference
 from omnivoice_coreml.runtime.finishing import Finisher
 from omnivoice_coreml.runtime.graphs import Graphs
-from omnivoice_coreml.runtime.layout import Settings, open_bundle
+from omnivoice_coreml.runtime.layout import Settings, open_bundle, require_same_sizes
 from omnivoice_coreml.runtime.parts import Part, Planner, choose_pace
-from omnivoice_coreml.runtime.prompt import Prompter, Style, clean_text
+from omnivoice_coreml.runtime.prompt import Prompter, Style, clean_text, number_speller
 from omnivoice_coreml.runtime.sampler import MAX_STEPS, unmask
 from omnivoice_coreml.runtime.style import resolve_instruct, resolve_language
 from omnivoice_coreml.runtime.voices import Voice, find_voice, voice_files
@@ -33,6 +34,7 @@ class Options(TypedDict, total=False):
     quality: str | int
     speed: float
     duration: float | None
+    normalize: bool
 
 
 class Pipeline:
@@ -56,6 +58,7 @@ class Pipeline:
             raise InputError(f"Expected max_loaded to be at least 1, found {max_loaded}.")
         self._session = open_bundle(bundle, engine, compute_units, max_loaded)
         self._settings = Settings.read(self._session.path)
+        require_same_sizes(self._session, self._settings)
         self._graphs = Graphs(self._session, self._settings)
         self._on_core_ml = uses_core_ml(engine)
         self.sample_rate = self._settings.sample_rate
@@ -70,10 +73,18 @@ class Pipeline:
         return list(voice_files(self._session.path / contract.VOICES))
 
     def estimate_frames(
-        self, text: str, *, voice: Location | None = None, speed: float = 1.0
+        self,
+        text: str,
+        *,
+        voice: Location | None = None,
+        speed: float = 1.0,
+        language: str | None = None,
+        normalize: bool = False,
     ) -> int:
         """Upstream's estimate for the whole text, at 25 frames a second. It runs no graph."""
         text = clean_text(text)
+        if normalize:
+            text = number_speller(text, resolve_language(language))(text)
         return choose_pace(self._settings, text, _reference(self._voice(voice)), speed, None)(text)
 
     def synthesize(self, text: str, *, seed: int = 0, **options: Unpack[Options]) -> Speech:
@@ -92,41 +103,64 @@ class Pipeline:
         quality: str | int = contract.DEFAULT_QUALITY,
         speed: float = 1.0,
         duration: float | None = None,
+        normalize: bool = False,
     ) -> Iterator[Chunk]:
         """One chunk for each part of the text. Bad input is refused at the call.
 
         `voice` is a name in the bundle, or the path of a voice's file. Without one, the model
         picks a speaker, whom `instruct` can describe. `quality` is a level, or a number of steps.
-        `duration` is in seconds, and wins over `speed`.
+        `duration` is in seconds, and wins over `speed`. `normalize` spells out English and Chinese
+        numbers; a part that grows too long by it comes in several chunks.
         """
         text, random, steps = clean_text(text), seeded(seed), self._steps(quality)
         style = Style(resolve_language(language), resolve_instruct(instruct, text))
         speaker = self._voice(voice)
         reference = _reference(speaker)
+        spell = number_speller(text, style.language) if normalize else None
+        if spell and duration is not None:  # sharing it out takes every part's final text
+            text, spell = spell(text), None
         pace = choose_pace(self._settings, text, reference, speed, duration)
         planner = Planner(self._settings, self._prompter, style)
         if reference:
             planner.require_room(str(voice), reference)
-        return self._speak(planner.plan(text, pace, reference), speaker, steps, random)
+        if spell is None:
+            parts = planner.plan(text, pace, reference)
+            return self._speak(([part] for part in parts), len(parts), speaker, steps, random)
+
+        outline = planner.outline(text, pace, reference)
+        first = planner.plan(spell(outline[0]), pace, reference, has_sequel=len(outline) > 1)
+        reference = reference or (first[0].text, first[0].frames)
+        # Spelling is slow, so each of the others waits for its turn.
+        others = (planner.plan(spell(piece), pace, reference) for piece in outline[1:])
+        return self._speak(chain([first], others), len(outline), speaker, steps, random)
 
     def _speak(
-        self, parts: Sequence[Part], voice: Voice | None, steps: int, random: np.random.Generator
+        self,
+        groups: Iterable[Sequence[Part]],
+        count: int,
+        voice: Voice | None,
+        steps: int,
+        random: np.random.Generator,
     ) -> Iterator[Chunk]:
-        finisher = Finisher(self.sample_rate, len(parts), voice.rms if voice else None)
+        """Each of the `count` groups is one part to the caller."""
+        finisher = Finisher(self.sample_rate, voice.rms if voice else None)
         speaker = voice.codes if voice else None
-        for index, part in enumerate(parts):
-            predict = partial(self._graphs.step, part.bucket, part.text_ids, speaker)
-            codes = unmask(predict, part.frames, steps, self._settings, random)
-            if speaker is None:
-                speaker = codes
-            audio = finisher.add(self._graphs.decode(codes))
-            yield Chunk(
-                audio=audio[:, None],
-                codes=codes.T.copy(),
-                part=index,
-                parts=len(parts),
-                is_whole=True,
-            )
+        for index, group in enumerate(groups):
+            for part in group:
+                predict = partial(self._graphs.step, part.bucket, part.text_ids, speaker)
+                codes = unmask(predict, part.frames, steps, self._settings, random)
+                if speaker is None:
+                    speaker = codes
+                is_last = index + 1 == count and part is group[-1]
+                audio = finisher.add(self._graphs.decode(codes), is_last=is_last)
+                yield Chunk(
+                    audio=audio[:, None],
+                    codes=codes.T.copy(),
+                    part=index,
+                    parts=count,
+                    is_whole=len(group) == 1,
+                    text=part.text,
+                )
 
     @cached_property
     def _prompter(self) -> Prompter:

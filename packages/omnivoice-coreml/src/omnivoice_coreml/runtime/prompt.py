@@ -7,6 +7,8 @@ from pathlib import Path
 
 from bundle_spec import BundleError
 from bundle_spec.textfile import read_text
+from coreml_model_kit.install import require_extra
+from coreml_model_kit.runtime.numbers import Speller
 from coreml_model_kit.runtime.plain_text import require_speakable, to_plain_text
 from omnivoice_coreml import contract
 from omnivoice_coreml.runtime.style import HAN
@@ -35,6 +37,14 @@ def clean_text(text: str) -> str:
     return " ".join([*map(with_final_stop, lines), last])
 
 
+def number_speller(text: str, language: str | None) -> Speller:
+    """It leaves what steers the model: anything in brackets, and in Chinese a tone, as in ZHE2."""
+    require_extra(contract.NAME, "normalize", "wetext")
+    is_chinese = language == "zh" or (language is None and re.search(HAN, text))
+    tone = r"|(?<![A-Z])[A-Z]++[1-5](?![0-9])" if is_chinese else ""
+    return Speller(text, language, keep=r"\[[^\[\]]*+\]" + tone)
+
+
 def with_final_stop(text: str) -> str:
     if unicodedata.category(text[-1]).startswith("P"):
         return text
@@ -57,6 +67,12 @@ class Prompter:
             self._tokenizer = Tokenizer.from_str(source)
         except Exception as error:  # tokenizers raises bare Exceptions
             raise BundleError(f"{path}: not a tokenizer ({error}). Download it again.") from error
+        for token in contract.SPECIAL_TOKENS:
+            if special_tokens[token] != (known := self._tokenizer.token_to_id(token)):
+                raise BundleError(
+                    f"{path.with_name(contract.CONFIG)}#/special_tokens: expected {token} to be "
+                    f"{known}, as in {path.name}; found {special_tokens[token]}."
+                )
         self._special = special_tokens
         # A tag is tokenized apart from its neighbours, as in training. A control token that a
         # user typed is cut after its first character, so that it stays text.

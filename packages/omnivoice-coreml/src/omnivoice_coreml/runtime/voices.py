@@ -1,7 +1,7 @@
 """A voice is a few seconds of speech as codes, with what is said in them."""
 
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -84,11 +84,19 @@ def find_voice(bundle: Path, voice: Location, settings: Settings) -> Voice:
     path = files[name] if (name := match_name(str(voice), files)) else user_path(voice)
     if path.suffix.lower() != ".json":
         known = f"It has: {', '.join(files)}." if files else "It has none."
-        raise InputError(
-            f"{bundle}: no voice {str(voice)[:40]!r}.{suggest(str(voice), files)} {known} "
-            "`voice add` makes one from a recording or a description."
-        )
+        raise InputError(f"{bundle}: no voice {str(voice)[:40]!r}. {known} {_advice(voice, files)}")
     return Voice.read(path, codebooks=settings.codebooks, mask_id=settings.mask_id)
+
+
+def _advice(voice: Location, names: Collection[str]) -> str:
+    name = str(voice)
+    if name.lower() in contract.DEFAULT_VOICES and name.lower() not in names:
+        return f"`{contract.NAME} voice defaults` makes {', '.join(contract.DEFAULT_VOICES)}."
+    if Path(name).suffix.lower() in (".wav", ".flac", ".mp3", ".ogg"):
+        return "`voice add --recording` makes a voice from a recording and its transcript."
+    return (
+        f"{suggest(name, names)} `voice add` makes one from a recording or a description.".strip()
+    )
 
 
 def _composed(text: str) -> str:
