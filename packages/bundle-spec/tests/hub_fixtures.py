@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 from huggingface_hub import constants, file_download
-from huggingface_hub.utils import _http
+from huggingface_hub.utils import _http, _xet
 from loopback_hub import TOKEN, LoopbackHub
 
 from bundle_spec.hub import remote
@@ -61,3 +61,23 @@ def hub(loopback_hub, tmp_path_factory, monkeypatch):
     huggingface_hub.set_client_factory(client)
     yield loopback_hub
     huggingface_hub.set_client_factory(_http.default_client_factory)
+
+
+@pytest.fixture
+def xet(hub, monkeypatch):
+    """The same Hub, with uploads through hf_xet, as they are by default."""
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    settings = {
+        "HF_XET_CACHE": hub.home / "xet",
+        "HF_XET_DATA_DEFAULT_CAS_ENDPOINT": f"{hub.url}/xet",
+        "HF_XET_TELEMETRY_ENABLED": 0,
+        "HF_XET_XORB_COMPRESSION_POLICY": "none",
+        "HF_XET_CLIENT_RETRY_MAX_ATTEMPTS": 1,
+        "HF_XET_CLIENT_RETRY_BASE_DELAY": "1ms",
+        "NO_PROXY": "127.0.0.1",
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, str(value))
+    _xet.abort_xet_session()  # the next one reads the settings
+    yield hub
+    _xet.abort_xet_session()

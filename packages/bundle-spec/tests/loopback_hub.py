@@ -9,7 +9,10 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import loopback_xet
+
 TOKEN = "hf_loopbackOnlyTestToken"
+XET_TOKEN = "xet_loopbackOnlyTestToken"
 _REPOSITORY = r"([^/]+/[^/]+)"
 
 
@@ -71,6 +74,7 @@ class LoopbackHub:
 
     def reset(self):
         self.repositories, self.objects, self.requests, self.interceptions = {}, {}, [], []
+        self.xorbs, self.card_errors = {}, []
 
     def close(self):
         self._server.shutdown()
@@ -82,9 +86,10 @@ class LoopbackHub:
         return repository
 
     def intercept(self, pattern, action, times=10**6):
-        """`action` is a status, a function to call first, or "drop", "lose", "cut" or "corrupt".
+        """`action` is a status, a `RefusalError`, a function to call first, or one of four words.
 
         "drop" hangs up at once, "lose" after doing the work, and "cut" half way through the answer.
+        "corrupt" changes its bytes.
         """
         self.interceptions.append([re.compile(pattern), action, times])
 
@@ -112,7 +117,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def serve(self):
         self.hub = self.server.hub
-        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.body = self.read_body()
         line = f"{self.command} {urlsplit(self.path).path}"
         ranged = f" {self.headers['Range']}" if "Range" in self.headers else ""
         self.hub.requests.append(unquote(line) + ranged)
@@ -127,6 +132,8 @@ class _Handler(BaseHTTPRequestHandler):
         if callable(action):
             action()
         try:
+            if isinstance(action, RefusalError):
+                raise action
             if isinstance(action, int):
                 raise RefusalError(action, f"refused {self.headers['Authorization']}")
             status, headers, body = self.route(line)
@@ -144,6 +151,15 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_GET = do_HEAD = do_POST = do_PUT = serve  # noqa: N815
 
+    def read_body(self):
+        if self.headers["Transfer-Encoding"] != "chunked":
+            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = b""
+        while size := int(self.rfile.readline(), 16):
+            body += self.rfile.read(size + 2)[:size]
+        self.rfile.readline()
+        return body
+
     def route(self, line):
         api = f"/api/models/{_REPOSITORY}"
         routes = {
@@ -158,9 +174,15 @@ class _Handler(BaseHTTPRequestHandler):
             f"POST /{_REPOSITORY}\\.git/info/lfs/objects/batch": self.batch,
             "PUT /objects/(.+)": self.store,
             "POST /api/repos/create": self.create,
-            "POST /api/validate-yaml": dict,
+            "POST /api/validate-yaml": self.check_card,
+            f"GET {api}/xet-write-token/.+": self.xet_token,
+            "POST /xet/v1/xorbs/default/(.+)": self.xorb,
+            "POST /xet/v1/shards": self.shard,
         }
-        if self.command == "POST" and not self.is_signed_in():
+        if " /xet/" in line:
+            if self.headers["Authorization"] != f"Bearer {XET_TOKEN}":
+                raise RefusalError(401, "Invalid Xet token")
+        elif self.command == "POST" and "validate-yaml" not in line and not self.is_signed_in():
             raise RefusalError(401, "Invalid credentials in Authorization header")
         for pattern, answer in routes.items():
             if match := re.fullmatch(pattern, line):
@@ -256,6 +278,23 @@ class _Handler(BaseHTTPRequestHandler):
         if _sha256(self.body) != oid:
             raise RefusalError(400, "The content does not have that hash")
         self.hub.objects[oid] = self.body
+
+    def check_card(self):
+        errors = [{"message": message} for message in self.hub.card_errors]
+        return 400 if errors else 200, {}, json.dumps({"errors": errors}).encode()
+
+    def xet_token(self, name):
+        self.repository(name)
+        return {"casUrl": f"{self.hub.url}/xet", "accessToken": XET_TOKEN, "exp": 2**32}
+
+    def xorb(self, name):
+        self.hub.xorbs[name] = loopback_xet.chunks_of(self.body)
+        return {"was_inserted": True}
+
+    def shard(self):
+        for data in loopback_xet.files_of(self.body, self.hub.xorbs):
+            self.hub.objects[_sha256(data)] = data
+        return {"result": 1}
 
     def commit(self, name, branch):
         found = self.repository(name)

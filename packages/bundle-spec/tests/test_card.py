@@ -21,7 +21,7 @@ def front_matter(card):
 def test_the_block_has_licence_base_model_contract_and_parity(manifest):
     card = update_card("", manifest)
     expected = {"license": "apache-2.0", "base_model": ["upstream/toy"], "library_name": "coreml"}
-    assert front_matter(card) == expected
+    assert front_matter(card) == expected | {"base_model_relation": "quantized"}
     for words in (
         "Apache-2.0",
         "By nobody.",
@@ -31,6 +31,18 @@ def test_the_block_has_licence_base_model_contract_and_parity(manifest):
     ):
         assert words in card[card.index(BEGIN) : card.index(END)]
     assert "No run of these files on Apple hardware is recorded." in card
+
+
+def test_two_base_models_are_no_merge_unless_the_author_says_so(manifest):
+    manifest["sources"]["codec"] = {"location": "upstream/codec"}
+    earlier = "---\nbase_model: [upstream/codec, upstream/toy]\n---\n"
+    for card, relation in [
+        ("", "quantized"),
+        (earlier, "quantized"),
+        ("---\nbase_model_relation: merge\n---\n", "merge"),
+    ]:
+        fields = front_matter(update_card(card, manifest))
+        assert (len(fields["base_model"]), fields["base_model_relation"]) == (2, relation)
 
 
 def test_figures_for_other_files_are_not_shown(manifest):

@@ -1,12 +1,13 @@
 """`push`, with huggingface_hub's own client against the loopback Hub."""
 
 import json
+import random
 import shutil
 
 import pytest
 import toy_bundle
 from bundle_edits import GONE, contents, load, model_spec, put
-from loopback_hub import TOKEN
+from loopback_hub import TOKEN, RefusalError
 
 import bundle_spec
 from bundle_spec import Session, init, push
@@ -280,6 +281,53 @@ def test_a_lasting_failure_is_one_message_and_can_be_made_good(
     assert published(hub) in ({}, contents(ready))
     hub.interceptions.clear()
     assert push(ready, REPOSITORY).commit == hub.repositories[REPOSITORY].tags["v1.0.0"]
+
+
+def test_an_upload_through_xet_arrives_whole(xet, ready):
+    (ready / "large.bin").write_bytes(random.Random(0).randbytes(500_000))  # several chunks
+    init(ready)
+    push(ready, REPOSITORY)
+    assert published(xet) == contents(ready)
+    assert xet.xorbs
+    assert not any("/lfs/" in line for line in xet.requests)
+
+
+@pytest.mark.parametrize("request_", ["/xet-write-token/", "/xorbs/", "/v1/shards"])
+@pytest.mark.parametrize(("status", "words"), [(401, "hf auth login"), (403, "token with access")])
+def test_a_refusal_by_xet_is_named_once(cli, xet, ready, request_, status, words):
+    xet.intercept(request_, status)
+    result = cli("push", ready, REPOSITORY)
+    assert (result.code, result.err.count(f"answered {status}"), xet.waits) == (2, 1, [])
+    assert (words in result.err, "busy" in result.err, TOKEN in result.err) == (True, False, False)
+    assert (sum(request_ in line for line in xet.requests), published(xet)) == (1, {})
+
+
+@pytest.mark.parametrize(("action", "wait"), [(503, 1), ("drop", 1), (429, 100)])
+def test_a_passing_failure_of_xet_is_ridden_out(xet, ready, action, wait):
+    xet.intercept("/xorbs/", action, times=2)  # hf_xet itself tries twice
+    push(ready, REPOSITORY)
+    assert (published(xet), xet.waits) == (contents(ready), [wait])
+
+
+def test_a_card_that_the_hub_refuses_is_found_before_anything_is_made(cli, hub, ready):
+    hub.card_errors = ['"language" must be a code']
+    result = cli("push", ready, REPOSITORY)
+    assert (result.code, 'README.md ("language" must be a code)' in result.err) == (2, True)
+    assert hub.writes == ["POST /api/validate-yaml"]
+
+
+@pytest.mark.parametrize("request_", ["/revision/", "/validate-yaml", "/commit/"])
+@pytest.mark.parametrize("header", [{"RateLimit": '"api";r=0;t=240'}, {"Retry-After": "241"}])
+def test_a_rate_limit_is_waited_out_with_a_notice(cli, hub, ready, request_, header):
+    hub.intercept(request_, RefusalError(429, **header), times=1)
+    result = cli("push", ready, REPOSITORY)
+    assert (result.code, hub.waits) == (0, [241])
+    assert "limits the rate of requests. Trying again in 241 s" in result.err
+
+
+def test_a_window_with_requests_left_is_not_waited_for(hub, ready):
+    hub.intercept("/revision/", RefusalError(503, RateLimit='"api";r=9;t=240'), times=1)
+    assert (push(ready, REPOSITORY).accepted, hub.waits) == (True, [1])
 
 
 @pytest.mark.parametrize("token", ["hf_someoneElses", None])

@@ -67,6 +67,8 @@ def _front_matter(front: re.Match[str] | None, manifest: Manifest) -> str:
     sources = manifest.get("sources", {}).values()
     if bases := sorted({each["location"] for each in sources if is_address(each["location"])}):
         fields.setdefault("base_model", bases)
+        # The Hub's word for a conversion. Without it, the Hub takes two bases for a merge.
+        fields.setdefault("base_model_relation", "quantized")
     fields.setdefault("library_name", "coreml")
     if front and fields == written:
         return front[0]

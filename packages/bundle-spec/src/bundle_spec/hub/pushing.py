@@ -209,6 +209,8 @@ class _Target:
     ) -> tuple[str, str]:
         """The parent, and the commit that holds the bundle."""
         remote = self._remote
+        if CARD in uploads:  # the commit would find a fault in it only after the weights are sent
+            remote.check_card(uploads[CARD].read_text(encoding="utf-8"))
         if self._main is None:
             remote.create(private=private)
         start = self._head or self._main or remote.head(DEFAULT_BRANCH)

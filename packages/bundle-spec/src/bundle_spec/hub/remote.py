@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from bundle_spec import measure
 from bundle_spec.errors import BundleError, HubError
+from bundle_spec.manifest import CARD
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -19,7 +20,8 @@ DEFAULT_BRANCH = "main"
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 _ADDRESS = re.compile(rf"({_NAME}/{_NAME})(?:@(\S+))?")
 _WAITS = (1, 3, 9)  # seconds before each new try
-_LONGEST_WAIT = 300
+_RATE_WINDOW = 300  # the Hub counts requests over five minutes
+_XET_STATUS = re.compile(r"HTTP status \w+ error \((\d{3})\b")  # hf_xet gives it only as text
 _TIMEOUT = 10
 _UNCOMPRESSED = {"Accept-Encoding": "identity"}  # so that a range counts the file's own bytes
 
@@ -150,6 +152,29 @@ class Remote:
                 "fails too, tell the publisher."
             )
 
+    def check_card(self, text: str) -> None:
+        """Raise if the Hub would refuse a commit with this model card."""
+        from huggingface_hub import get_session
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+        def ask() -> None:
+            response = get_session().post(
+                f"{self._api.endpoint}/api/validate-yaml",
+                json={"content": text, "repoType": "model"},
+                headers=build_hf_headers(library_name="bundle-spec"),
+                timeout=_TIMEOUT,
+            )
+            if response.status_code == 400:
+                faults = "; ".join(each["message"] for each in response.json().get("errors", []))
+                raise HubError(
+                    f"{self.repository}: the Hub refuses the front matter of {CARD} ({faults}). "
+                    "Correct it, and push again.",
+                    status=400,
+                )
+            hf_raise_for_status(response)
+
+        self._call(ask)
+
     def create(self, *, private: bool) -> None:
         self._call(lambda: self._api.create_repo(self.repository, private=private))
 
@@ -200,14 +225,19 @@ class Remote:
         """Make a request, again after each of `waits` while its failure may pass."""
         try:
             return request()
+        except HubError:
+            raise
         except Exception as error:
             failure = explain(error, self.repository, revision)
             if failure is None:
                 raise
         if not waits or failure.retry_after is None:
             raise failure  # with no cause attached, since that holds the request and its token
-        seconds = min(max(waits[0], failure.retry_after), _LONGEST_WAIT)
-        _log.warning("The Hub is busy or out of reach. Trying again in %d s.", seconds)
+        seconds = min(max(waits[0], failure.retry_after), _RATE_WINDOW + 1)
+        state = (
+            "limits the rate of requests" if failure.status == 429 else "is busy or out of reach"
+        )
+        _log.warning("The Hub %s. Trying again in %d s.", state, seconds)
         time.sleep(seconds)
         return self._call(request, revision=revision, waits=waits[1:])
 
@@ -220,6 +250,25 @@ def explain(error: BaseException, repository: str, revision: str) -> HubError | 
         text = text.replace(token, "<token>") if (token := get_token()) else text
         return HubError(f"{repository}: {text}", status=status, retry_after=retry)
 
+    def answered(status: int, said: str | None, wait: float) -> HubError:
+        cure = {
+            401: "Run `hf auth login`, or set HF_TOKEN.",
+            403: "Use a token with access to this repository.",
+            412: f"Someone else has just pushed to {revision}. Look at that, then push again.",
+            429: "Too many requests: try again in a few minutes.",
+        }.get(status, "Try again.")
+        retry = wait if status in (408, 429) or status >= 500 else None
+        detail = f" ({said})" if said else ""
+        return failure(f"the Hub answered {status}{detail}. {cure}", status, retry)
+
+    if isinstance(error, ConnectionError | RuntimeError) and (
+        xet := _XET_STATUS.search(str(error))
+    ):
+        # Its headers are lost, so at a rate limit the tries are spread over one window.
+        status = int(xet[1])
+        return answered(
+            status, "uploading through Xet", _RATE_WINDOW / len(_WAITS) if status == 429 else 0
+        )
     if isinstance(error, RuntimeError):  # how the client wraps a failed upload
         cause = explain(error.__cause__, repository, revision) if error.__cause__ else None
         return cause or failure(f"the upload failed ({error}). Push again.")
@@ -232,19 +281,19 @@ def explain(error: BaseException, repository: str, revision: str) -> HubError | 
     if isinstance(error, errors.RepositoryNotFoundError):
         return failure("no such repository on the Hub. If it is private, run `hf auth login`.", 404)
     if isinstance(error, errors.HfHubHTTPError):
-        status, wait = error.response.status_code, error.response.headers.get("Retry-After", "")
-        cure = {
-            401: "Run `hf auth login`, or set HF_TOKEN.",
-            403: "Use a token with access to this repository.",
-            412: f"Someone else has just pushed to {revision}. Look at that, then push again.",
-            429: "Too many requests: try again in a few minutes.",
-        }.get(status, "Try again.")
-        said = f" ({error.server_message})" if error.server_message else ""
-        passes = status == 429 or status >= 500
-        retry = (int(wait) if wait.isdecimal() else 0) if passes else None
-        return failure(f"the Hub answered {status}{said}. {cure}", status, retry)
+        response = error.response
+        return answered(response.status_code, error.server_message, _wait_asked(response.headers))
     if isinstance(error, errors.HTTPError | ConnectionError):  # type: ignore[attr-defined]
         # Only the type is shown: the text of a refused header would hold the token.
         text = f"the connection to the Hub failed ({type(error).__name__}). Try again."
         return failure(text, retry=0)
     return failure(str(error)) if isinstance(error, ValueError) else None
+
+
+def _wait_asked(headers: Mapping[str, str]) -> int:
+    """Seconds, by `Retry-After`, or by `RateLimit` if that says that no request is left."""
+    from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
+
+    wait, limit = headers.get("Retry-After", ""), parse_ratelimit_headers(headers)
+    reset = limit.reset_in_seconds + 1 if limit and limit.remaining == 0 else 0  # it is rounded
+    return max(int(wait) if wait.isdecimal() else 0, reset)
