@@ -23,10 +23,16 @@ BUILDS = {
 
 
 @pytest.fixture
-def out(tmp_path):
+def package():
+    return "zenz_coreml"
+
+
+@pytest.fixture
+def out(tmp_path, package):
     """An earlier bundle, with a person's file in it."""
-    root = tmp_path / "мои модели" / "bundle"
-    with bundle_spec.create(root, name="earlier", version="1.0.0") as draft:
+    root, name = tmp_path / "мои модели" / "bundle", package.replace("_", "-")
+    with bundle_spec.create(root, name=name, version="1.0.0") as draft:
+        draft.manifest["tools"] = {name: "0.2.0"}
         draft.write_text("built.txt", "earlier")
     (root / "notes.txt").write_text("mine")
     return root

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 from bundle_edits import contents, load, put, rules
 from huggingface_hub import constants
+from loopback_hub import RefusalError
 from toy_bundle import WEIGHTS
 
 from bundle_spec import BundleError, Session, diff, init, pull, replay, validate
@@ -72,12 +73,15 @@ def test_an_update_fetches_what_changed_and_keeps_what_a_person_added(hub, repos
     hub.requests.clear()
     result = pull(REPOSITORY, out=out)
     assert sorted(hub.downloads) == ["README.md", "bundle.json", LARGE]
-    assert result.download_bytes == sum((out / path).stat().st_size for path in hub.downloads)
+    assert result.download_bytes == sum(len(repository.files()[path]) for path in hub.downloads)
     assert contents(out) == {
         **contents(bundle),
         "README.md": b"The new card.",
         "notes.txt": b"mine",
+        "bundle.json": (out / "bundle.json").read_bytes(),
     }
+    assert load(out)["files"].keys() == {*load(bundle)["files"], "notes.txt"}
+    assert rules(validate(out), "error") == set()
 
 
 def test_a_card_that_was_edited_here_is_kept(repository, bundle, out):
@@ -170,13 +174,35 @@ def test_a_file_that_the_hub_lacks_is_named(repository, out):
         pull(REPOSITORY, out=out)
 
 
-@pytest.mark.parametrize("path", ["../outside", ".git/config"])
+@pytest.mark.parametrize(
+    "path",
+    ["../outside", ".git/config", ".GIT/config", ".g\u200cit/config", "a/.Git/x", ".CACHE/x"],
+)
 def test_a_manifest_cannot_send_a_file_elsewhere(repository, bundle, out, path):
     put(bundle, "/files", lambda files: {**files, path: files["LICENSE"]})
     repository.commit({**contents(bundle), path: (bundle / "LICENSE").read_bytes()})
     with pytest.raises(BundleError, match="leaves the bundle"):
         pull(REPOSITORY, out=out)
     assert not (out / path).resolve().exists()
+
+
+@pytest.mark.parametrize(
+    "path", ["Bundle.JSON", "readme.md", "notice", "Voices/a", "voices/e\u0301.json"]
+)
+def test_names_that_are_one_on_a_mac_are_refused(repository, bundle, out, path):
+    put(bundle, "/files", lambda files: {**files, path: files["LICENSE"]})
+    repository.commit(
+        {**contents(bundle), "README.md": b"", path: (bundle / "LICENSE").read_bytes()}
+    )
+    with pytest.raises(BundleError, match="one name on a Mac"):
+        pull(REPOSITORY, out=out)
+
+
+@pytest.mark.parametrize("request_", ["/revision/", "/tree/", "/config.json"])
+def test_a_rate_limit_is_waited_out(hub, repository, out, request_):
+    hub.intercept(request_, RefusalError(429, RateLimit='"api";r=0;t=240'), times=1)
+    pull(REPOSITORY, out=out)
+    assert (validate(out), hub.waits) == ([], [241])
 
 
 def test_a_folder_of_other_things_is_not_replaced(repository, out):

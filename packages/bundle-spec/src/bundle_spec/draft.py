@@ -23,6 +23,7 @@ from bundle_spec.manifest import (
     Verification,
     Waiver,
     format_of,
+    has_hand_marks,
     is_under,
     path_in,
 )
@@ -148,7 +149,13 @@ class Draft:
         files = self.manifest["files"]
         staged = measure.list_files(self.folder)
         for relative, measured in measure.measure_files(self.folder, staged).items():
-            files.setdefault(relative, measured).update(measured)
+            entry = files.setdefault(relative, measured)
+            if entry is measured or entry["sha256"] != measured["sha256"]:
+                if entry.pop("by_hand", False):  # that file is set aside, and this one is a tool's
+                    entry.pop("added", None)
+                if not has_hand_marks(self.manifest):
+                    entry["by_hand"] = False
+            entry.update(measured)
             if relative in self._schemas:
                 files[relative]["schema"] = self._schemas[relative]
         for relative in set(files).difference(staged):

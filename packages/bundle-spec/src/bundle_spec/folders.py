@@ -1,17 +1,17 @@
 """Replacing a folder whole: one writer at a time, and never half of each."""
 
 import ctypes
-import filecmp
 import logging
 import os
 import shutil
+import stat
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from bundle_spec.errors import BundleError
-from bundle_spec.manifest import CARD, lineage
+from bundle_spec.manifest import lineage
 
 _log = logging.getLogger(__name__)
 
@@ -48,6 +48,11 @@ def replacing(root: Path) -> Iterator[Path]:
     shutil.rmtree(new, ignore_errors=True)  # what a killed writer left
     new.mkdir()
     try:
+        if root.is_dir():  # what is private stays so while it is written
+            with suppress(OSError):
+                os.chown(new, -1, root.stat().st_gid)
+            with suppress(OSError):
+                new.chmod(stat.S_IMODE(root.stat().st_mode) | stat.S_IRWXU)
         yield new
         is_inside = Path.cwd().is_relative_to(root)
         if not root.exists():
@@ -83,40 +88,30 @@ def _exchange(first: Path, second: Path) -> bool:
     return False
 
 
-def carry_over(old: Path, new: Path, *, owned: Collection[str]) -> list[str]:
-    """Give `new` whatever `old` holds beyond the `owned` files, and return the paths it got.
-
-    A person's model card wins over a new one. Any other file in the way is kept under another name.
-    """
-    carried = []
-    for folder, folders, files in os.walk(old):
-        links = [name for name in folders if Path(folder, name).is_symlink()]
-        for source in (Path(folder, name) for name in files + links):
-            relative = source.relative_to(old).as_posix()
-            if relative in owned or _same_file(source, new / relative):
-                continue
-            if relative == CARD:
-                (new / CARD).unlink(missing_ok=True)
-            target = _free_name(new, relative)
-            if target != relative:
-                _log.warning("%s is replaced. Yours is kept as %s.", old / relative, target)
-            link_or_copy(source, new / target)
-            carried.append(target)
-        if not folders and not files and ".git" in Path(folder).relative_to(old).parts:
-            (new / Path(folder).relative_to(old)).mkdir(parents=True)  # git needs its empty ones
-    return carried
+def walk(root: Path) -> tuple[list[str], list[str]]:
+    """Every file and link under `root`, and every empty folder. One that cannot be read raises."""
+    files, empty = [], []
+    folders = [root] if root.is_dir() else []
+    for folder in folders:
+        if not (entries := sorted(folder.iterdir())):
+            empty.append(folder.relative_to(root).as_posix())
+        for entry in entries:
+            if entry.is_dir() and not entry.is_symlink():
+                folders.append(entry)
+            else:
+                files.append(entry.relative_to(root).as_posix())
+    return files, empty
 
 
-def _same_file(first: Path, second: Path) -> bool:
-    return first.is_file() and second.is_file() and filecmp.cmp(first, second, shallow=False)
-
-
-def _free_name(root: Path, relative: str) -> str:
-    """`relative`, with ".orig" after whichever part of it is taken."""
-    for path in lineage(relative):
-        if os.path.lexists(root / path) and (path == relative or not (root / path).is_dir()):
-            return _free_name(root, f"{path}.orig{relative.removeprefix(path)}")
-    return relative
+def copy_modes(old: Path, new: Path) -> None:
+    """Give each file and folder in `new` the permissions of the one that it is to replace."""
+    files, empty = walk(new)
+    for relative in {each for path in files + empty for each in lineage(path)}:
+        with suppress(OSError):  # it is new, or the file system has no permissions
+            before, now = (old / relative).lstat().st_mode, (new / relative).lstat().st_mode
+            if before != now and stat.S_IFMT(before) == stat.S_IFMT(now):
+                writable = stat.S_IRWXU if stat.S_ISDIR(now) else 0  # or it could not be replaced
+                (new / relative).chmod(stat.S_IMODE(before) | writable)
 
 
 def link_or_copy(source: Path, target: Path) -> None:

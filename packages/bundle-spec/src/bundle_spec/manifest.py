@@ -1,6 +1,8 @@
 """`bundle.json`, typed. It stays plain JSON, so that fields from a later version survive edits."""
 
-from collections.abc import Collection, Iterator
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Literal, NotRequired, TypedDict
 
@@ -11,7 +13,7 @@ from mlprogram import ComputeUnits
 
 MANIFEST = "bundle.json"
 CARD = "README.md"
-SPEC_VERSION = "1.0"
+SPEC_VERSION = "1.1"
 MAX_MANIFEST_BYTES = 16 * 2**20
 
 Format = Literal["mlpackage", "mlmodelc"]
@@ -36,6 +38,7 @@ class File(TypedDict):
     sha256: str
     schema: NotRequired[str]
     added: NotRequired[bool]  # by a person, so a rebuild keeps it
+    by_hand: NotRequired[bool]  # no tool wrote these bytes, so none may replace them
 
 
 class Variant(TypedDict):
@@ -182,6 +185,7 @@ class Manifest(TypedDict):
     verification: NotRequired[Verification]
     replays: NotRequired[list[Replay]]
     files: dict[str, File]
+    declared_digest: NotRequired[str]  # as a tool wrote them, which shows an edit by hand
 
 
 def new_manifest(name: str, version: str) -> Manifest:
@@ -213,6 +217,25 @@ def read_manifest(root: Path) -> Manifest:
     manifest = read_unchecked(root)
     schema.require(manifest, "bundle", root / MANIFEST)
     return manifest
+
+
+def has_hand_marks(manifest: Manifest) -> bool:
+    """Whether every file that a person wrote or changed is marked `by_hand`."""
+    return manifest["spec_version"] != "1.0"
+
+
+def fold(path: str) -> str:
+    """A path as a Mac's disk compares it, with no regard to case or Unicode form."""
+    return unicodedata.normalize("NFD", unicodedata.normalize("NFD", path).casefold())
+
+
+def name_clashes(paths: Iterable[str]) -> list[list[str]]:
+    """Each group of files or folders that would be one on such a disk."""
+    spellings = defaultdict(set)
+    for path in set[str]().union(*map(lineage, paths)):
+        folder, _, name = path.rpartition("/")
+        spellings[folder, fold(name)].add(path)
+    return sorted(sorted(group) for group in spellings.values() if len(group) > 1)
 
 
 def is_inside(relative: str) -> bool:

@@ -1,7 +1,9 @@
 """The fields of a manifest that are read off the files rather than declared."""
 
 import hashlib
+import json
 import os
+import re
 import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +21,7 @@ from bundle_spec.manifest import (
     Function,
     Manifest,
     Replay,
+    fold,
     is_under,
     probe_files,
     source_of,
@@ -30,8 +33,9 @@ from mlprogram.reader.package import Package
 MAX_DECODED_BYTES = 2**20
 
 # Version control, download caches, Finder and Python leave these. The model card is for people.
-IGNORED_NAMES = {".git", ".gitattributes", ".cache", ".DS_Store", "__pycache__"}
+_IGNORED_NAMES = {".git", ".gitattributes", ".cache", ".ds_store", "__pycache__"}
 _UNLISTED_PATHS = {MANIFEST, CARD}
+_INVISIBLE = re.compile(r"[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")  # HFS+ skips these
 
 _OS_FOR_SPECIFICATION = {
     6: {"ios": "15.0", "macos": "12.0"},
@@ -49,7 +53,7 @@ def list_files(root: Path) -> list[str]:
     for folder in folders:
         with os.scandir(root / folder) as entries:
             for entry in entries:
-                if entry.name in IGNORED_NAMES:
+                if _is_ignored(entry.name):
                     continue
                 if any("\ud800" <= each <= "\udfff" for each in entry.name):
                     raise BundleError(
@@ -64,7 +68,12 @@ def list_files(root: Path) -> list[str]:
 
 
 def is_listable(relative: str) -> bool:
-    return relative not in _UNLISTED_PATHS and IGNORED_NAMES.isdisjoint(relative.split("/"))
+    return relative not in _UNLISTED_PATHS and not any(map(_is_ignored, relative.split("/")))
+
+
+def _is_ignored(name: str) -> bool:
+    """In any spelling, since `.GIT/config` is git's own file on a Mac."""
+    return fold(_INVISIBLE.sub("", name)) in _IGNORED_NAMES
 
 
 def sha256(path: Path, *, stop: threading.Event | None = None) -> str:
@@ -166,6 +175,18 @@ def replay_digest(manifest: Manifest) -> str:
     """A digest of what a replay runs: the probes, and the graphs in every format."""
     paths = {path for graph in manifest["graphs"].values() for path in graph["formats"].values()}
     return _digest(_under(manifest["files"], paths | probe_files(manifest)).items())
+
+
+def declared_digest(manifest: Manifest) -> str:
+    """A digest of what a person may declare in a manifest, however the JSON is laid out."""
+    skipped = ("declared_digest", "version", "files", "verification", "replays")
+    fields = {key: value for key, value in manifest.items() if key not in skipped}
+    fields["graphs"] = {
+        name: {key: value for key, value in graph.items() if key != "functions"}
+        for name, graph in manifest["graphs"].items()
+    }
+    text = json.dumps(fields, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def current_comparisons(manifest: Manifest) -> list[Comparison]:

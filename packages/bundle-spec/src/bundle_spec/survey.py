@@ -8,6 +8,7 @@ import mlprogram
 from bundle_spec import measure, schema
 from bundle_spec.arrays import npy_layout
 from bundle_spec.errors import BundleError, FileError, HubError
+from bundle_spec.keeping import join_variants
 from bundle_spec.manifest import (
     MANIFEST,
     Graph,
@@ -43,19 +44,25 @@ def init(
 ) -> Manifest:
     """Write a folder's `bundle.json`, or measure its files again. No other file is changed.
 
-    What is declared is kept, unless it describes a file that is gone.
+    What is declared is kept, unless it describes a file that is gone. A new or changed file is
+    marked as a person's, so that no tool takes it for its own.
     """
     root = user_path(folder).resolve()
     with edit(folder, manifest=new_manifest(root.name, "0.1.0")) as draft:
         manifest, is_new = draft.manifest, not (root / MANIFEST).exists()
-        present, listed = measure.list_files(root), set(manifest["files"])
+        present, listed = measure.list_files(root), {**manifest["files"]}
+        hashes = {path: entry["sha256"] for path, entry in listed.items()}
         if is_new and not any(map(model_folder, present)):
             raise BundleError(f"{folder}: expected a .mlpackage or .mlmodelc in it, found none.")
         remeasure(root, manifest, present)
         built = set(map(model_folder, listed)) - {None}
-        for path in () if is_new else set(present) - listed:
-            if model_folder(path) not in built:
-                manifest["files"][path]["added"] = True
+        for path in present:
+            entry = manifest["files"][path]
+            if path not in listed and model_folder(path) not in built:
+                entry["added"] = True
+            if entry["sha256"] != hashes.get(path):
+                entry["by_hand"] = True
+        join_variants(manifest, present, set(present).difference(listed))
         for _, error in survey(manifest, present, lambda relative: root / relative):
             raise error
         manifest["name"] = name or manifest["name"]
@@ -77,7 +84,9 @@ def remeasure(root: Path, manifest: Manifest, present: Sequence[str]) -> None:
     gone = expected.difference(present)
     for relative in sorted(gone):
         _log.warning("%s is listed, but gone.", root / relative)
-        del files[relative]
+        if files.pop(relative).get("added"):
+            for variant in manifest.get("variants", {}).values():
+                variant["paths"] = [path for path in variant["paths"] if path != relative]
         manifest.get("sidecars", {}).pop(relative, None)
         manifest.get("tokenizers", {}).pop(relative, None)
         if relative in manifest.get("probes", []):

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import bundle_spec
 from bundle_spec import Draft
 from bundle_spec.compiling import compile_graphs
+from bundle_spec.ownership import existing_bundle, require_same_bundle
+from bundle_spec.paths import user_path
 from coreml_model_kit.install import tool_versions
 from coreml_model_kit.sources import STAND_IN, Checkpoint, Location
 from mlprogram import UnsupportedError
@@ -30,6 +32,8 @@ def new_bundle(
         draft.manifest["sources"] = recorded
         draft.manifest["tools"] = tool_versions(distribution)
         draft.manifest["required_formats"] = ["mlpackage"]
+        root = user_path(out).resolve()  # `create` had only the name to go by
+        require_same_bundle(root, existing_bundle(root), draft.manifest)
         yield draft
 
 

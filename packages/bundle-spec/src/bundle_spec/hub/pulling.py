@@ -7,24 +7,40 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
-from bundle_spec import folders, measure, writer
+from bundle_spec import folders, keeping, measure, writer
 from bundle_spec.errors import BundleError, FileError, HubError
 from bundle_spec.hub.remote import DEFAULT_BRANCH, Remote, RemoteFile, is_commit, parse_address
-from bundle_spec.manifest import CARD, MANIFEST, is_inside, probe_files, read_manifest
+from bundle_spec.manifest import (
+    CARD,
+    MANIFEST,
+    Manifest,
+    is_inside,
+    name_clashes,
+    probe_files,
+    read_manifest,
+)
+from bundle_spec.ownership import (
+    RECEIPT,
+    Ownership,
+    another_bundle,
+    existing_bundle,
+    read_receipt,
+    require_same_bundle,
+)
 from bundle_spec.paths import user_path
-from bundle_spec.textfile import format_json, read_json
+from bundle_spec.survey import init
+from bundle_spec.textfile import format_json
 from bundle_spec.variants import variant_files
+from mlprogram import Error
 from mlprogram.reader.package import StrPath
 
 _log = logging.getLogger(__name__)
 
-# What a pull put in a folder. Anything else there is a person's, and survives the next pull.
-_RECEIPT = ".cache/coreml-bundle-pull.json"
 _KEPT_SECONDS = 7 * 24 * 3600  # a program that is still running may load from an older copy
 
 Screen = Callable[[object, Collection[str]], None]
@@ -74,7 +90,7 @@ def cached_copy(address: str, undeclared: Screen) -> Path:
         files = remote.files(commit)
         if MANIFEST not in files and any(map(measure.is_listable, files)):
             undeclared(address, files)
-        variant = _receipt(last).get("variant") if last else None
+        variant = read_receipt(last).get("variant") if last else None
         return Path(_pull_into_cache(remote, revision, commit, variant).path)
     except HubError as error:
         if last is None:
@@ -99,7 +115,7 @@ def _last_copy(repository: str, revision: str) -> Path | None:
     with suppress(OSError):
         commit = _reference(repository, revision).read_text(encoding="ascii")
     copy = _cache(repository) / commit
-    return copy if is_commit(commit) and _receipt(copy) else None
+    return copy if is_commit(commit) and read_receipt(copy) else None
 
 
 def _refer(repository: str, revision: str, commit: str) -> None:
@@ -140,17 +156,21 @@ def _is_stale(folder: Path) -> bool:
     return folder.is_dir() and time.time() - folder.stat().st_mtime > _KEPT_SECONDS
 
 
-def _is_as_pulled(copy: Path) -> bool:
+def _is_as_pulled(root: Path) -> bool:
     """Whether nobody has added a file to it, or changed one."""
-    pulled = _owned(copy) & {_RECEIPT, MANIFEST, *_receipt(copy).get("files", [])}
-    files = [path for path in copy.rglob("*") if not path.is_dir() and path.name != ".DS_Store"]
-    return all(path.relative_to(copy).as_posix() in pulled for path in files) and all(
-        path.stat().st_mtime <= (copy / _RECEIPT).stat().st_mtime for path in files
+    files = {p for p in folders.walk(root)[0] if p != RECEIPT and not p.endswith(".DS_Store")}
+    if "sha256" in (receipt := read_receipt(root)):
+        return all(map(Ownership(root, None).is_as_pulled, files))
+    # A receipt of 0.2.0 has only the card's hash.
+    return (
+        files <= {MANIFEST, *receipt.get("files", [])}
+        and all((root / p).stat().st_mtime <= (root / RECEIPT).stat().st_mtime for p in files)
+        and (CARD not in files or measure.sha256(root / CARD) == receipt.get("card"))
     )
 
 
 def _pull(remote: Remote, commit: str, variant: str | None, root: Path, *, older: Path) -> Pull:
-    owned = _owned(root)
+    old, origin = _examine(remote, root)
     parts = folders.beside(root, "download")  # named by hash, and kept until the pull is whole
     downloaded = 0
 
@@ -166,9 +186,15 @@ def _pull(remote: Remote, commit: str, variant: str | None, root: Path, *, older
 
     with folders.replacing(root) as new:
         tree = remote.files(commit)
+        manifest = None
         if MANIFEST in tree:
             folders.link_or_copy(obtain([MANIFEST], tree[MANIFEST]), new / MANIFEST)
-        wanted = _wanted(remote.repository, tree, new, variant)
+            manifest = _read_published(remote.repository, new)
+        if origin.casefold() != remote.repository.casefold():
+            if origin and old.manifest is None:
+                raise another_bundle(root, f"pulled from {origin}")
+            require_same_bundle(root, old.manifest, manifest)
+        wanted = _wanted(remote.repository, tree, manifest, variant)
         by_content = defaultdict(list)  # a package and its compiled model share their weights
         for path, file in wanted.items():
             by_content[file].append(path)
@@ -177,11 +203,26 @@ def _pull(remote: Remote, commit: str, variant: str | None, root: Path, *, older
             for path in others:
                 (new / path).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(new / first, new / path)
-        card = measure.sha256(new / CARD) if CARD in wanted else None
-        receipt = {"commit": commit, "variant": variant, "card": card, "files": sorted(wanted)}
-        (new / _RECEIPT).parent.mkdir(exist_ok=True)
-        (new / _RECEIPT).write_text(format_json(receipt), encoding="utf-8")
-        folders.carry_over(root, new, owned=owned)
+        hashes = {p: file.digest for p, file in wanted.items() if file.has_sha256}
+        hashes |= {p: measure.sha256(new / p) for p in folders.walk(new)[0] if p not in hashes}
+        for path, entry in old.files.items():  # a person's stays theirs, though the Hub has it too
+            if (
+                entry.get("by_hand")
+                and entry["sha256"] == hashes.get(path)
+                and old.is_by_hand(path)
+            ):
+                del hashes[path]
+        receipt = {
+            "repository": remote.repository,
+            "commit": commit,
+            "variant": variant,
+            "sha256": dict(sorted(hashes.items())),
+            "card": hashes.get(CARD),  # 0.2.0 reads these two
+            "files": sorted(wanted),
+        }
+        (new / RECEIPT).parent.mkdir(exist_ok=True)
+        (new / RECEIPT).write_text(format_json(receipt), encoding="utf-8")
+        _keep_the_rest(old, new, manifest)
     shutil.rmtree(parts, ignore_errors=True)
     return Pull(
         path=str(root),
@@ -192,15 +233,56 @@ def _pull(remote: Remote, commit: str, variant: str | None, root: Path, *, older
     )
 
 
+def _examine(remote: Remote, root: Path) -> tuple[Ownership, str]:
+    """Who wrote what is in the folder, and the repository that it was pulled from, if any."""
+    writer.finish_edit(root)
+    receipt = read_receipt(root)
+    manifest = existing_bundle(root) if (root / MANIFEST).exists() or not receipt else None
+    if "sha256" in receipt or not receipt:
+        return Ownership(root, manifest), receipt.get("repository", "")
+    # A receipt of 0.2.0 names only the commit, but the Hub knows what was in that.
+    try:
+        tree = remote.files(receipt.get("commit", ""))
+    except HubError as error:
+        if error.status != 404:
+            raise
+        return Ownership(root, manifest, {CARD: receipt.get("card", "")}), "another repository"
+    paths = [p for p in (MANIFEST, *receipt.get("files", [])) if p in tree and (root / p).is_file()]
+    hashes = {path: measure.sha256(root / path) for path in paths}
+    pulled = {path: each for path, each in hashes.items() if tree[path].matches(root / path, each)}
+    return Ownership(root, manifest, pulled), remote.repository
+
+
+def _keep_the_rest(old: Ownership, new: Path, published: Manifest | None) -> None:
+    """Carry over what is not a pull's to replace, and keep the manifest true to the folder."""
+
+    def may_go(path: str) -> bool:
+        return path == RECEIPT or old.is_as_pulled(path) or old.is_superseded(path)
+
+    manifest = deepcopy(published)
+    keeping.carry_over(old, new, manifest, may_go=may_go)
+    if manifest is not None and manifest != published:
+        writer.write_manifest(new, manifest, old.root)
+    elif manifest is None and (new / MANIFEST).exists():  # `init` wrote it after an earlier pull
+        try:
+            init(new)
+        except Error as error:
+            _log.warning("%s is out of date: %s", old.root / MANIFEST, error)
+    folders.copy_modes(old.root, new)
+
+
+def _read_published(repository: str, folder: Path) -> Manifest:
+    try:
+        return read_manifest(folder)
+    except (BundleError, FileError) as error:
+        raise BundleError(str(error).replace(str(folder), repository)) from error
+
+
 def _wanted(
-    repository: str, tree: Mapping[str, RemoteFile], new: Path, variant: str | None
+    repository: str, tree: Mapping[str, RemoteFile], manifest: Manifest | None, variant: str | None
 ) -> dict[str, RemoteFile]:
     """The files to fetch, with the manifest's hashes if there is one, and else the Hub's."""
-    if MANIFEST in tree:
-        try:
-            manifest = read_manifest(new)
-        except (BundleError, FileError) as error:
-            raise BundleError(str(error).replace(str(new), repository)) from error
+    if manifest is not None:
         files = manifest["files"]
         paths = set(files)
         if variant is not None:
@@ -221,22 +303,8 @@ def _wanted(
             )
     if not wanted:
         raise BundleError(f"{repository}: this revision has no files. Is it on another branch?")
-    return wanted | ({CARD: tree[CARD]} if CARD in tree else {})
-
-
-def _receipt(root: Path) -> dict[str, Any]:
-    with suppress(FileError):
-        if isinstance(receipt := read_json(root / _RECEIPT), dict):
-            return receipt
-    return {}
-
-
-def _owned(root: Path) -> set[str]:
-    """The files that a pull may replace. A folder that no tool made is refused."""
-    receipt = _receipt(root)
-    has_manifest = (root / MANIFEST).exists()
-    manifest = writer.replaceable(root) if has_manifest or not receipt else None
-    owned = {_RECEIPT, *receipt.get("files", []), *writer.built_files(manifest)}
-    if (root / CARD).is_file() and measure.sha256(root / CARD) != receipt.get("card"):
-        owned.discard(CARD)
-    return owned
+    wanted |= {CARD: tree[CARD]} if CARD in tree else {}
+    for group in name_clashes([MANIFEST, *wanted]):
+        names = " and ".join(map(ascii, group))
+        raise BundleError(f"{repository}: {names} are one name on a Mac. Tell the publisher.")
+    return wanted

@@ -1,11 +1,9 @@
 """The listed files are the files on disk, and every path in the manifest leads to one."""
 
-import unicodedata
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from bundle_spec import measure
-from bundle_spec.manifest import Manifest, is_inside, lineage, model_folder
+from bundle_spec.manifest import Manifest, fold, is_inside, model_folder, name_clashes
 from bundle_spec.rules import broken
 from bundle_spec.validation.subject import Subject, at, dangling
 from mlprogram import Finding
@@ -18,12 +16,12 @@ def check_listing(subject: Subject) -> Iterator[Finding]:
         yield broken("variant-copy", ".", f"checked as a copy of {', '.join(variants)}")
     yield from _clashes(files)
 
-    unlisted = {_fold(path): path for path in subject.present if path not in files}
+    unlisted = {fold(path): path for path in subject.present if path not in files}
     renamed = set()
     for path in sorted(expected - present):
         if not _is_allowed(path):
             yield _outside(at("files", path), path)
-        elif other := unlisted.get(_fold(path)):
+        elif other := unlisted.get(fold(path)):
             renamed.add(other)
             yield broken("file-name", path, expected=ascii(path), found=ascii(other))
         else:
@@ -105,18 +103,9 @@ def _outside(where: str, path: str) -> Finding:
 
 
 def _clashes(paths: Iterable[str]) -> Iterator[Finding]:
-    spellings = defaultdict(set)
-    for path in set[str]().union(*map(lineage, paths)):
-        folder, _, name = path.rpartition("/")
-        spellings[folder, _fold(name)].add(path)
-    for first, *others in sorted(map(sorted, spellings.values())):
-        if others:
-            found = " and ".join(map(ascii, (first, *others)))
-            yield broken("file-name-clash", first, expected="one spelling", found=found)
-
-
-def _fold(name: str) -> str:
-    return unicodedata.normalize("NFD", unicodedata.normalize("NFD", name).casefold())
+    for group in name_clashes(paths):
+        found = " and ".join(map(ascii, group))
+        yield broken("file-name-clash", group[0], expected="one spelling", found=found)
 
 
 def _bytes(size: int) -> str:
