@@ -69,8 +69,8 @@ def test_a_file_or_stdin_in_any_form_gives_the_clean_texts_audio(bundle, run_cli
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ("Привет, страна".encode("cp1251"), "Windows-1251"),
-        ("駅の前でまつ".encode("cp932"), "Shift JIS"),
+        ("Привет, страна".encode("cp1251"), "give --encoding"),
+        ("駅の前でまつ".encode("cp932"), "give --encoding"),
         (b"\n", "nothing"),
     ],
 )
