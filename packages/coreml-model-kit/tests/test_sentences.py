@@ -1,7 +1,11 @@
+from collections import Counter
+
 import pytest
+import regex
 from hypothesis import given
 from hypothesis import strategies as st
 
+from coreml_model_kit.runtime import sentences
 from coreml_model_kit.runtime.sentences import pack, split_sentences
 from mlprogram import InputError
 
@@ -80,3 +84,25 @@ def test_ten_times_the_text_is_ten_times_the_measuring(unit):
         return sum(lengths)
 
     assert measured(3000) < 11.5 * measured(300)
+
+
+@pytest.mark.parametrize("unit", ["1. ", "Dr. ", "a. ", "3.50 "])
+def test_leading_spaces_are_not_read_again_at_every_stop(monkeypatch, unit):
+    class Watched:
+        def __init__(self, pattern):
+            self.pattern = pattern
+
+        def __getattr__(self, method):
+            def call(string, start=0, *end):
+                if string is text:
+                    starts[self.pattern, start] += 1
+                return getattr(self.pattern, method)(string, start, *end)
+
+            return call
+
+    text, starts = " " * 1000 + unit * 100, Counter()
+    for name, value in vars(sentences).items():
+        if isinstance(value, regex.Pattern):
+            monkeypatch.setattr(sentences, name, Watched(value))
+    assert [span.of(text) for span in split_sentences(text)] == [text.strip()]
+    assert max(starts.values()) == 1

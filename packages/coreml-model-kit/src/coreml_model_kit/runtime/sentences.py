@@ -90,19 +90,21 @@ def pack(
 
 
 def _sentence_ends(text: str, line: Span) -> Iterator[int]:
-    start = line.start
+    # Looked for once a sentence, not at each stop: any number of spaces may come before it.
+    number = _LIST_NUMBER.match(text, line.start, line.end)
     for stop in _STOP.finditer(text, line.start, line.end):
         marks, end = stop["marks"], stop.end()
         if marks[-1] in ".!?…" and not _CAN_FOLLOW_A_STOP.match(text, end):
             continue  # 3.50, or a web address
         if marks == "．" and text[end : end + 1].isdigit():
             continue
-        if _ends_abbreviation(text, end) or _LIST_NUMBER.fullmatch(text, start, end - 1):
+        if _ends_abbreviation(text, end) or (number and number.end() == end - 1):
             continue
         goes_on = _GOES_ON.match(text, end, line.end)
         if goes_on and (marks[-1] in ".…" or stop["closers"] or goes_on["dash"]):
             continue
-        yield (start := end)
+        yield end
+        number = _LIST_NUMBER.match(text, end, line.end)
 
 
 def _ends_abbreviation(text: str, end: int) -> bool:
