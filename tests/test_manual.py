@@ -9,6 +9,7 @@ import pytest
 import soundfile
 import typer.main
 from manual_pages import MODELS, MODULES, PAGES, ROOT, app_of, blocks, commands, flags
+from op_caps import CAPS, misfits
 
 import bundle_spec
 
@@ -115,6 +116,10 @@ def test_the_bundle_is_valid_and_its_probes_pass_in_fp16(followed, run_cli):
     ):
         result = run_cli(app_of("coreml-bundle"), check[0], followed, *check[1:])
         assert result.code == 0, result
+
+
+def test_its_graphs_keep_to_their_caps_on_op_count(followed):
+    assert list(misfits(followed, CAPS.get(followed.name, {}))) == []
 
 
 def test_its_probes_pass_on_core_ml_or_off_a_mac_on_its_double(followed, request):

@@ -64,12 +64,11 @@ def test_the_lint_warns_only_of_the_waived_audio_output(bundle):
     assert min(f.share for each in assessments for f in each.functions.values()) > 0.99
 
 
-@pytest.mark.parametrize(("package", "most_ops"), [("step", 190), ("HiggsAudio2Decoder", 445)])
-def test_weights_are_stored_once_and_the_ops_stay_few(bundle, package, most_ops):
+@pytest.mark.parametrize("package", ["step", "HiggsAudio2Decoder"])
+def test_weights_are_stored_once(bundle, package):
     path = bundle / f"{package}.mlpackage"
     costs = mlprogram.count_cost(path).values()
     assert next(path.rglob("weight.bin")).stat().st_size < 1.1 * max(c.weight_bytes for c in costs)
-    assert max(cost.ops for cost in costs) <= most_ops
 
 
 def test_the_default_buckets_follow_the_published_rule():
