@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
-pytest_plugins = ["hub_fixtures"]
+pytest_plugins = ["hub_fixtures", "pytester", "skip_policy"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -97,6 +97,10 @@ def fake_mac(monkeypatch, tmp_path_factory):
     from core_ml_double import FakeMac
 
     return FakeMac(monkeypatch, tmp_path_factory.mktemp("mac"))
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gemma_tokenizer: run by `nox -s gemma-tokenizer` alone")
 
 
 @pytest.hookimpl(tryfirst=True)

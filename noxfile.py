@@ -62,10 +62,12 @@ def demo(session: nox.Session) -> None:
 @task
 def tests(session: nox.Session) -> None:
     """Run the test suite. Arguments after -- go to pytest."""
-    install_everything(session)
+    install_everything(session, "num2words==0.5.14")  # a peer, for how amounts are spelled
     # A worker for each package at a time, so that each builds its fixtures once.
     workers = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadgroup"]
-    session.run("pytest", *workers, *session.posargs, env={"OMP_NUM_THREADS": "1"})
+    session.log("Gemma 3's tokenizer has its own terms: `nox -s gemma-tokenizer` runs its tests.")
+    chosen = ["-m", "not gemma_tokenizer"]
+    session.run("pytest", *workers, *chosen, *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 
 @task
@@ -100,10 +102,11 @@ def conformance(session: nox.Session) -> None:
 
 @nox.session(name="mlx-audio", python=choose_python())
 def mlx_audio(session: nox.Session) -> None:
-    """Hold MOSS's reference to mlx-audio, an independent port."""
+    """Hold MOSS's reference and recorded outputs to mlx-audio. `-- --record` records again."""
     mlx = "mlx[cpu]" if sys.platform == "linux" else "mlx"
     install(session, editable("moss-tts-coreml[build]"), "mlx-audio==0.6.2", mlx)
     session.run("python", "packages/moss-tts-coreml/scripts/compare_with_mlx_audio.py")
+    session.run("python", "packages/moss-tts-coreml/tests/record_mlx_audio.py", *session.posargs)
 
 
 @nox.session(name="gemma-tokenizer", python=choose_python())

@@ -57,7 +57,7 @@ def test_output_that_cannot_be_written_prints_no_traceback(toy, monkeypatch, sin
     elif sys.platform == "linux":
         writer = os.open(sink, os.O_WRONLY)
     else:
-        pytest.skip(f"no {sink}")
+        pytest.skip(f"platform: no {sink}")
     result = subprocess.run([*MAIN, "validate", toy], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (result.returncode, result.stderr) == (code, message)

@@ -18,7 +18,9 @@ from bundle_spec.compiling import compile_graphs
 from bundle_spec.manifest import read_manifest
 from mlprogram.engines.compiler import compiled_copy
 
-off_mac = pytest.mark.skipif(sys.platform == "darwin", reason="shows what other systems are told")
+off_mac = pytest.mark.skipif(
+    sys.platform == "darwin", reason="platform: shows what other systems are told"
+)
 
 
 def unfold(x):
@@ -318,7 +320,7 @@ def test_placement_without_an_estimate_or_a_plan_does_not_pass(packages, planner
     assert "-14" in result.err
 
 
-@pytest.mark.skipif(sys.platform != "darwin", reason="needs Core ML")
+@pytest.mark.skipif(sys.platform != "darwin", reason="platform: needs Core ML")
 def test_a_real_compute_plan_names_the_ops(packages):
     placement = mlprogram.read_placement(packages["wide"], compute_units="cpuOnly")["main"]
     assert ("linear", "cpu") in {(op.type, op.device) for op in placement.ops}

@@ -44,7 +44,9 @@ def test_unknown_fields_and_a_later_minor_version_are_no_fault(bundle):
     assert validate(bundle) == []
 
 
-@pytest.mark.skipif(sys.platform == "darwin", reason="its file systems refuse such a name")
+@pytest.mark.skipif(
+    sys.platform == "darwin", reason="platform: its file systems refuse such a name"
+)
 def test_a_name_that_is_not_utf_8_is_named_as_the_cause(cli, bundle):
     (bundle / os.fsdecode("ё.txt".encode("cp1251"))).write_text("x")
     assert "cannot be read as UTF-8" in cli("validate", bundle).err

@@ -56,7 +56,7 @@ def run_twice(model):
     return model.predict({"x": X}, state=state)["y"]
 
 
-@pytest.mark.skipif(sys.platform != "darwin", reason="needs Core ML")
+@pytest.mark.skipif(sys.platform != "darwin", reason="platform: needs Core ML")
 @pytest.mark.parametrize("units", ["cpuOnly", "all"])
 def test_core_ml_itself_agrees_with_numpy(package, units):
     found = run_twice(mlprogram.load(package, "twice", "coreml", units))
@@ -65,7 +65,7 @@ def test_core_ml_itself_agrees_with_numpy(package, units):
     )
 
 
-@pytest.mark.skipif(sys.platform == "darwin", reason="needs a machine without Core ML")
+@pytest.mark.skipif(sys.platform == "darwin", reason="platform: needs a machine without Core ML")
 def test_off_a_mac_it_says_so(package):
     with pytest.raises(mlprogram.UnsupportedError, match="needs macOS"):
         mlprogram.load(package, engine="coreml")

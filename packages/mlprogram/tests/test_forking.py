@@ -59,7 +59,9 @@ def package(tmp_path_factory):
     return save(tmp_path_factory.mktemp("forked"), build, *specs)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="a Mac's own libraries do not survive a fork")
+@pytest.mark.skipif(
+    sys.platform != "linux", reason="platform: a Mac's own libraries do not survive a fork"
+)
 @pytest.mark.parametrize(
     ("engine", "child"), [*(("onnx", name) for name in CHILDREN), ("numpy", "carries on")]
 )

@@ -142,7 +142,7 @@ def test_outputs_share_no_memory_with_inputs_weights_or_each_other(tmp_path):
     assert_array_equal([outputs["twin"], x], [noise(8).clip(0), noise(8)])
 
 
-@pytest.mark.skipif(sys.platform == "darwin", reason="auto is Core ML there")
+@pytest.mark.skipif(sys.platform == "darwin", reason="platform: auto is Core ML there")
 def test_auto_chooses_onnx_where_it_is_installed(package, monkeypatch):
     assert mlprogram.load(package).engine == "onnx"
     monkeypatch.setitem(sys.modules, "onnxruntime", None)

@@ -19,7 +19,9 @@ from mlprogram.engines.onnx.graph import constant
 from mlprogram.engines.onnx.lowering.registry import kernel
 from mlprogram.engines.onnx.weights import widened
 
-pytestmark = pytest.mark.skipif(not kernels.instruction_sets(), reason="needs x86-64 Linux, AVX2")
+pytestmark = pytest.mark.skipif(
+    not kernels.instruction_sets(), reason="platform: needs x86-64 Linux, AVX2"
+)
 
 WIDTH = 512
 
@@ -35,7 +37,7 @@ def anew(monkeypatch):
 def each_build(request, anew, monkeypatch):
     sets = kernels.instruction_sets()
     if request.param not in sets:
-        pytest.skip(f"this processor lacks {request.param}")
+        pytest.skip(f"platform: this processor lacks {request.param}")
     chosen = sets if request.param == "avx512f" else tuple(n for n in sets if n != "avx512f")
     monkeypatch.setattr(kernels, "instruction_sets", lambda: chosen)
     monkeypatch.setenv("OMP_NUM_THREADS", "3")

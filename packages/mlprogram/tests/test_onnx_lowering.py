@@ -240,7 +240,7 @@ def test_the_cases_cover_every_lowering_and_none_is_left_to_numpy(engines):
     assert fused <= {"onnx", "shape", "expand_dims"}
 
 
-@pytest.mark.skipif(not kernels.instruction_sets(), reason="needs x86-64 Linux, AVX2")
+@pytest.mark.skipif(not kernels.instruction_sets(), reason="platform: needs x86-64 Linux, AVX2")
 def test_attention_is_one_kernel_unless_its_mask_differs_between_heads(package):
     with mock.patch.object(segments, "encode", wraps=segments.encode) as encode:
         model = mlprogram.load(package, engine="onnx")
