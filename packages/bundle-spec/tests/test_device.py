@@ -153,6 +153,11 @@ def test_a_broken_link_is_named(make_bundle, run_cli, tmp_path, given, broken, i
     assert f"{link}: it is a broken link, to {target}." in result.err
 
 
+def test_a_bundle_that_is_a_broken_link_is_named(run_cli, tmp_path):
+    (link := tmp_path / "bundle").symlink_to("gone")
+    assert "it is a broken link, to gone." in run_cli(app, "validate", link).err
+
+
 def test_a_graph_without_its_package_is_not_passed_in_silence(make_bundle, run_cli):
     bundle = make_bundle()
     shutil.rmtree(bundle / "decode")

@@ -134,3 +134,12 @@ def test_a_missing_extra_gives_a_command_that_names_none_of_our_packages(monkeyp
         install.require_extra("a", "verify")
     command = "uv pip install --python '/my env/python' safetensors 'torch>=2'"
     assert str(raised.value) == f"This needs torch, from a[verify]. Run: {command}"
+
+
+def test_a_note_that_was_cut_off_does_not_stand_for_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (folder := tmp_path / "model").mkdir()
+    manifest = recorded(folder)
+    next((tmp_path / "cache").rglob("sources/*")).write_bytes(b"")
+    with pytest.raises(CheckpointError, match="does not know"), UPSTREAM.reopen(manifest):
+        pass

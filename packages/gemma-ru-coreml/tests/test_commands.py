@@ -255,3 +255,11 @@ def test_the_published_bundle_is_refused_before_it_is_downloaded(run_cli, hub):
 
 def test_another_folder_is_refused(run_cli, tmp_path):
     assert "expected a bundle from" in run_cli(app, "chat", tmp_path, "Привет").err
+
+
+def test_the_encoding_serves_a_builds_prompt_too(run_cli, tmp_path):
+    (prompt := tmp_path / "prompt").write_text("Исправь: {text}", encoding="koi8-r")
+    options = ["--prompt-file", prompt, "--encoding", "koi8-r", "--context", 32]
+    assert run_cli(app, "build", "--stand-in", "--out", tmp_path / "out", *options).code == 0
+    config = json.loads((tmp_path / "out/model_config.json").read_bytes())
+    assert config["proofreading"]["prompt"] == "Исправь: {text}"

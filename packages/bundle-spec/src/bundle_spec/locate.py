@@ -9,6 +9,7 @@ from bundle_spec.hub.remote import is_address
 from bundle_spec.manifest import MANIFEST, model_folder
 from bundle_spec.paths import user_path
 from bundle_spec.writer import recover
+from mlprogram.reader.files import refuse_broken_link
 from mlprogram.reader.package import StrPath
 
 
@@ -43,6 +44,7 @@ def locate(bundle: StrPath, *, undeclared: Screen = require_manifest) -> Path:
             'package, convert the model again with convert_to="mlprogram".'
         )
     if not path.is_dir():
+        refuse_broken_link(path)
         found = "it is a file" if path.exists() else "there is no such folder"
         raise BundleError(f"{bundle}: expected a bundle, but {found}.")
     if path.suffix in (".mlpackage", ".mlmodelc") and not (path / MANIFEST).exists():

@@ -139,7 +139,8 @@ def _why_not_downloaded(error: BaseException, repository: str, revision: str) ->
 
 def _find_again(source: Source) -> Location | None:
     with suppress(OSError, KeyError):
-        if (folder := Path(os.fsdecode(_note(source["sha256"]).read_bytes()))).is_dir():
+        folder = Path(os.fsdecode(_note(source["sha256"]).read_bytes()))
+        if folder.is_absolute() and folder.is_dir():  # a note that was cut off would mean "."
             return folder
     return f"{source['location']}@{source['revision']}" if "revision" in source else None
 

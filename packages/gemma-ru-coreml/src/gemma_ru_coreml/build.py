@@ -64,7 +64,7 @@ def build(
         raise InputError("--keep-ids fixes the vocabulary. Leave out --vocab-size and --corpus.")
     if isinstance(vocab_size, str) and vocab_size != "full":
         raise InputError(f"--vocab-size: expected a number or full, found {vocab_size!r}.")
-    prompt = read_prompt(prompt_file)
+    prompt = read_prompt(prompt_file, encoding)
     lines = read_corpus(Path(corpus), encoding) if corpus else ()
     require_converter(contract.NAME)
 

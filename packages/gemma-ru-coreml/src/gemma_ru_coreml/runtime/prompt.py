@@ -1,6 +1,5 @@
 """Gemma 4's turn format, and the proofreading request. Training scripts use these too."""
 
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, TypedDict
@@ -10,6 +9,7 @@ from coreml_model_kit.sources import Location
 from gemma_ru_coreml.contract import BEGIN, DEFAULT_PROMPT, ROLES, TEXT_SLOT, TURN_END, TURN_START
 from gemma_ru_coreml.runtime.document import read_document
 from gemma_ru_coreml.runtime.tokenizer import Tokenizer
+from gemma_ru_coreml.runtime.words import compose
 from mlprogram import InputError
 
 
@@ -18,11 +18,11 @@ class Message(TypedDict):
     content: str
 
 
-def read_prompt(path: Location | None) -> str:
+def read_prompt(path: Location | None, encoding: str | None = None) -> str:
     """A prompt with one `{text}`. If the file has none, the text follows a blank line."""
     if path is None:
         return DEFAULT_PROMPT
-    prompt = read_document(Path(path)).normalized.strip()
+    prompt = read_document(Path(path), encoding, is_one_of_several=True).normalized.strip()
     if not prompt or prompt.count(TEXT_SLOT) > 1:
         raise FileError(f"{path}: expected the prompt's wording, with {TEXT_SLOT} at most once.")
     if any(marker in prompt for marker in (BEGIN, TURN_START, TURN_END)):
@@ -48,7 +48,7 @@ def chat_ids(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:
 
 def as_shown(sentence: str) -> str:
     """A sentence as the model sees it: composed, on one line, with single spaces."""
-    return " ".join(unicodedata.normalize("NFC", sentence).split())
+    return " ".join(compose(sentence).split())
 
 
 def request_ids(tokenizer: Tokenizer, prompt: str, sentence: str) -> list[int]:
