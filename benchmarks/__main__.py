@@ -18,7 +18,7 @@ from benchmarks.rows import Row
 from benchmarks.suites import SUITES
 from benchmarks.workers import in_new_process, take_samples
 from benchmarks.workspace import ROOT, Workspace
-from coreml_model_kit.measuring import describe_machine
+from coreml_model_kit.jobs.benchmark import describe_machine
 from mlprogram import Engine
 from mlprogram.engines.onnx.runtime import thread_count
 

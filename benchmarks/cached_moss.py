@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 
 from coreml_model_kit.runtime.sampling import seeded
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 from moss_tts_coreml import reference
 from moss_tts_coreml.architecture import Stage
 from moss_tts_coreml.contract import Token

@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.rows import MissingError
 from benchmarks.workers import in_new_process
 from benchmarks.workspace import Workspace, appearing_whole
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 
 # Vector instructions that llama.cpp can use: Linux's name for each, and its own.
 _INSTRUCTIONS = {

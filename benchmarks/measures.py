@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from coreml_model_kit.measuring import timed
-from mlprogram.engines.constants import find_constants
-from mlprogram.reader.package import Package
+from coreml_model_kit.jobs.benchmark import timed
+from mlprogram.engines.numpy.constants import find_constants
+from mlprogram.reader.mlpackage.package import Package
 
 
 def memory_bandwidth() -> float:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 
 
 class MissingError(Exception):

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from benchmarks.rows import Jobs, MissingError, Row, Sample, Side
 from benchmarks.workspace import Workspace
-from coreml_model_kit.measuring import peak_memory_mib
+from coreml_model_kit.jobs.benchmark import peak_memory_mib
 
 _T = TypeVar("_T")
 _SETTLING_SECONDS = 0.25  # thread pools spin for a while after their last task

@@ -75,9 +75,9 @@ def _word(name, default):
 
 
 def _rules():
-    from bundle_spec.rules import _RULES
+    from bundle_spec.spec.rules import _RULES
+    from mlprogram.analysis.lint.registry import CHECKS
     from mlprogram.faults import FAULTS
-    from mlprogram.linting.registry import CHECKS
 
     return sorted({*_RULES, *FAULTS, *CHECKS})
 

@@ -67,7 +67,7 @@ def test_a_second_build_is_refused_and_ctrl_c_ends_the_first_quietly(out, run_cl
 
 def test_ctrl_c_ends_a_benchmarks_worker_quietly():
     script = """
-from coreml_model_kit.measuring import in_fresh_process
+from coreml_model_kit.jobs.benchmark import in_fresh_process
 try:
     in_fresh_process(exec, "import os, time; print(os.getpgrp(), flush=True); time.sleep(60)")
 except KeyboardInterrupt:

@@ -12,7 +12,7 @@ from record_release import RELEASES, TEXT, first_codes
 from released_surface import breaks, surface
 
 import bundle_spec
-from bundle_spec.measure import is_verified
+from bundle_spec.spec.digests import is_verified
 
 NUMPY = ("--engine", "numpy")
 

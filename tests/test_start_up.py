@@ -78,7 +78,7 @@ def test_a_type_checker_sees_the_names_that_a_program_gets(package):
 
 def test_a_submodule_does_not_hide_the_function_of_its_name():
     script = (
-        "import zenz_coreml.build, bundle_spec.replay; from zenz_coreml import *;"
-        "print(build.__module__, bundle_spec.replay.__module__, 'validate' in dir(bundle_spec))"
+        "import zenz_coreml.build, bundle_spec.checks.replay; from zenz_coreml import *;"
+        "print(build.__module__, bundle_spec.checks.replay.__module__, 'validate' in dir(bundle_spec))"
     )
-    assert python("-c", script).stdout == "zenz_coreml.build bundle_spec.replay True\n"
+    assert python("-c", script).stdout == "zenz_coreml.build bundle_spec.checks.replay True\n"

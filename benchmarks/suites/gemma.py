@@ -8,8 +8,8 @@ import numpy as np
 from benchmarks.measures import weight_bytes
 from benchmarks.rows import Jobs, Limit, Row, Sample, Side
 from benchmarks.workspace import Workspace
-from coreml_model_kit.measuring import timed
-from mlprogram.arrays import Array
+from coreml_model_kit.jobs.benchmark import timed
+from mlprogram.types import Array
 
 _PROMPT, _PAST, _STEPS = 512, 32, 4
 _IDS = np.random.default_rng(0).integers(0, 256, _PROMPT).tolist()
@@ -22,8 +22,8 @@ def _folders(workspace: Workspace) -> tuple[Path, Path]:
 
 def ours(workspace: Workspace) -> Jobs:
     from gemma_ru_coreml.contract import HEAD
+    from gemma_ru_coreml.runtime.bundle import open_bundle, read_config
     from gemma_ru_coreml.runtime.decoder import Chain, Decoder
-    from gemma_ru_coreml.runtime.layout import open_bundle, read_config
 
     session = open_bundle(_folders(workspace)[1], workspace.engine, None)
     config = read_config(session)

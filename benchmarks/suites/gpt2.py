@@ -14,8 +14,8 @@ from benchmarks import llama_cpp
 from benchmarks.measures import weight_bytes
 from benchmarks.rows import Jobs, Row, Sample, Side
 from benchmarks.workspace import Workspace
-from coreml_model_kit.measuring import timed
-from mlprogram.arrays import Array
+from coreml_model_kit.jobs.benchmark import timed
+from mlprogram.types import Array
 
 PROMPT, STEPS, PREFILLS = 64, 16, 3
 _COMPARED, _TRIALS = 4, 3  # last rows of logits; runs of each of a peer's settings

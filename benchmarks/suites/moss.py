@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.measures import weight_bytes
 from benchmarks.rows import Jobs, Limit, Row, Sample, Side
 from benchmarks.workspace import Workspace
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 
 _TEXT = "The weather is nice today."
 _FRAMES, _FRAME_SECONDS = 50, 0.08

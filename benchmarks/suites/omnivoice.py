@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.rows import Jobs, Row, Sample, Side
 from benchmarks.workspace import Workspace
-from coreml_model_kit.measuring import timed
+from coreml_model_kit.jobs.benchmark import timed
 
 # The stand-in's tokenizer makes about a token a letter, and the real one about a token a word.
 # So these have as many letters as seven and five seconds of speech have words and marks.

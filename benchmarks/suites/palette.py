@@ -9,16 +9,16 @@ import numpy as np
 
 from benchmarks.rows import Jobs, Row, Sample, Side
 from benchmarks.workspace import Workspace
-from coreml_model_kit.measuring import timed
-from mlprogram.arrays import Array
-from mlprogram.engines.constants import find_constants, materialize
-from mlprogram.reader.package import Package
+from coreml_model_kit.jobs.benchmark import timed
+from mlprogram.engines.numpy.constants import find_constants, materialize
+from mlprogram.reader.mlpackage.package import Package
+from mlprogram.types import Array
 
 _MATRICES = ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
 
 
 def ours(workspace: Workspace) -> Jobs:
-    from coreml_model_kit.converter.palette import palettize
+    from coreml_model_kit.converter.compression.palette import palettize
 
     matrices = _read(workspace)
     return _jobs(matrices, lambda path: _save(path, [palettize(each) for each in matrices]))
@@ -48,8 +48,8 @@ def _read(workspace: Workspace) -> list[Array]:
 
 
 def _save(path: Path, weights: list[Any]) -> None:
-    from coreml_model_kit.converter.layers import linear
-    from coreml_model_kit.converter.package import Function, Input, save_package
+    from coreml_model_kit.converter.graph.layers import linear
+    from coreml_model_kit.converter.graph.package import Function, Input, save_package
 
     def forward(inputs: Mapping[str, Any], _: Any) -> dict[str, Any]:
         return {f"y{i}": linear(inputs[f"x{i}"], weight) for i, weight in enumerate(weights)}

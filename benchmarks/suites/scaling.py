@@ -11,7 +11,7 @@ from pathlib import Path
 import bundle_spec
 from benchmarks.rows import Jobs, Row, Sample, Side
 from benchmarks.workspace import Workspace
-from coreml_model_kit.measuring import timed
+from coreml_model_kit.jobs.benchmark import timed
 
 _ENGLISH = "By noon the island had come into view, with its white houses and its single road. "
 _RUSSIAN = "Я не знаю, заче он пришёл. Это стоит шесотдвацадсемь рублей.\n"

@@ -5,7 +5,7 @@ import numpy as np
 from benchmarks.measures import weight_bytes
 from benchmarks.rows import Jobs, Row, Sample, Side
 from benchmarks.workspace import Workspace
-from coreml_model_kit.measuring import timed
+from coreml_model_kit.jobs.benchmark import timed
 
 _CONTEXT = "先週から続いていた雨がやっと上がったので、"
 _WORDS = [
@@ -30,9 +30,9 @@ def keystrokes() -> list[tuple[str, str]]:
 
 def typist(workspace: Workspace, can_rewind: bool) -> Jobs:
     """The same graph and engine either way. The published port cannot rewind."""
+    from zenz_coreml.runtime.bundle import open_bundle
     from zenz_coreml.runtime.decoder import open_decoder
     from zenz_coreml.runtime.drafts import check_draft
-    from zenz_coreml.runtime.layout import open_bundle
     from zenz_coreml.runtime.pipeline import open_tokenizer
     from zenz_coreml.runtime.prompt import build_prompt
 

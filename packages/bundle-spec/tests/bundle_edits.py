@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from toy_bundle import MODEL
 
-from mlprogram.reader import proto
+from mlprogram.reader.mlpackage import proto
 
 GONE = object()
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-from mlprogram.reader.package import Package
+from mlprogram.reader.mlpackage.package import Package
 from mlprogram.toolchain import import_coremltools
 
 
@@ -18,7 +18,7 @@ class FakeXcode:
 
     def __init__(self, monkeypatch, mac):
         self.mac, self.installed, self.successes, self.targets = mac, True, sys.maxsize, []
-        monkeypatch.setattr("mlprogram.engines.compiler.subprocess", self)
+        monkeypatch.setattr("mlprogram.engines.coreml.compiler.subprocess", self)
 
     def run(self, command, **options):
         def exits(code, error=""):

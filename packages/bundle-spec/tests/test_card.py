@@ -6,7 +6,7 @@ from bundle_edits import load
 from markdown_it import MarkdownIt
 
 from bundle_spec import BundleError
-from bundle_spec.hub.card import BEGIN, END, update_card
+from bundle_spec.publish.card import BEGIN, END, update_card
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 import mlprogram
-from bundle_spec import BundleError, console, metrics
+from bundle_spec import BundleError, console
+from bundle_spec.checks.metrics import agreement, cosine, kl_divergence, max_error, snr_db
 
 MAIN = [sys.executable, "-c", "from bundle_spec.cli import app; app()"]
 
@@ -138,11 +139,11 @@ def test_inspect_counts_the_cost_of_each_function(cli, toy):
 
 def test_metrics_have_their_textbook_values():
     a, b = np.array([3.0, 4.0]), np.array([4.0, 3.0])
-    assert (metrics.cosine(a, b), metrics.max_error(a, b)) == (pytest.approx(24 / 25), 1)
-    assert (metrics.cosine(0 * a, 0 * b), metrics.cosine(0 * a, b)) == (1, 0)
-    assert (metrics.snr_db(1.1 * a, a), metrics.snr_db(a, a)) == pytest.approx((20, 300))
-    assert metrics.agreement(a, np.array([3.0, 0.0])) == 0.5
-    divergence = metrics.kl_divergence(np.log([0.25, 0.75]), np.log([0.5, 0.5]) + 7)
+    assert (cosine(a, b), max_error(a, b)) == (pytest.approx(24 / 25), 1)
+    assert (cosine(0 * a, 0 * b), cosine(0 * a, b)) == (1, 0)
+    assert (snr_db(1.1 * a, a), snr_db(a, a)) == pytest.approx((20, 300))
+    assert agreement(a, np.array([3.0, 0.0])) == 0.5
+    divergence = kl_divergence(np.log([0.25, 0.75]), np.log([0.5, 0.5]) + 7)
     assert divergence == pytest.approx(0.5 * np.log(2) + 0.5 * np.log(2 / 3))
     masked = np.array([0.0, -np.inf])
-    assert metrics.kl_divergence(masked, masked) == 0
+    assert kl_divergence(masked, masked) == 0

@@ -14,9 +14,9 @@ from tiny_programs import MODEL, WEIGHTS
 import bundle_spec
 import mlprogram
 from bundle_spec.cli import app
-from bundle_spec.compiling import compile_graphs
-from bundle_spec.manifest import read_manifest
-from mlprogram.engines.compiler import compiled_copy
+from bundle_spec.spec.manifest import read_manifest
+from bundle_spec.writing.compile import compile_graphs
+from mlprogram.engines.coreml.compiler import compiled_copy
 
 off_mac = pytest.mark.skipif(
     sys.platform == "darwin", reason="platform: shows what other systems are told"

@@ -10,9 +10,9 @@ from bundle_edits import GONE, LFS_POINTER, load, model_spec, patch, put, rules
 from toy_bundle import MODEL, WEIGHTS
 
 from bundle_spec import BundleError, diff, init
-from bundle_spec.compatibility import compare
-from bundle_spec.compatibility.snapshot import Snapshot
-from bundle_spec.rules import DIFF
+from bundle_spec.checks.diff import compare
+from bundle_spec.checks.diff.snapshot import Snapshot
+from bundle_spec.spec.rules import DIFF
 
 
 def fixed(*shape, dtype="float16", **more):

@@ -8,8 +8,9 @@ import toy_bundle
 from bundle_edits import load, put, rehash, rules
 from bundle_mutations import MUTATIONS
 
-from bundle_spec import measure, validate
-from bundle_spec.rules import VALIDATE
+from bundle_spec import validate
+from bundle_spec.spec import files as measure
+from bundle_spec.spec.rules import VALIDATE
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from bundle_edits import GONE, contents, load, patch, put, rules
 from toy_bundle import WEIGHTS
 
 from bundle_spec import BundleError, create, edit, init, pull, validate
-from bundle_spec.ownership import RECEIPT
+from bundle_spec.writing.ownership import RECEIPT
 
 REPOSITORY = "owner/toy"
 

@@ -14,7 +14,7 @@ from toy_bundle import WEIGHTS
 
 from bundle_spec import BundleError, Session, diff, init, pull, replay, validate
 from bundle_spec.errors import HubError
-from bundle_spec.hub import pulling
+from bundle_spec.hub import pull as pulling
 
 REPOSITORY = "owner/toy"
 LARGE = f"head.mlpackage/{WEIGHTS}"

@@ -11,9 +11,9 @@ from loopback_hub import TOKEN, RefusalError
 
 import bundle_spec
 from bundle_spec import Session, init, push
+from bundle_spec.checks.replay import record_run, run_probes
 from bundle_spec.errors import HubError
-from bundle_spec.hub.card import BEGIN
-from bundle_spec.replay import record_run, run_probes
+from bundle_spec.publish.card import BEGIN
 
 REPOSITORY = "owner/toy"
 

@@ -7,8 +7,8 @@ import pytest
 from lint_graphs import Graph, plain_norm
 
 import mlprogram
-from bundle_spec.report import write_report
-from mlprogram.page.plot import headroom_plot
+from bundle_spec.checks.report import write_report
+from mlprogram.report.plot import headroom_plot
 
 MARKUP = '<img src=x> & "ё"'
 

@@ -14,7 +14,7 @@ from jsonschema import Draft202012Validator
 from manual_pages import ROOT, blocks
 from referencing import Registry
 
-from bundle_spec import manifest, rules
+from bundle_spec.spec import manifest, rules
 
 RULES_PAGE = ROOT / "docs/validation.md"
 

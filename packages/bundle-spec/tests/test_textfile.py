@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bundle_spec.errors import FileError
-from bundle_spec.textfile import MAX_DEPTH, decode, format_json, iter_lines, parse_json, read_text
+from bundle_spec.strict_json import MAX_DEPTH, format_json, parse_json
+from bundle_spec.text_files import decode, iter_lines, read_text
 
 TEXT = "Ёлка ガ 🎄\r\n\r\nend"
 

@@ -12,9 +12,9 @@ import toy_bundle
 from bundle_edits import GONE, LFS_POINTER, contents, load, patch, put, rehash, rules
 
 from bundle_spec import init, validate
-from bundle_spec.manifest import MAX_MANIFEST_BYTES
-from bundle_spec.tokens import read_tokens
-from bundle_spec.variants import variant_files
+from bundle_spec.spec.manifest import MAX_MANIFEST_BYTES
+from bundle_spec.spec.tokenizers import read_tokens
+from bundle_spec.spec.variants import variant_files
 
 
 def test_what_tools_leave_behind_is_no_fault(bundle):

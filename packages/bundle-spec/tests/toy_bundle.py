@@ -7,8 +7,8 @@ import shutil
 import numpy as np
 
 import bundle_spec
-from bundle_spec import measure
-from bundle_spec.probes import Output
+from bundle_spec.spec.digests import content_digest
+from bundle_spec.writing.probe import Output
 from mlprogram.toolchain import import_coremltools
 
 WIDTH, VOCABULARY, BLOCK = 32, 16, 8
@@ -48,7 +48,7 @@ def build(root, scratch):
     with bundle_spec.edit(root) as draft:
         figures = {"cosine": {"value": 0.99999, "minimum": 0.999}}
         comparison = {"subject": "logits", "reference": "NumPy", "engine": "numpy"}
-        digest = measure.content_digest(draft.manifest)
+        digest = content_digest(draft.manifest)
         draft.add_verification(digest, [{**comparison, "figures": figures, "passed": True}])
 
 

@@ -3,9 +3,9 @@ import pytest
 import soundfile
 from bundle_edits import LFS_POINTER
 
+from bundle_spec.checks.metrics import cosine
 from bundle_spec.errors import FileError
-from bundle_spec.metrics import cosine
-from coreml_model_kit.runtime.audio import AudioError, pcm16, read_audio, write_audio
+from coreml_model_kit.runtime.speech.audio import AudioError, pcm16, read_audio, write_audio
 
 
 def tone(rate, pitches=(440,), seconds=0.5):
@@ -117,8 +117,8 @@ def test_a_wav_file_holds_the_same_samples_as_raw_output(tmp_path):
 
 @pytest.mark.parametrize("channels", [1, 2])
 def test_speech_too_long_for_a_wav_header_becomes_rf64(tmp_path, monkeypatch, channels):
-    monkeypatch.setattr("coreml_model_kit.runtime.audio._LARGEST_WAV", 5000)
-    monkeypatch.setattr("coreml_model_kit.runtime.audio._MOVE", 999)
+    monkeypatch.setattr("coreml_model_kit.runtime.speech.audio._LARGEST_WAV", 5000)
+    monkeypatch.setattr("coreml_model_kit.runtime.speech.audio._MOVE", 999)
     audio = tone(8000, (440, 700)[:channels])
     write_audio(tmp_path / "a.wav", np.split(audio, 4), rate=8000, channels=channels)
     samples, rate = soundfile.read(tmp_path / "a.wav", dtype="int16")

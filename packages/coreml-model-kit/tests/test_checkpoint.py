@@ -5,10 +5,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from coreml_model_kit.checkpoint import Tensors, read_config
-from coreml_model_kit.config import Fields
+from coreml_model_kit.checkpoint.config import Fields, read_config
+from coreml_model_kit.checkpoint.random import write_random_safetensors
+from coreml_model_kit.checkpoint.tensors import Tensors
 from coreml_model_kit.errors import CheckpointError
-from coreml_model_kit.random_weights import write_random_safetensors
 
 WEIGHTS = {"a.weight": torch.linspace(-3, 3, 12).reshape(4, 3), "a.bias": torch.linspace(1, 2, 4)}
 

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as functional
 
 import mlprogram
-from coreml_model_kit.converter import layers
-from coreml_model_kit.converter.builder import scope
-from coreml_model_kit.converter.package import Function, Input, Range, save_package
-from coreml_model_kit.converter.palette import palettize
-from coreml_model_kit.converter.tensor import concat, where
-from coreml_model_kit.converter.weights import quantize
+from coreml_model_kit.converter.compression.linear import quantize
+from coreml_model_kit.converter.compression.palette import palettize
+from coreml_model_kit.converter.graph import layers
+from coreml_model_kit.converter.graph.builder import scope
+from coreml_model_kit.converter.graph.package import Function, Input, Range, save_package
+from coreml_model_kit.converter.graph.tensor import concat, where
 
 RANDOM = np.random.default_rng(0)
 

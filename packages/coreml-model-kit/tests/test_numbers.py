@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from coreml_model_kit.runtime.number_words import cardinal, says_the_same
-from coreml_model_kit.runtime.numbers import Speller, spell_numbers
+from coreml_model_kit.runtime.text.number_words import cardinal, says_the_same
+from coreml_model_kit.runtime.text.numbers import Speller, spell_numbers
 
 
 @pytest.mark.parametrize(

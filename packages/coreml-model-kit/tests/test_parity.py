@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from coreml_model_kit.verify.parity import Bound, LogitParity, compare
+from coreml_model_kit.jobs.parity import Bound, LogitParity, compare
 
 
 def test_logit_figures_match_torch():

@@ -4,7 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coreml_model_kit.runtime.plain_text import MAX_CHARACTERS, require_speakable, to_plain_text
+from coreml_model_kit.runtime.text.plain_text import (
+    MAX_CHARACTERS,
+    require_speakable,
+    to_plain_text,
+)
 from mlprogram import InputError
 
 

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import mlprogram
-from coreml_model_kit.converter import layers
-from coreml_model_kit.converter.builder import ct, scope
-from coreml_model_kit.converter.package import Function, Input, Range, save_package
-from coreml_model_kit.converter.tensor import op
-from mlprogram.reader.package import Package
+from coreml_model_kit.converter.graph import layers
+from coreml_model_kit.converter.graph.builder import ct, scope
+from coreml_model_kit.converter.graph.package import Function, Input, Range, save_package
+from coreml_model_kit.converter.graph.tensor import op
+from mlprogram.reader.mlpackage.package import Package
 
 torch = pytest.importorskip("torch")
 WEIGHT = np.random.default_rng(0).normal(size=(32, 32)).astype(np.float16) / 8

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import mlprogram
-from coreml_model_kit.converter import layers
-from coreml_model_kit.converter.package import Function, Input, save_package
-from coreml_model_kit.converter.palette import palettize
+from coreml_model_kit.converter.compression.palette import palettize
+from coreml_model_kit.converter.graph import layers
+from coreml_model_kit.converter.graph.package import Function, Input, save_package
 
 FIRST, SECOND = np.random.default_rng(0).standard_normal((2, 128, 128)).astype(np.float16)
 

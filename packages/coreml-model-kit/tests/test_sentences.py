@@ -5,8 +5,8 @@ import regex
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coreml_model_kit.runtime import sentences
-from coreml_model_kit.runtime.sentences import pack, split_sentences
+from coreml_model_kit.runtime.text import sentences
+from coreml_model_kit.runtime.text.sentences import pack, split_sentences
 from mlprogram import InputError
 
 TEXTS = st.text(st.sampled_from('aB3 .!?,\n\r"»。、日й\u0301\xa0') | st.characters(), max_size=80)

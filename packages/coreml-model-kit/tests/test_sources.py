@@ -4,9 +4,9 @@ from importlib import metadata
 
 import pytest
 
-from coreml_model_kit import install
+from coreml_model_kit.checkpoint.upstream import Upstream
 from coreml_model_kit.errors import CheckpointError, InstallError
-from coreml_model_kit.sources import Upstream
+from coreml_model_kit.jobs import extras
 
 UPSTREAM = Upstream(
     repository="owner/model",
@@ -131,7 +131,7 @@ def test_a_missing_extra_gives_a_command_that_names_none_of_our_packages(monkeyp
     monkeypatch.setattr(sys, "executable", "/my env/python")
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(InstallError) as raised:
-        install.require_extra("a", "verify")
+        extras.require_extra("a", "verify")
     command = "uv pip install --python '/my env/python' safetensors 'torch>=2'"
     assert str(raised.value) == f"This needs torch, from a[verify]. Run: {command}"
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from coreml_model_kit.defaults import DEFAULT_WHISPER
-from coreml_model_kit.runtime.audio import read_audio
-from coreml_model_kit.speech_evaluation import find_problems
-from coreml_model_kit.transcription import Transcriber, word_error_rate
+from coreml_model_kit.jobs.evaluate_speech import find_problems
+from coreml_model_kit.jobs.whisper import Transcriber, word_error_rate
+from coreml_model_kit.runtime.speech.audio import read_audio
 
 RATE = 24000
 SENTENCE = "The weather is nice today, and we are going to the park."

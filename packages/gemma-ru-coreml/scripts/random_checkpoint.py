@@ -12,10 +12,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from coreml_model_kit.random_weights import default_spread, write_random_safetensors
+from coreml_model_kit.checkpoint.random import default_spread, write_random_safetensors
 from gemma_ru_coreml import contract, stand_in
 from gemma_ru_coreml.converter.config import Config
-from mlprogram.arrays import Shape
+from mlprogram.types import Shape
 
 E2B: dict[str, Any] = {
     "model_type": "gemma4_text",

@@ -6,8 +6,8 @@ from functools import cache
 from pathlib import Path
 
 from bundle_spec import Session
+from gemma_ru_coreml.runtime.bundle import read_config
 from gemma_ru_coreml.runtime.decoder import Decoder
-from gemma_ru_coreml.runtime.layout import read_config
 
 CONTEXT, BLOCK, WINDOW = 40, 12, 8
 KINDS = {"S": "sliding_attention", "F": "full_attention"}

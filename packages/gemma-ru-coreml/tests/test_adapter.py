@@ -12,7 +12,7 @@ from gemma_support import change_json, script
 from safetensors.numpy import load_file, save_file
 
 import gemma_ru_coreml
-from bundle_spec.manifest import read_manifest
+from bundle_spec.spec.manifest import read_manifest
 from coreml_model_kit.errors import CheckpointError
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.converter.checkpoint import Weights

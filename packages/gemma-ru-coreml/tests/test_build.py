@@ -9,14 +9,14 @@ from safetensors.numpy import load_file, save_file
 import bundle_spec
 import gemma_ru_coreml
 import mlprogram
-from bundle_spec.linting import lint
-from bundle_spec.manifest import read_manifest
+from bundle_spec.checks.lint import lint
+from bundle_spec.spec.manifest import read_manifest
 from coreml_model_kit.errors import CheckpointError
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.cli import app
 from gemma_ru_coreml.converter.checkpoint import Weights
 from gemma_ru_coreml.converter.config import Config
-from mlprogram.reader.package import Package
+from mlprogram.reader.mlpackage.package import Package
 
 PREFIX = "model.language_model."
 

@@ -8,7 +8,7 @@ import regex
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coreml_model_kit.runtime.sentences import Span
+from coreml_model_kit.runtime.text.sentences import Span
 from gemma_ru_coreml.evaluate import find_corrections
 from gemma_ru_coreml.runtime.diff import unified_diff
 from gemma_ru_coreml.runtime.edits import apply_edits, filter_edits

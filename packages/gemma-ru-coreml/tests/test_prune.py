@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import gemma_ru_coreml
 from bundle_spec import Draft
 from bundle_spec.errors import FileError
-from bundle_spec.manifest import new_manifest
+from bundle_spec.spec.manifest import new_manifest
 from gemma_ru_coreml import contract, stand_in, upstream
 from gemma_ru_coreml.converter import prune
 from gemma_ru_coreml.converter.tokenizer import Vocabulary

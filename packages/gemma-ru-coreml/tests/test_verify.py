@@ -7,7 +7,7 @@ from gemma_support import load_upstream, upstream_logits, write_checkpoint
 
 import bundle_spec
 import gemma_ru_coreml
-from coreml_model_kit.sources import Checkpoint
+from coreml_model_kit.checkpoint.upstream import Checkpoint
 from gemma_ru_coreml import contract, upstream
 from gemma_ru_coreml.cli import app
 

@@ -13,9 +13,10 @@ from recorder import Plugin, describe, run_pytest
 from records import Cache, Record
 
 import mlprogram
-from mlprogram.reader import proto
-from mlprogram.reader.package import Package, StrPath
+from mlprogram.reader.mlpackage import proto
+from mlprogram.reader.mlpackage.package import Package
 from mlprogram.toolchain import import_coremltools
+from mlprogram.types import StrPath
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,7 +38,7 @@ class FakeMac:
         # Only the engines are told: other libraries would reach for a Mac's system calls.
         darwin = SimpleNamespace(platform="darwin")
         monkeypatch.setattr("mlprogram.engines.sys", darwin)
-        monkeypatch.setattr("mlprogram.engines.compiler.sys", darwin)
+        monkeypatch.setattr("mlprogram.engines.coreml.compiler.sys", darwin)
         monkeypatch.setattr("platform.mac_ver", lambda: (self.version, ("", "", ""), "arm64"))
         monkeypatch.setenv("MLPROGRAM_CACHE", str(folder / "cache"))
 

@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 
-from mlprogram.reader.package import Package
+from mlprogram.reader.mlpackage.package import Package
 from mlprogram.toolchain import import_coremltools
 
 ct = import_coremltools()

@@ -14,7 +14,7 @@ from coremltools.converters.mil import Builder, Program
 from coremltools.converters.mil.mil import Function, types
 
 import mlprogram
-from mlprogram.engines import coreml
+from mlprogram.engines.coreml import model as coreml
 
 WEIGHT = np.linspace(-1, 1, 32 * 32, dtype=np.float16).reshape(32, 32)
 X = np.linspace(0, 1, 32, dtype=np.float32)[None]

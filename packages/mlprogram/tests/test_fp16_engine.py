@@ -21,7 +21,7 @@ from lint_graphs import (
 )
 
 import mlprogram
-from mlprogram.engines.rounding import round_with_peak
+from mlprogram.engines.numpy.rounding import round_with_peak
 from mlprogram.faults import FAULTS
 
 

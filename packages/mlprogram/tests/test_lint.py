@@ -11,8 +11,8 @@ from lint_graphs import Graph, mb, project, tensor, types, weights
 
 import mlprogram
 from mlprogram import Waiver
-from mlprogram.linting.registry import CHECKS
-from mlprogram.reader.package import Package
+from mlprogram.analysis.lint.registry import CHECKS
+from mlprogram.reader.mlpackage.package import Package
 
 
 @pytest.fixture(scope="module")

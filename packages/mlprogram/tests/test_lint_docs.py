@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from lint_graphs import Graph, plain_norm
 
+from mlprogram.analysis.lint.registry import CHECKS
 from mlprogram.faults import FAULTS
-from mlprogram.linting.registry import CHECKS
 
 DOCS = Path(__file__).parents[3] / "docs"
 TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)

@@ -5,7 +5,7 @@ import pytest
 from tiny_programs import mb, save, state, tensor
 
 import mlprogram
-from mlprogram.engines import interpreter
+from mlprogram.engines.numpy import model as interpreter
 
 each_engine = pytest.mark.parametrize("engine", ["numpy", "numpy-fp16", "onnx"])
 

@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from mlprogram import Feature, InputError, Signature
-from mlprogram.engines.interpreter import NumpyModel
+from mlprogram.engines.numpy.model import NumpyModel
 from mlprogram.engines.onnx import OnnxModel
 from mlprogram.reader.program import Block, Constant, Function, Op, Type, Variable
 

@@ -15,7 +15,7 @@ from tiny_programs import MODEL, WEIGHTS, ct, editing, mb, noise, save, state, t
 
 import mlprogram
 from mlprogram import Feature, PackageError, UnsupportedError
-from mlprogram.arrays import unpack_bits
+from mlprogram.dtypes import unpack_bits
 
 INPUTS = {"x": noise(2, 8)}
 

@@ -57,7 +57,7 @@ def small(external_data, tmp_path_factory):
 @pytest.fixture(scope="session")
 def wide(external_data, tmp_path_factory):
     """The small codec with the real windows: its torch reference, and a folder with its graphs."""
-    from coreml_model_kit.converter.package import save_package
+    from coreml_model_kit.converter.graph.package import save_package
     from moss_tts_coreml.converter.codec_decoder import codec_decoder
     from moss_tts_coreml.converter.codec_encoder import codec_encoder
 

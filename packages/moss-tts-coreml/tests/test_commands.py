@@ -8,8 +8,8 @@ import soundfile
 from moss_support import copy
 
 import bundle_spec
-from coreml_model_kit import transcription
-from coreml_model_kit.runtime.audio import pcm16
+from coreml_model_kit.jobs import whisper
+from coreml_model_kit.runtime.speech.audio import pcm16
 from moss_tts_coreml import evaluate
 from moss_tts_coreml.cli import app
 
@@ -128,7 +128,7 @@ def test_evaluate_fails_on_noise_and_records_it(toy, tmp_path, run_cli, monkeypa
         def transcribe(self, audio, rate, language):
             return "hello from core"
 
-    monkeypatch.setattr(transcription, "Transcriber", Listener)
+    monkeypatch.setattr(whisper, "Transcriber", Listener)
     monkeypatch.setattr(evaluate, "_LONG", "Quick brown foxes jump. " * 12)
     bundle = copy(toy, tmp_path / "bundle")
     result = run_cli(app, "evaluate", bundle, "--record", "--engine", "numpy")

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from coreml_model_kit.runtime import numbers
-from coreml_model_kit.runtime.plain_text import to_plain_text
+from coreml_model_kit.runtime.text import numbers
+from coreml_model_kit.runtime.text.plain_text import to_plain_text
 from moss_tts_coreml.runtime.cleanup import clean_up
 from moss_tts_coreml.runtime.text import Script
 

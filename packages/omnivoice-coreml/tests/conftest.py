@@ -7,7 +7,7 @@ from omnivoice_support import BOSON_TEXT, build, change_tensors, write_voice
 
 import omnivoice_coreml
 from omnivoice_coreml import stand_in
-from omnivoice_coreml.runtime.layout import Settings
+from omnivoice_coreml.runtime.bundle import Settings
 
 
 def _sharpen(tensors):

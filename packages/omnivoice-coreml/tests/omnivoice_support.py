@@ -7,7 +7,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 import omnivoice_coreml
-from coreml_model_kit.converter.package import Function, Input, save_package
+from coreml_model_kit.converter.graph.package import Function, Input, save_package
 
 MASK = 1024
 RATE, HOP = 24_000, 960
@@ -19,7 +19,7 @@ BOSON_TEXT = (
 
 def build(out, **options):
     """Without the compiled models that a Mac would add, so that tests see the same anywhere."""
-    with mock.patch("coreml_model_kit.building.compile_graphs"):
+    with mock.patch("coreml_model_kit.jobs.build.compile_graphs"):
         return omnivoice_coreml.build(out, **options)
 
 

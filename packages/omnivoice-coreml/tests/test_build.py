@@ -17,8 +17,8 @@ from safetensors.numpy import load_file, save_file
 
 import bundle_spec
 import mlprogram
-from bundle_spec.hub.card import update_card
-from bundle_spec.linting import assess_graphs
+from bundle_spec.checks.lint import assess_graphs
+from bundle_spec.publish.card import update_card
 from coreml_model_kit.errors import CheckpointError
 from mlprogram import InputError
 from omnivoice_coreml import Pipeline, contract
@@ -88,7 +88,7 @@ def test_a_config_that_disagrees_with_the_graphs_is_invalid(copy):
 
 def test_push_refuses_a_bundle_that_lacks_a_licence_text(bundle, monkeypatch):
     monkeypatch.setattr(
-        "bundle_spec.hub.pushing.Remote", lambda _: pytest.fail("it was let through")
+        "bundle_spec.publish.push.Remote", lambda _: pytest.fail("it was let through")
     )
     result = bundle_spec.push(bundle, "owner/name", revision="staging", dry_run=True)
     assert not result.accepted

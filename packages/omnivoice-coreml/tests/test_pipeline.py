@@ -11,7 +11,7 @@ from omnivoice_support import HOP, MASK, RATE, bursts, change_json, write_voice
 
 import mlprogram
 from bundle_spec import BundleError, Session
-from coreml_model_kit.runtime.speech import SpeechError
+from coreml_model_kit.runtime.speech.stream import SpeechError
 from mlprogram import InputError
 from omnivoice_coreml import Pipeline, contract
 from omnivoice_coreml.contract import Bucket

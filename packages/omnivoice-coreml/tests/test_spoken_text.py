@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from coreml_model_kit.errors import InstallError
-from coreml_model_kit.runtime import numbers
+from coreml_model_kit.runtime.text import numbers
 from omnivoice_coreml.cli import app
 from omnivoice_coreml.runtime.prompt import number_speller
 

@@ -9,10 +9,10 @@ from omnivoice_support import MASK, change_tensors, random_codes, rules, save_gr
 
 import mlprogram
 from bundle_spec import Session
-from coreml_model_kit.checkpoint import Tensors
-from coreml_model_kit.converter import layers
-from coreml_model_kit.converter.package import save_package
-from coreml_model_kit.converter.tensor import op
+from coreml_model_kit.checkpoint.tensors import Tensors
+from coreml_model_kit.converter.graph import layers
+from coreml_model_kit.converter.graph.package import save_package
+from coreml_model_kit.converter.graph.tensor import op
 from omnivoice_coreml.contract import Bucket
 from omnivoice_coreml.converter import step
 from omnivoice_coreml.converter.checkpoint import Config

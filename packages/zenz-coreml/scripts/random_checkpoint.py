@@ -7,7 +7,7 @@ import argparse
 import json
 from pathlib import Path
 
-from coreml_model_kit.random_weights import write_random_safetensors
+from coreml_model_kit.checkpoint.random import write_random_safetensors
 from zenz_coreml import stand_in
 from zenz_coreml.converter.checkpoint import Config
 

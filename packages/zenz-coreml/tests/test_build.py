@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from zenz_support import CONTEXT, copy_of
 
 import bundle_spec
-from bundle_spec.manifest import new_manifest
+from bundle_spec.spec.manifest import new_manifest
 from zenz_coreml.cli import app
 from zenz_coreml.converter.tokenizer import read_vocabulary, write_tokenizer
 

@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from bundle_spec import BundleError
-from coreml_model_kit.converter import layers
-from coreml_model_kit.converter.package import Function, Input, Range, save_package
-from coreml_model_kit.converter.state import KVCache
+from coreml_model_kit.converter.graph import layers
+from coreml_model_kit.converter.graph.package import Function, Input, Range, save_package
+from coreml_model_kit.converter.graph.state import KVCache
 from zenz_coreml import Pipeline, stand_in
 from zenz_coreml.converter.checkpoint import Config, read_weights
 from zenz_coreml.converter.gpt2 import GPT2

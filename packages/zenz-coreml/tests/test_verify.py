@@ -5,7 +5,7 @@ from zenz_support import copy_of, write_random_checkpoint
 
 import bundle_spec
 import zenz_coreml
-from coreml_model_kit.converter.state import KVCache
+from coreml_model_kit.converter.graph.state import KVCache
 from zenz_coreml.cli import app
 
 

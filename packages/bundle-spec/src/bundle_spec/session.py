@@ -8,15 +8,22 @@ from typing import Any
 import numpy as np
 
 import mlprogram
-from bundle_spec.draft import Draft
 from bundle_spec.errors import BundleError
-from bundle_spec.locate import locate, require_model
-from bundle_spec.manifest import MANIFEST, Graph, Manifest, new_manifest, path_in, read_manifest
-from bundle_spec.measure import content_digest
-from bundle_spec.textfile import read_json
+from bundle_spec.hub.locate import locate, require_model
+from bundle_spec.spec.digests import content_digest
+from bundle_spec.spec.manifest import (
+    MANIFEST,
+    Graph,
+    Manifest,
+    new_manifest,
+    path_in,
+    read_manifest,
+)
+from bundle_spec.strict_json import read_json
+from bundle_spec.writing.draft import Draft
 from mlprogram import ComputeUnits, Engine
-from mlprogram.engines import uses_core_ml
-from mlprogram.reader.package import StrPath
+from mlprogram.internal import uses_core_ml
+from mlprogram.types import StrPath
 
 _log = logging.getLogger(__name__)
 

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import median
 
-from bundle_spec.session import ComputeUnitsChoice
-from coreml_model_kit.measuring import describe_machine, in_fresh_process, peak_memory_mib, timed
-from coreml_model_kit.sources import Location
+from bundle_spec.internal import ComputeUnitsChoice
+from coreml_model_kit.jobs import describe_machine, in_fresh_process, peak_memory_mib, timed
 from gemma_ru_coreml.contract import DEFAULT_TOKENS, HEAD
+from gemma_ru_coreml.runtime.bundle import open_bundle, read_config
 from gemma_ru_coreml.runtime.decoder import Chain, Decoder
-from gemma_ru_coreml.runtime.layout import open_bundle, read_config
 from mlprogram import Engine
+from mlprogram.types import StrPath
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ class Benchmark:
 
 
 def benchmark(
-    bundle: Location,
+    bundle: StrPath,
     *,
     tokens: int = DEFAULT_TOKENS,
     runs: int = 3,
@@ -53,7 +53,7 @@ def benchmark(
 
 
 def _measure(
-    bundle: Location, tokens: int, runs: int, engine: Engine, units: ComputeUnitsChoice
+    bundle: StrPath, tokens: int, runs: int, engine: Engine, units: ComputeUnitsChoice
 ) -> Timings:
     session = open_bundle(bundle, engine, units)
     config = read_config(session)

@@ -6,21 +6,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
 from bundle_spec import Draft
-from bundle_spec.paths import user_path
-from coreml_model_kit.building import new_bundle
+from bundle_spec.internal import user_path
 from coreml_model_kit.defaults import FIRST_VERSION
-from coreml_model_kit.install import require_converter
-from coreml_model_kit.sources import Location
+from coreml_model_kit.jobs import new_bundle, require_converter
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.contract import Compression, HeadWeights, Layout, PrefillChunks, Role
 from gemma_ru_coreml.runtime.document import read_corpus
 from gemma_ru_coreml.runtime.prompt import read_prompt
 from gemma_ru_coreml.upstream import ADAPTER, CHECKPOINT, GOLDEN_TEXT
 from mlprogram import InputError
+from mlprogram.types import StrPath
 
 if TYPE_CHECKING:
+    from gemma_ru_coreml.converter.app_files import Contents
     from gemma_ru_coreml.converter.checkpoint import Weights
-    from gemma_ru_coreml.converter.documents import Contents
 
 _STATE_WIDTH_STEP = 32
 
@@ -28,16 +27,16 @@ _log = logging.getLogger(__name__)
 
 
 def build(
-    out: Location,
+    out: StrPath,
     *,
-    checkpoint: Location | None = None,
+    checkpoint: StrPath | None = None,
     stand_in: bool = False,
-    adapter: Location | None = None,
-    prompt_file: Location | None = None,
+    adapter: StrPath | None = None,
+    prompt_file: StrPath | None = None,
     vocab_size: int | Literal["full"] | None = None,
-    corpus: Location | None = None,
+    corpus: StrPath | None = None,
     encoding: str | None = None,
-    keep_ids: Location | None = None,
+    keep_ids: StrPath | None = None,
     context: int = contract.DEFAULT_CONTEXT,
     prefill_length: int | None = None,
     prefill_chunks: PrefillChunks = "all",
@@ -69,9 +68,9 @@ def build(
     require_converter(contract.NAME)
 
     from gemma_ru_coreml.converter import prune, sidecars
+    from gemma_ru_coreml.converter.app_files import Contents, write_documents
     from gemma_ru_coreml.converter.checkpoint import Weights
     from gemma_ru_coreml.converter.config import Config
-    from gemma_ru_coreml.converter.documents import Contents, write_documents
     from gemma_ru_coreml.converter.relations import declare_relations
     from gemma_ru_coreml.converter.tokenizer import Vocabulary
 
@@ -149,7 +148,7 @@ def _give_notices(contents: "Contents", *, is_tuned: bool) -> None:
 
 def _write_chunk(draft: Draft, weights: "Weights", contents: "Contents", index: int) -> None:
     """Its weights are compressed once for both packages, and are all that is in memory."""
-    from coreml_model_kit.converter.package import save_package
+    from coreml_model_kit.converter import save_package
     from gemma_ru_coreml.converter.chunk import Chunk
     from gemma_ru_coreml.converter.gemma4 import Gemma4
 
@@ -169,7 +168,7 @@ def _write_chunk(draft: Draft, weights: "Weights", contents: "Contents", index: 
 
 
 def _write_head(draft: Draft, weights: "Weights", contents: "Contents") -> None:
-    from coreml_model_kit.converter.package import save_package
+    from coreml_model_kit.converter import save_package
     from gemma_ru_coreml.converter.head import head
 
     path, form = contents.layout.head_path, contents.layout.head

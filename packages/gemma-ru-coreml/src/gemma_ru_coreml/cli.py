@@ -18,14 +18,13 @@ from bundle_spec.console import (
     EngineOption,
     JsonOption,
 )
-from coreml_model_kit import commands
-from coreml_model_kit.text_input import choose_input
+from coreml_model_kit.cli import choose_input, commands
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.contract import Compression, Flagger, HeadWeights, Prefill, PrefillChunks
 from mlprogram import InputError
 
 if TYPE_CHECKING:
-    from coreml_model_kit.verify.job import Verification
+    from coreml_model_kit.jobs import Verification
     from gemma_ru_coreml import Proofreading
     from gemma_ru_coreml.runtime.document import Document
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from coreml_model_kit.sources import Checkpoint, Upstream
+from coreml_model_kit.checkpoint import Checkpoint, Upstream
 from gemma_ru_coreml import stand_in
 
 CHECKPOINT = Upstream(

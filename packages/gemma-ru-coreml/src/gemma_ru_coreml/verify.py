@@ -12,25 +12,31 @@ from typing import Any
 
 import numpy as np
 
-from bundle_spec import Probe, Session, metrics
-from bundle_spec.manifest import Comparison
-from bundle_spec.session import ComputeUnitsChoice
-from coreml_model_kit.install import require_extra
-from coreml_model_kit.sources import Location
-from coreml_model_kit.verify.job import Evidence, Verification, run_verification
-from coreml_model_kit.verify.parity import Bound, LogitParity, compare, precision_of
+from bundle_spec import Probe, Session
+from bundle_spec.internal import ComputeUnitsChoice, cosine
+from bundle_spec.spec import Comparison
+from coreml_model_kit.jobs import (
+    Bound,
+    Evidence,
+    LogitParity,
+    Verification,
+    compare,
+    precision_of,
+    require_extra,
+    run_verification,
+)
 from gemma_ru_coreml import contract, stand_in, upstream
 from gemma_ru_coreml.contract import HEAD, graph_name
+from gemma_ru_coreml.runtime.bundle import read_config
 from gemma_ru_coreml.runtime.decoder import Chain, Decoder, block_starts
 from gemma_ru_coreml.runtime.document import read_document
 from gemma_ru_coreml.runtime.inputs import Inputs
-from gemma_ru_coreml.runtime.layout import read_config
 from gemma_ru_coreml.runtime.probes import PROBE_TOKENS, make_probes
 from gemma_ru_coreml.runtime.prompt import answer_ids, request_ids
 from gemma_ru_coreml.runtime.tokenizer import LONGEST_TOKEN, Tokenizer
 from gemma_ru_coreml.upstream import ADAPTER, CHECKPOINT
 from mlprogram import Engine, InputError
-from mlprogram.arrays import Array
+from mlprogram.types import Array, StrPath
 
 # Cosines with upstream, by compression: over all compared positions, and at the worst of them.
 # "rounded" is an uncompressed bundle on an engine that computes in fp16.
@@ -62,10 +68,10 @@ class _Expected:
 
 
 def verify(
-    bundle: Location,
+    bundle: StrPath,
     *,
-    checkpoint: Location | None = None,
-    adapter: Location | None = None,
+    checkpoint: StrPath | None = None,
+    adapter: StrPath | None = None,
     text: Path | None = None,
     encoding: str | None = None,
     positions: int = contract.DEFAULT_POSITIONS,
@@ -92,8 +98,8 @@ def verify(
 def _compare(
     session: Session,
     *,
-    checkpoint: Location | None,
-    adapter: Location | None,
+    checkpoint: StrPath | None,
+    adapter: StrPath | None,
     text: str | None,
     positions: int,
 ) -> Evidence:
@@ -153,8 +159,8 @@ def _run_upstream(
     session: Session,
     tokenizer: Tokenizer,
     ids: list[int],
-    checkpoint: Location | None,
-    adapter: Location | None,
+    checkpoint: StrPath | None,
+    adapter: StrPath | None,
 ) -> _Expected:
     is_tuned = adapter is not None or ADAPTER.role in session.manifest.get("sources", {})
     if is_tuned:
@@ -259,8 +265,8 @@ def _judge(
         ("hidden", hidden, expected.hidden[list(rows)], 0.0),
         ("logit", logits, expected.logits[list(rows)], HEAD_ALLOWANCE[graphs[HEAD]["compression"]]),
     ):
-        figures[f"{name}_cosine"] = metrics.cosine(found, wanted)
-        figures[f"worst_{name}_cosine"] = float(np.min(list(map(metrics.cosine, found, wanted))))
+        figures[f"{name}_cosine"] = cosine(found, wanted)
+        figures[f"worst_{name}_cosine"] = float(np.min(list(map(cosine, found, wanted))))
         bounds[f"{name}_cosine"] = Bound(minimum=round(overall - allowance, 6))
         bounds[f"worst_{name}_cosine"] = Bound(minimum=round(worst - allowance, 6))
     return compare(subject, figures, bounds, reference=expected.name, engine=engine)

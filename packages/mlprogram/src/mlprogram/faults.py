@@ -1,6 +1,6 @@
 """The faults that the `numpy-fp16` engine watches for. Their ids are stable."""
 
-from mlprogram import sources
+from mlprogram import citations
 from mlprogram.findings import Rule
 
 FAULTS: dict[str, Rule] = {}
@@ -16,50 +16,50 @@ OVERFLOW = _fault(
     "a value is too large for fp16, and becomes infinite",
     cure="Scale the operand down and undo the scale later. In a norm, divide by max|x| before "
     "squaring; before exp, subtract the maximum.",
-    source=sources.ANE_GUIDE,
+    source=citations.ANE_GUIDE,
 )
 DIVISION_BY_ZERO = _fault(
     "fp16-division-by-zero",
     "a divisor is zero in fp16, and the result is infinite",
     cure="Add at least 6e-8 to it first: a smaller epsilon, such as rsqrt's own, rounds to zero.",
-    source=sources.COREMLIT,
+    source=citations.COREMLIT,
 )
 LOG_OF_ZERO = _fault(
     "fp16-log-of-zero",
     "log(0) gives -45440 on the Neural Engine, and minus infinity elsewhere",
     cure="Write log-softmax as z - log(sum(exp(z))) with z = x - max(x). Otherwise add at least "
     "6e-8 before the log.",
-    source=sources.coremltools_issue(2728),
+    source=citations.coremltools_issue(2728),
 )
 PRODUCT_OVERFLOW = _fault(
     "ane-product-overflow",
     "a product or one of its partial sums reaches 32768, where the Neural Engine overflows",
     cure="Scale an operand down by a power of two, and the result up again. In attention, scale "
     "the queries before the product.",
-    source=sources.ANE_GUIDE,
+    source=citations.ANE_GUIDE,
 )
 LOG_SUM_EXP_RANGE = _fault(
     "ane-log-sum-exp-range",
     "the Neural Engine's log-sum-exp does not subtract the maximum, and its sum leaves fp16",
     cure="Write out max, sub, exp, sum and log.",
-    source=sources.coremltools_issue(2690),
+    source=citations.coremltools_issue(2690),
 )
 SOFTPLUS_RANGE = _fault(
     "ane-softplus-range",
     "the Neural Engine's softplus drops to 0 above 10.4",
     cure="Write it as relu(x) + log(1 + exp(-|x|)).",
-    source=sources.coremltools_issue(2687),
+    source=citations.coremltools_issue(2687),
 )
 SLICE_OVERFLOW = _fault(
     "ane-slice-overflow",
     "on M1 and A14 chips, a last-axis slice with a nonzero start makes values above 4094 infinite",
     cure="Slice another axis, or slice before the values grow or after they are normalised.",
-    source=sources.ANE_GUIDE,
+    source=citations.ANE_GUIDE,
 )
 HIDDEN_NAN = _fault(
     "ane-hidden-nan",
     "a NaN arises, which the Neural Engine would hide as 0 or infinity",
     cure="Mend any earlier fault first. Then use a finite mask such as -1e4, never mask a whole "
     "row, and clamp before sqrt and log.",
-    source=sources.ANE_GUIDE,
+    source=citations.ANE_GUIDE,
 )

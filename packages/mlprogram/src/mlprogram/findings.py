@@ -1,5 +1,6 @@
 """What a check has to say about a package or a bundle."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -49,3 +50,24 @@ class Rule:
             source=self.source,
             **details,
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Peak:
+    """The largest magnitude that one op gave, before rounding, and the `limit` that it must keep.
+
+    `package` is as much of its path as tells it from the trace's other packages.
+    """
+
+    package: str
+    function: str
+    op: str
+    type: str
+    layer: str | None
+    value: float
+    limit: float
+
+    @property
+    def headroom(self) -> float:
+        """How many times the value could double before it overflows; negative if it has."""
+        return math.log2(self.limit) - math.log2(self.value) if self.value else math.inf

@@ -1,34 +1,12 @@
 """What the `numpy-fp16` engine saw while it ran."""
 
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlprogram.findings import Finding, Rule
-from mlprogram.reader.package import StrPath
-
-
-@dataclass(frozen=True, kw_only=True)
-class Peak:
-    """The largest magnitude that one op gave, before rounding, and the `limit` that it must keep.
-
-    `package` is as much of its path as tells it from the trace's other packages.
-    """
-
-    package: str
-    function: str
-    op: str
-    type: str
-    layer: str | None
-    value: float
-    limit: float
-
-    @property
-    def headroom(self) -> float:
-        """How many times the value could double before it overflows; negative if it has."""
-        return math.log2(self.limit) - math.log2(self.value) if self.value else math.inf
+from mlprogram.findings import Finding, Peak, Rule
+from mlprogram.types import StrPath
 
 
 @dataclass(slots=True, eq=False)
@@ -43,7 +21,7 @@ class Gauge:
 
 
 @dataclass(frozen=True, slots=True)
-class Sighting:
+class Occurrence:
     """A fault in one call. Of several at one op, the one with the greatest `size` is kept."""
 
     rule: Rule
@@ -54,7 +32,7 @@ class Sighting:
 
 @dataclass(slots=True)
 class _Fault:
-    worst: Sighting
+    worst: Occurrence
     gauge: Gauge
     calls: int = 0
 
@@ -106,21 +84,21 @@ class Trace:
 
     def write_html(self, path: StrPath, *, title: str = "fp16 trace") -> None:
         """Write one self-contained page with the faults, and each op's headroom."""
-        from mlprogram import page
+        from mlprogram import report
 
-        page.write_page(path, title, page.trace_sections(self))
+        report.write_page(path, title, report.trace_sections(self))
 
     def _gauges_for(self, site: Site, fresh: Mapping[str, Gauge]) -> dict[str, Gauge]:
         """A function's gauges by tensor. One that is loaded again goes on with those it had."""
         gauges = self._gauges.setdefault(site, {})
         return {name: gauges.setdefault(name, gauge) for name, gauge in fresh.items()}
 
-    def _record(self, site: Site, gauge: Gauge, sighting: Sighting) -> None:
-        key = (site, gauge.name, sighting.rule.id)
-        fault = self._faults.setdefault(key, _Fault(sighting, gauge))
+    def _record(self, site: Site, gauge: Gauge, occurrence: Occurrence) -> None:
+        key = (site, gauge.name, occurrence.rule.id)
+        fault = self._faults.setdefault(key, _Fault(occurrence, gauge))
         fault.calls += 1
-        if sighting.size > fault.worst.size:
-            fault.worst = sighting
+        if occurrence.size > fault.worst.size:
+            fault.worst = occurrence
 
     def _labels(self) -> dict[Path, str]:
         packages = {package for package, _ in self._gauges}

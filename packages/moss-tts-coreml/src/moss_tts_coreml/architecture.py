@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from coreml_model_kit.config import Fields
+from coreml_model_kit.checkpoint import Fields
 from coreml_model_kit.errors import CheckpointError
-from mlprogram.arrays import Shape
+from mlprogram.types import Shape
 from moss_tts_coreml.contract import Token
 
 SPEECH_TYPE = "moss_tts_nano"

@@ -9,15 +9,14 @@ from pathlib import Path
 from statistics import median
 
 import bundle_spec
-from bundle_spec.manifest import read_manifest
-from bundle_spec.session import ComputeUnitsChoice
-from coreml_model_kit.measuring import Measurement, in_fresh_process, peak_memory_mib, timed
-from coreml_model_kit.runtime.audio import write_audio
-from coreml_model_kit.sources import Location
+from bundle_spec.internal import ComputeUnitsChoice
+from bundle_spec.spec import read_manifest
+from coreml_model_kit.jobs import Measurement, in_fresh_process, peak_memory_mib, timed
+from coreml_model_kit.runtime import write_audio
 from mlprogram import Engine
-from mlprogram.arrays import Array
+from mlprogram.types import Array, StrPath
 from moss_tts_coreml import contract
-from moss_tts_coreml.runtime.layout import open_bundle
+from moss_tts_coreml.runtime.bundle import open_bundle
 from moss_tts_coreml.runtime.pipeline import Pipeline
 
 # The published model card's requests: the text, and the seed.
@@ -61,7 +60,7 @@ class Benchmark(Measurement):
 
 
 def benchmark(
-    bundle: Location,
+    bundle: StrPath,
     *,
     reference: Path | None = None,
     runs: int = 5,

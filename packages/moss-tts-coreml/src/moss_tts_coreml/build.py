@@ -5,26 +5,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bundle_spec import Draft
-from bundle_spec.manifest import Precision
-from bundle_spec.paths import user_path
-from coreml_model_kit.building import new_bundle, require_compiled
+from bundle_spec.internal import user_path
+from bundle_spec.spec import Precision
 from coreml_model_kit.defaults import FIRST_VERSION
-from coreml_model_kit.install import require_converter
-from coreml_model_kit.sources import Location
+from coreml_model_kit.jobs import new_bundle, require_compiled, require_converter
+from mlprogram.types import StrPath
 from moss_tts_coreml import contract
 from moss_tts_coreml.upstream import CHECKPOINT, CODEC
 
 if TYPE_CHECKING:
-    from coreml_model_kit.converter.package import Function
+    from coreml_model_kit.converter import Function
 
 _log = logging.getLogger(__name__)
 
 
 def build(
-    out: Location,
+    out: StrPath,
     *,
-    checkpoint: Location | None = None,
-    codec: Location | None = None,
+    checkpoint: StrPath | None = None,
+    codec: StrPath | None = None,
     stand_in: bool = False,
     version: str = FIRST_VERSION,
 ) -> Path:
@@ -32,9 +31,9 @@ def build(
     require_converter(contract.NAME)
 
     from moss_tts_coreml.checkpoint import read_codec_weights, read_configs, read_speech_weights
+    from moss_tts_coreml.converter.app_files import write_documents
     from moss_tts_coreml.converter.codec_decoder import codec_decoder
     from moss_tts_coreml.converter.codec_encoder import codec_encoder
-    from moss_tts_coreml.converter.documents import write_documents
     from moss_tts_coreml.converter.global_decoder import global_decoder
     from moss_tts_coreml.converter.local_decoder import local_decoder
     from moss_tts_coreml.converter.tokenizer import write_tokenizer
@@ -60,7 +59,7 @@ def build(
 
 
 def _add(draft: Draft, name: str, function: "Function", precision: Precision) -> None:
-    from coreml_model_kit.converter.package import save_package
+    from coreml_model_kit.converter import save_package
 
     _log.info("Writing %s", path := f"{name}.mlpackage")
     save_package(draft.path(path), function)

@@ -7,8 +7,8 @@ import numpy as np
 
 from coreml_model_kit.checkpoint import Tensors, read_config
 from coreml_model_kit.errors import CheckpointError
-from coreml_model_kit.install import require_extra
-from mlprogram.arrays import Array
+from coreml_model_kit.jobs import require_extra
+from mlprogram.types import Array
 from moss_tts_coreml.architecture import (
     CODEC_TYPE,
     DIRECTION,

@@ -9,13 +9,12 @@ import typer
 import moss_tts_coreml
 from bundle_spec import console
 from bundle_spec.console import BundleArgument, ComputeUnitsOption, EngineOption, JsonOption
-from coreml_model_kit import commands, speech_commands
+from coreml_model_kit.cli import commands, speech
 from mlprogram import InputError
 from moss_tts_coreml.contract import ComputeUnitName, Decoding
 
 if TYPE_CHECKING:
-    from coreml_model_kit.speech_evaluation import Evaluation
-    from coreml_model_kit.verify.job import Verification
+    from coreml_model_kit.jobs import Evaluation, Verification
 
 app = console.App(
     "MOSS-TTS-Nano, streaming speech with voice cloning, as a Core ML bundle.",
@@ -55,15 +54,15 @@ def verify(
 @app.command()
 def speak(
     bundle: BundleArgument,
-    output: speech_commands.OutputOption,
-    text: speech_commands.TextArgument = None,
-    file: speech_commands.FileOption = None,
+    output: speech.OutputOption,
+    text: speech.TextArgument = None,
+    file: speech.FileOption = None,
     encoding: console.EncodingOption = None,
     reference: ReferenceOption = None,
     save_reference: Annotated[
         Path | None, typer.Option(metavar="FILE.npy", help="Keep the reference's codes, to reuse.")
     ] = None,
-    seed: speech_commands.SeedOption = 0,
+    seed: speech.SeedOption = 0,
     greedy: Annotated[
         bool, typer.Option("--greedy", help="Take the likeliest codes. It may never end.")
     ] = False,
@@ -91,13 +90,13 @@ def speak(
     as_json: JsonOption = False,
 ) -> None:
     """Speak a text."""
-    from coreml_model_kit import speaking
-    from coreml_model_kit.runtime.speech import Chunk, Recorder
+    from coreml_model_kit.cli import read_speech_text, write_speech
+    from coreml_model_kit.runtime import Chunk, Recorder
     from moss_tts_coreml.runtime.voice import write_voice
 
     if save_reference is not None and reference is None:
         raise InputError("--save-reference needs a --reference.")
-    words = speaking.read_speech_text(text, file, encoding)
+    words = read_speech_text(text, file, encoding)
     pipeline = moss_tts_coreml.Pipeline(
         bundle, engine=engine, compute_units=compute_units, compute_unit=compute_unit
     )
@@ -122,13 +121,13 @@ def speak(
         )
 
     recorder = Recorder(engine=pipeline.engine, seed=seed, sample_rate=pipeline.sample_rate)
-    speaking.speak(stream, output, recorder=recorder, channels=pipeline.channels, as_json=as_json)
+    write_speech(stream, output, recorder=recorder, channels=pipeline.channels, as_json=as_json)
 
 
 @app.command()
-@speech_commands.evaluates
+@speech.evaluates
 def evaluate(
-    reference: ReferenceOption = None, **shared: Unpack[speech_commands.Evaluating]
+    reference: ReferenceOption = None, **shared: Unpack[speech.Evaluating]
 ) -> "Evaluation":
     """Speak fixed sentences, look for silence and droning, and measure the word error rate."""
     from moss_tts_coreml.evaluate import evaluate
@@ -149,7 +148,7 @@ def benchmark(
 ) -> None:
     """Measure load time, memory and latency, with and without a reference."""
     from moss_tts_coreml.benchmark import benchmark
-    from moss_tts_coreml.runtime.layout import choose_units
+    from moss_tts_coreml.runtime.bundle import choose_units
 
     units = choose_units(compute_units, compute_unit)
     result = benchmark(

@@ -4,13 +4,12 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from bundle_spec.session import ComputeUnitsChoice
+from bundle_spec.internal import ComputeUnitsChoice
 from coreml_model_kit.defaults import DEFAULT_WHISPER
-from coreml_model_kit.runtime.audio import AudioError, write_audio
-from coreml_model_kit.runtime.speech import Speech, SpeechError
-from coreml_model_kit.sources import Location
-from coreml_model_kit.speech_evaluation import Case, Evaluation, evaluate_speech
+from coreml_model_kit.jobs import Case, Evaluation, evaluate_speech
+from coreml_model_kit.runtime import AudioError, Speech, SpeechError, write_audio
 from mlprogram import Engine
+from mlprogram.types import StrPath
 from moss_tts_coreml import contract
 from moss_tts_coreml.runtime.pipeline import Pipeline
 
@@ -26,7 +25,7 @@ _LONG = (
 
 
 def evaluate(
-    bundle: Location,
+    bundle: StrPath,
     *,
     reference: Path | None = None,
     seed: int = 0,

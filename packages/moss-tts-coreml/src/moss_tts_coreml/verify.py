@@ -14,23 +14,27 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bundle_spec import Probe, Session, metrics
-from bundle_spec.manifest import Comparison
-from bundle_spec.probes import Tolerance
-from bundle_spec.session import ComputeUnitsChoice
+from bundle_spec import Probe, Session
+from bundle_spec.internal import ComputeUnitsChoice, Tolerance, agreement, cosine, snr_db
+from bundle_spec.spec import Comparison
 from coreml_model_kit.errors import CheckpointError
-from coreml_model_kit.install import require_extra
-from coreml_model_kit.runtime.sampling import seeded
-from coreml_model_kit.sources import Location
-from coreml_model_kit.verify.job import Evidence, Verification, run_verification
-from coreml_model_kit.verify.parity import Bound, compare, precision_of
+from coreml_model_kit.jobs import (
+    Bound,
+    Evidence,
+    Verification,
+    compare,
+    precision_of,
+    require_extra,
+    run_verification,
+)
+from coreml_model_kit.runtime import seeded
 from mlprogram import Engine, InputError
-from mlprogram.arrays import Array
+from mlprogram.types import Array, StrPath
 from moss_tts_coreml import contract
 from moss_tts_coreml.contract import AUDIO, AUDIO_LOGITS, CODES, HIDDEN, TEXT_LOGITS, Sizes, Token
 from moss_tts_coreml.runtime import calls
+from moss_tts_coreml.runtime.bundle import read_sizes
 from moss_tts_coreml.runtime.generation import Settings
-from moss_tts_coreml.runtime.layout import read_sizes
 from moss_tts_coreml.runtime.prompt import Prompter, audio_rows
 from moss_tts_coreml.runtime.voice import as_frames
 from moss_tts_coreml.upstream import CHECKPOINT, CODEC
@@ -69,10 +73,10 @@ class _Call:
 
 
 def verify(
-    bundle: Location,
+    bundle: StrPath,
     *,
-    checkpoint: Location | None = None,
-    codec: Location | None = None,
+    checkpoint: StrPath | None = None,
+    codec: StrPath | None = None,
     frames: int | None = None,
     engine: Engine = "auto",
     compute_units: ComputeUnitsChoice = None,
@@ -90,7 +94,7 @@ def verify(
 
 
 def _compare(
-    session: Session, *, checkpoint: Location | None, codec: Location | None, frames: int | None
+    session: Session, *, checkpoint: StrPath | None, codec: StrPath | None, frames: int | None
 ) -> Evidence:
     from moss_tts_coreml import reference
 
@@ -147,7 +151,7 @@ def code_figures(found: Array, expected: Array, margins: Array) -> dict[str, flo
     is_first = differs & (differs.cumsum(axis=1) == 1)
     return {
         "frames": len(found),
-        "agreement": metrics.agreement(found, expected),
+        "agreement": agreement(found, expected),
         "worst_margin": float(margins[is_first].max(initial=0)),
     }
 
@@ -158,8 +162,8 @@ def _value_figures(name: str, found: Array, expected: Array) -> dict[str, float]
     pairs = [(found, expected)] if is_pooled else zip(found, expected, strict=True)
     return {
         "calls": len(found),
-        "min_cosine": float(np.min([metrics.cosine(*pair) for pair in pairs])),
-        "snr_db": metrics.snr_db(found, expected),
+        "min_cosine": float(np.min([cosine(*pair) for pair in pairs])),
+        "snr_db": snr_db(found, expected),
     }
 
 

@@ -1,22 +1,5 @@
 """OmniVoice, the masked-diffusion speech model, as a Core ML bundle."""
 
-from mlprogram.lazy import export_lazily
+import lazy_loader
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from coreml_model_kit.runtime.speech import Chunk, Report, Speech
-    from omnivoice_coreml.build import build
-    from omnivoice_coreml.runtime.pipeline import Pipeline
-    from omnivoice_coreml.verify import verify
-
-__all__ = ["Chunk", "Pipeline", "Report", "Speech", "build", "verify"]
-
-export_lazily(
-    __name__,
-    {
-        "coreml_model_kit.runtime.speech": ["Chunk", "Report", "Speech"],
-        ".build": ["build"],
-        ".runtime.pipeline": ["Pipeline"],
-        ".verify": ["verify"],
-    },
-)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from statistics import median
 
 import bundle_spec
-from bundle_spec.manifest import read_manifest
-from bundle_spec.session import ComputeUnitsChoice
-from coreml_model_kit.measuring import Measurement, in_fresh_process, peak_memory_mib, timed
-from coreml_model_kit.sources import Location
+from bundle_spec.internal import ComputeUnitsChoice
+from bundle_spec.spec import read_manifest
+from coreml_model_kit.jobs import Measurement, in_fresh_process, peak_memory_mib, timed
 from mlprogram import Engine, InputError
-from omnivoice_coreml.runtime.layout import Settings, open_bundle
+from mlprogram.types import StrPath
+from omnivoice_coreml.runtime.bundle import Settings, open_bundle
 from omnivoice_coreml.runtime.pipeline import Pipeline
 
 RESULTS = "performance.json"
@@ -47,7 +47,7 @@ class Benchmark(Measurement):
 
 
 def benchmark(
-    bundle: Location,
+    bundle: StrPath,
     *,
     voice: str | None = None,
     runs: int = 3,
@@ -70,7 +70,7 @@ def benchmark(
 
 
 def _measure(
-    bundle: Location, voice: str | None, runs: int, engine: Engine, units: ComputeUnitsChoice
+    bundle: StrPath, voice: str | None, runs: int, engine: Engine, units: ComputeUnitsChoice
 ) -> Benchmark:
     session = open_bundle(bundle, engine, units)
     # Room for both graphs in a few buckets, in case a bundle with small ones splits the text.

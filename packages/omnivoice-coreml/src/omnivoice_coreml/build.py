@@ -8,16 +8,14 @@ from numbers import Integral
 from pathlib import Path
 
 from bundle_spec import Draft
-from bundle_spec.paths import user_path
-from bundle_spec.textfile import read_text
-from coreml_model_kit.building import new_bundle, require_compiled
+from bundle_spec.internal import read_text, user_path
 from coreml_model_kit.defaults import FIRST_VERSION
-from coreml_model_kit.install import require_converter
-from coreml_model_kit.sources import Location
+from coreml_model_kit.jobs import new_bundle, require_compiled, require_converter
 from mlprogram import InputError
+from mlprogram.types import StrPath
 from omnivoice_coreml import contract
 from omnivoice_coreml.contract import DECODER, PACKAGES, STEP, Bucket
-from omnivoice_coreml.runtime.layout import Settings
+from omnivoice_coreml.runtime.bundle import Settings
 from omnivoice_coreml.runtime.parts import Planner
 from omnivoice_coreml.runtime.prompt import Prompter, Style
 from omnivoice_coreml.runtime.voices import Voice, voice_files
@@ -32,14 +30,14 @@ _log = logging.getLogger(__name__)
 
 
 def build(
-    out: Location,
+    out: StrPath,
     *,
-    checkpoint: Location | None = None,
+    checkpoint: StrPath | None = None,
     stand_in: bool = False,
     buckets: Sequence[int] | None = None,
     longest_voice: float | None = None,
-    voices: Location | None = None,
-    license_files: Sequence[Location] = (),
+    voices: StrPath | None = None,
+    license_files: Sequence[StrPath] = (),
     version: str = FIRST_VERSION,
 ) -> Path:
     """Write the bundle to `out`. Voices and licence texts that are already there stay.
@@ -57,8 +55,8 @@ def build(
     require_converter(contract.NAME)
 
     from coreml_model_kit.checkpoint import Tensors
-    from coreml_model_kit.converter.package import save_package
-    from omnivoice_coreml.converter import documents, licenses, relations
+    from coreml_model_kit.converter import save_package
+    from omnivoice_coreml.converter import app_files, licenses, relations
     from omnivoice_coreml.converter.checkpoint import CodecConfig, Config
     from omnivoice_coreml.converter.decoder import Decoder
     from omnivoice_coreml.converter.step import Step
@@ -83,14 +81,14 @@ def build(
         rooms = [contract.voice_positions(frames)]
         if longest_voice is None:
             rooms += [voice.frames + len(prompter.encode(voice.text)) for voice in kept]
-        contents = documents.Contents(
+        contents = app_files.Contents(
             model=model,
             codec=codec,
             buckets=[Bucket.holding(target, max(rooms)) for target in targets],
             special_tokens=special_tokens,
             voices=[voice.name for voice in kept],
         )
-        documents.write_config(draft, contents)
+        app_files.write_config(draft, contents)
         planner = Planner(Settings.read(draft.folder), prompter, Style())
         for voice in kept:
             planner.require_room(voice.name, (voice.text, voice.frames))
@@ -122,7 +120,7 @@ def _targets(buckets: Sequence[int] | None, stand_in: bool) -> list[int]:
     return sorted(set(map(int, buckets)))
 
 
-def _find_voices(location: Location) -> dict[str, Path]:
+def _find_voices(location: StrPath) -> dict[str, Path]:
     path = user_path(location)
     if path.is_file():
         return {path.stem: path}

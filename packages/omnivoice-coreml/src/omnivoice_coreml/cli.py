@@ -9,13 +9,12 @@ import typer
 import omnivoice_coreml
 from bundle_spec import console
 from bundle_spec.console import BundleArgument, ComputeUnitsOption, EngineOption, JsonOption
-from coreml_model_kit import commands, speech_commands
+from coreml_model_kit.cli import commands, speech
 from mlprogram import InputError
 from omnivoice_coreml.contract import DEFAULT_QUALITY, DEFAULT_STEPS
 
 if TYPE_CHECKING:
-    from coreml_model_kit.speech_evaluation import Evaluation
-    from coreml_model_kit.verify.job import Verification
+    from coreml_model_kit.jobs import Evaluation, Verification
     from omnivoice_coreml.runtime.voices import Voice
 
 app = console.App(
@@ -86,9 +85,9 @@ def verify(
 @app.command()
 def speak(
     bundle: BundleArgument,
-    output: speech_commands.OutputOption,
-    text: speech_commands.TextArgument = None,
-    file: speech_commands.FileOption = None,
+    output: speech.OutputOption,
+    text: speech.TextArgument = None,
+    file: speech.FileOption = None,
     encoding: console.EncodingOption = None,
     voice: Annotated[
         str | None, typer.Option(help="A voice's name or file. Default: the model picks a speaker.")
@@ -104,18 +103,18 @@ def speak(
         bool,
         typer.Option(help="Spell out English and Chinese numbers. Needs the normalize extra."),
     ] = False,
-    seed: speech_commands.SeedOption = 0,
+    seed: speech.SeedOption = 0,
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Turn text into speech. It may hold tags such as [laughter] and [sigh]."""
-    from coreml_model_kit import speaking
-    from coreml_model_kit.runtime.speech import Recorder
+    from coreml_model_kit.cli import read_speech_text, write_speech
+    from coreml_model_kit.runtime import Recorder
 
-    said = speaking.read_speech_text(text, file, encoding)
+    said = read_speech_text(text, file, encoding)
     pipeline = omnivoice_coreml.Pipeline(bundle, engine=engine, compute_units=compute_units)
-    speaking.speak(
+    write_speech(
         lambda: pipeline.stream(
             said,
             seed=seed,
@@ -135,9 +134,9 @@ def speak(
 
 
 @app.command()
-@speech_commands.evaluates
+@speech.evaluates
 def evaluate(
-    quality: QualityOption = DEFAULT_QUALITY, **shared: Unpack[speech_commands.Evaluating]
+    quality: QualityOption = DEFAULT_QUALITY, **shared: Unpack[speech.Evaluating]
 ) -> "Evaluation":
     """Speak fixed sentences, check for silence and droning, and measure the word error rate."""
     from omnivoice_coreml.evaluate import evaluate
@@ -181,10 +180,10 @@ def add_voice(
     text: Annotated[
         str | None, typer.Option(help="The recording's transcript, or what a designed voice says.")
     ] = None,
-    file: speech_commands.FileOption = None,
+    file: speech.FileOption = None,
     encoding: console.EncodingOption = None,
     language: LanguageOption = None,
-    seed: speech_commands.SeedOption = 0,
+    seed: speech.SeedOption = 0,
     reader: Annotated[str | None, typer.Option(help="Who speaks in the recording.")] = None,
     url: Annotated[str | None, typer.Option(help="Where the recording is from.")] = None,
     license: Annotated[str | None, typer.Option(help="The recording's licence.")] = None,
@@ -195,11 +194,11 @@ def add_voice(
     as_json: JsonOption = False,
 ) -> None:
     """Make a voice from a recording and its transcript, or from a description."""
-    from coreml_model_kit import speaking
+    from coreml_model_kit.cli import read_speech_text
     from omnivoice_coreml.voices import Voices
 
     if file is not None:
-        text = speaking.read_speech_text(text, file, encoding)
+        text = read_speech_text(text, file, encoding)
     given = {"reader": reader, "url": url, "license": license}
     source = {key: value for key, value in given.items() if value is not None}
     voices = Voices(bundle, engine=engine, compute_units=compute_units)

@@ -3,13 +3,13 @@
 from functools import partial
 from pathlib import Path
 
-from bundle_spec.session import ComputeUnitsChoice
+from bundle_spec.internal import ComputeUnitsChoice
 from coreml_model_kit.defaults import DEFAULT_WHISPER
-from coreml_model_kit.sources import Location
-from coreml_model_kit.speech_evaluation import Case, Evaluation, evaluate_speech
+from coreml_model_kit.jobs import Case, Evaluation, evaluate_speech
 from mlprogram import Engine
+from mlprogram.types import StrPath
 from omnivoice_coreml import contract
-from omnivoice_coreml.runtime.layout import open_bundle
+from omnivoice_coreml.runtime.bundle import open_bundle
 from omnivoice_coreml.runtime.pipeline import Pipeline
 
 _SHORT = "The ferry leaves at dawn, so pack your bag tonight."
@@ -22,7 +22,7 @@ _LONG = (
 
 
 def evaluate(
-    bundle: Location,
+    bundle: StrPath,
     *,
     quality: str | int = contract.DEFAULT_QUALITY,
     seed: int = 0,

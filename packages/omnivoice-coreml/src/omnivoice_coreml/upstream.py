@@ -1,6 +1,6 @@
 """The checkpoint that `build` converts and `verify` compares with."""
 
-from coreml_model_kit.sources import Upstream
+from coreml_model_kit.checkpoint import Upstream
 from omnivoice_coreml import stand_in
 from omnivoice_coreml.contract import CODEC_FOLDER
 

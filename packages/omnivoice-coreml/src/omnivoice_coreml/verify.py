@@ -14,22 +14,26 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bundle_spec import Probe, Session, metrics
-from bundle_spec.probes import Tolerance
-from bundle_spec.session import ComputeUnitsChoice
+from bundle_spec import Probe, Session
+from bundle_spec.internal import ComputeUnitsChoice, Tolerance, snr_db
 from coreml_model_kit.errors import CheckpointError
-from coreml_model_kit.install import require_extra
-from coreml_model_kit.runtime.sampling import seeded
-from coreml_model_kit.runtime.speech import SpeechError
-from coreml_model_kit.sources import Location
-from coreml_model_kit.verify.job import Evidence, Verification, run_verification
-from coreml_model_kit.verify.parity import NEAR_TIE, Bound, compare, precision_of
+from coreml_model_kit.jobs import (
+    NEAR_TIE,
+    Bound,
+    Evidence,
+    Verification,
+    compare,
+    precision_of,
+    require_extra,
+    run_verification,
+)
+from coreml_model_kit.runtime import SpeechError, seeded
 from mlprogram import Engine, InputError
-from mlprogram.arrays import Array
+from mlprogram.types import Array, StrPath
 from omnivoice_coreml import contract
 from omnivoice_coreml.contract import DECODER, STEP, Bucket
+from omnivoice_coreml.runtime.bundle import Settings, require_graphs
 from omnivoice_coreml.runtime.graphs import Graphs, decoder_inputs, step_inputs
-from omnivoice_coreml.runtime.layout import Settings, require_graphs
 from omnivoice_coreml.runtime.prompt import Prompter, Style
 from omnivoice_coreml.runtime.sampler import MAX_STEPS, unmask
 from omnivoice_coreml.upstream import CHECKPOINT
@@ -84,9 +88,9 @@ class _Call:
 
 
 def verify(
-    bundle: Location,
+    bundle: StrPath,
     *,
-    checkpoint: Location | None = None,
+    checkpoint: StrPath | None = None,
     steps: int = contract.DEFAULT_STEPS,
     engine: Engine = "auto",
     compute_units: ComputeUnitsChoice = None,
@@ -103,7 +107,7 @@ def verify(
     )
 
 
-def _compare(session: Session, *, checkpoint: Location | None, steps: int) -> Evidence:
+def _compare(session: Session, *, checkpoint: StrPath | None, steps: int) -> Evidence:
     from omnivoice_coreml.reference import codec, model
 
     require_graphs(session)
@@ -220,7 +224,7 @@ def _compare_decoder(
             codes = speech.take(range(frames), axis=1, mode="wrap")
             expected = upstream.decode(codes)
             try:
-                ratios.append(metrics.snr_db(graphs.decode(codes, length), expected))
+                ratios.append(snr_db(graphs.decode(codes, length), expected))
             except SpeechError:
                 ratios.append(np.nan)
         if length == settings.decoder_frames[0]:

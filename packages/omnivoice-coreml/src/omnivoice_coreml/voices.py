@@ -12,19 +12,16 @@ import numpy as np
 
 import bundle_spec
 from bundle_spec import Draft
-from bundle_spec.manifest import read_manifest
-from bundle_spec.paths import user_path
-from bundle_spec.session import ComputeUnitsChoice
-from bundle_spec.textfile import read_json
-from coreml_model_kit.install import require_extra
-from coreml_model_kit.runtime.audio import read_audio, warn_if_cut_off
-from coreml_model_kit.sources import Location
+from bundle_spec.internal import ComputeUnitsChoice, read_json, user_path
+from bundle_spec.spec import read_manifest
+from coreml_model_kit.jobs import require_extra
+from coreml_model_kit.runtime import read_audio, warn_if_cut_off
 from mlprogram import Engine, InputError
-from mlprogram.arrays import Array
+from mlprogram.types import Array, StrPath
 from omnivoice_coreml import contract
 from omnivoice_coreml.runtime import silence
+from omnivoice_coreml.runtime.bundle import Settings, open_bundle
 from omnivoice_coreml.runtime.finishing import NORMAL_RMS
-from omnivoice_coreml.runtime.layout import Settings, open_bundle
 from omnivoice_coreml.runtime.parts import Planner
 from omnivoice_coreml.runtime.pipeline import Pipeline
 from omnivoice_coreml.runtime.prompt import Prompter, Style, clean_text, with_final_stop
@@ -45,7 +42,7 @@ class Voices:
     """The voices of the bundle in a folder. A voice is replaced only when that is asked for."""
 
     def __init__(
-        self, bundle: Location, *, engine: Engine = "auto", compute_units: ComputeUnitsChoice = None
+        self, bundle: StrPath, *, engine: Engine = "auto", compute_units: ComputeUnitsChoice = None
     ) -> None:
         self._path = user_path(bundle)
         self._manifest = read_manifest(self._path)
@@ -60,7 +57,7 @@ class Voices:
         transcript: str,
         *,
         source: Mapping[str, str],
-        checkpoint: Location | None = None,
+        checkpoint: StrPath | None = None,
         replace: bool = False,
     ) -> Voice:
         """The bundle has no encoder, so this runs the checkpoint's in torch."""
@@ -187,7 +184,7 @@ class Voices:
             draft.write_json(contract.CONFIG, config | {"voices": sorted(names)})
 
 
-def list_voices(bundle: Location) -> list[Voice]:
+def list_voices(bundle: StrPath) -> list[Voice]:
     path = open_bundle(bundle).path
     settings = Settings.read(path)
     return [find_voice(path, name, settings) for name in voice_files(path / contract.VOICES)]

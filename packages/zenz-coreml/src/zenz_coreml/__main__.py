@@ -1,6 +1,6 @@
 """The program's entry point."""
 
-from bundle_spec.launching import launch
+from bundle_spec.console import launch
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from statistics import median
 from typing import cast
 
-from bundle_spec.session import ComputeUnitsChoice
-from coreml_model_kit.measuring import describe_machine, in_fresh_process, peak_memory_mib, timed
-from coreml_model_kit.sources import Location
+from bundle_spec.internal import ComputeUnitsChoice
+from coreml_model_kit.jobs import describe_machine, in_fresh_process, peak_memory_mib, timed
 from mlprogram import Engine
+from mlprogram.types import StrPath
 from zenz_coreml.contract import VariantName
-from zenz_coreml.runtime.layout import open_bundle, variants_in
+from zenz_coreml.runtime.bundle import open_bundle, variants_in
 from zenz_coreml.runtime.pipeline import Pipeline
 
 _READING, _TEXT = "きょうはいいてんきですね", "今日はいい天気ですね"
@@ -39,7 +39,7 @@ class Benchmark:
 
 
 def benchmark(
-    bundle: Location,
+    bundle: StrPath,
     *,
     variant: VariantName | None = None,
     runs: int = 5,
@@ -55,7 +55,7 @@ def benchmark(
 
 
 def _measure(
-    bundle: Location, variant: VariantName, runs: int, engine: Engine, units: ComputeUnitsChoice
+    bundle: StrPath, variant: VariantName, runs: int, engine: Engine, units: ComputeUnitsChoice
 ) -> Timings:
     pipeline, load = timed(
         lambda: Pipeline(bundle, variant=variant, engine=engine, compute_units=units)

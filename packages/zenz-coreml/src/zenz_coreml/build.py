@@ -3,12 +3,11 @@
 import logging
 from pathlib import Path
 
-from bundle_spec.paths import user_path
-from coreml_model_kit.building import new_bundle
+from bundle_spec.internal import user_path
 from coreml_model_kit.defaults import FIRST_VERSION
-from coreml_model_kit.install import require_converter
-from coreml_model_kit.sources import Location
+from coreml_model_kit.jobs import new_bundle, require_converter
 from mlprogram import InputError
+from mlprogram.types import StrPath
 from zenz_coreml import contract
 from zenz_coreml.contract import VARIANTS, Shapes, VariantName
 from zenz_coreml.upstream import CHECKPOINT
@@ -17,9 +16,9 @@ _log = logging.getLogger(__name__)
 
 
 def build(
-    out: Location,
+    out: StrPath,
     *,
-    checkpoint: Location | None = None,
+    checkpoint: StrPath | None = None,
     stand_in: bool = False,
     context: int = contract.DEFAULT_CONTEXT,
     shapes: Shapes = "range",
@@ -31,10 +30,9 @@ def build(
         raise InputError(f"Expected shapes range or fixed, and a variant of {', '.join(VARIANTS)}.")
     require_converter(contract.NAME)
 
-    from coreml_model_kit.converter.package import save_package
-    from coreml_model_kit.converter.palette import palettize
+    from coreml_model_kit.converter import palettize, save_package
+    from zenz_coreml.converter.app_files import Contents, write_documents
     from zenz_coreml.converter.checkpoint import Config, read_weights
-    from zenz_coreml.converter.documents import Contents, write_documents
     from zenz_coreml.converter.gpt2 import GPT2
     from zenz_coreml.converter.relations import declare_relations
     from zenz_coreml.converter.stateful import stateful

@@ -16,9 +16,8 @@ from bundle_spec.console import (
     EngineOption,
     JsonOption,
 )
-from bundle_spec.textfile import iter_lines, name_of, read_text
-from coreml_model_kit import commands
-from coreml_model_kit.text_input import choose_input
+from bundle_spec.internal import iter_lines, name_of, read_text
+from coreml_model_kit.cli import choose_input, commands
 from mlprogram import InputError
 from zenz_coreml.contract import (
     DEFAULT_CONTEXT,
@@ -29,7 +28,7 @@ from zenz_coreml.contract import (
 )
 
 if TYPE_CHECKING:
-    from coreml_model_kit.verify.job import Verification
+    from coreml_model_kit.jobs import Verification
 
 app = console.App(
     "zenz, the kana-kanji converter, as a Core ML bundle.", "coreml_model_kit", "zenz_coreml"

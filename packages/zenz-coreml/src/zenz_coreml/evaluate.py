@@ -10,8 +10,7 @@ from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
-from bundle_spec.errors import FileError
-from bundle_spec.textfile import read_json
+from bundle_spec.internal import FileError, read_json
 from mlprogram import InputError
 from zenz_coreml.contract import LEGACY_ENCODING
 from zenz_coreml.runtime.pipeline import Pipeline

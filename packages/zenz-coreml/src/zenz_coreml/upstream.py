@@ -1,6 +1,6 @@
 """The checkpoint that `build` converts and `verify` compares with."""
 
-from coreml_model_kit.sources import Upstream
+from coreml_model_kit.checkpoint import Upstream
 from zenz_coreml import stand_in
 
 CHECKPOINT = Upstream(

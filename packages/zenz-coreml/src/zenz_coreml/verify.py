@@ -10,21 +10,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bundle_spec import Probe, Session
-from bundle_spec.metrics import kl_divergence
-from bundle_spec.probes import Tolerance
-from bundle_spec.session import ComputeUnitsChoice
-from bundle_spec.textfile import read_text
+from bundle_spec.internal import ComputeUnitsChoice, Tolerance, kl_divergence, read_text
 from coreml_model_kit.errors import CheckpointError
-from coreml_model_kit.install import require_extra
-from coreml_model_kit.sources import Location
-from coreml_model_kit.verify.job import Evidence, Verification, run_verification
-from coreml_model_kit.verify.parity import Bound, LogitParity, compare
+from coreml_model_kit.jobs import (
+    Bound,
+    Evidence,
+    LogitParity,
+    Verification,
+    compare,
+    require_extra,
+    run_verification,
+)
 from mlprogram import Engine, InputError
-from mlprogram.arrays import Array
+from mlprogram.types import Array, StrPath
 from zenz_coreml import contract, stand_in
 from zenz_coreml.contract import LOGITS, VARIANTS
+from zenz_coreml.runtime.bundle import variants_in
 from zenz_coreml.runtime.decoder import Decoder, call_inputs, open_decoder
-from zenz_coreml.runtime.layout import variants_in
 from zenz_coreml.runtime.pipeline import open_tokenizer
 from zenz_coreml.runtime.prompt import build_prompt
 from zenz_coreml.runtime.tokenizer import Tokenizer
@@ -47,9 +49,9 @@ _log = logging.getLogger(__name__)
 
 
 def verify(
-    bundle: Location,
+    bundle: StrPath,
     *,
-    checkpoint: Location | None = None,
+    checkpoint: StrPath | None = None,
     text: Path | None = None,
     encoding: str | None = None,
     positions: int = contract.DEFAULT_POSITIONS,
@@ -74,7 +76,7 @@ def verify(
 
 
 def _compare(
-    session: Session, *, checkpoint: Location | None, text: str | None, positions: int
+    session: Session, *, checkpoint: StrPath | None, text: str | None, positions: int
 ) -> Evidence:
     from zenz_coreml import reference
 

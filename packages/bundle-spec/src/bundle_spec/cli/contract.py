@@ -8,7 +8,7 @@ import typer
 import bundle_spec
 from bundle_spec import console
 from bundle_spec.console import BundleArgument, JsonOption
-from bundle_spec.manifest import MANIFEST
+from bundle_spec.spec.manifest import MANIFEST
 
 commands = typer.Typer()
 _log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def inspect(
     as_json: JsonOption = False,
 ) -> None:
     """Print the contract, and each variant's download list."""
-    from bundle_spec.cli.inspecting import print_bundle
+    from bundle_spec.cli.inspect import print_bundle
 
     print_bundle(bundle, cost=cost, as_json=as_json)
 

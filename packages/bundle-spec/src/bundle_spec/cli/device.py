@@ -13,11 +13,11 @@ import bundle_spec
 import mlprogram
 from bundle_spec import console
 from bundle_spec.console import ComputeUnitsOption, JsonOption
-from bundle_spec.manifest import Platform
+from bundle_spec.spec.manifest import Platform
 from mlprogram import Finding
 
 if TYPE_CHECKING:
-    from bundle_spec.placement import PlacedFunction
+    from bundle_spec.checks.placement import PlacedFunction
 
 commands = typer.Typer()
 _log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def lint(
     as_json: JsonOption = False,
 ) -> None:
     """Look for known reasons why a graph would fail on a device."""
-    from bundle_spec.linting import assess_graphs
+    from bundle_spec.checks.lint import assess_graphs
 
     assessments = assess_graphs(bundle, neural_engine=neural_engine)
     findings = [finding for each in assessments.values() for finding in each.findings]
@@ -104,7 +104,7 @@ def placement(
     as_json: JsonOption = False,
 ) -> None:
     """Show where this Mac would run each graph. Needs macOS."""
-    from bundle_spec.placement import place
+    from bundle_spec.checks.placement import place
 
     if min_ane_share is not None and not 0 <= min_ane_share <= 1:
         raise mlprogram.InputError(

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from bundle_spec import measure
 from bundle_spec.errors import BundleError, HubError
-from bundle_spec.manifest import CARD
+from bundle_spec.spec.files import hash_file
+from bundle_spec.spec.manifest import CARD
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -57,7 +57,7 @@ class RemoteFile:
         if not path.is_file() or path.stat().st_size != self.size:
             return False
         if self.has_sha256:
-            return (sha256 or measure.sha256(path)) == self.digest
+            return (sha256 or hash_file(path)) == self.digest
         blob = hashlib.sha1(b"blob %d\0" % self.size, usedforsecurity=False)
         with path.open("rb") as file:
             return hashlib.file_digest(file, lambda: blob).hexdigest() == self.digest
@@ -144,7 +144,7 @@ class Remote:
             target.unlink()  # what an earlier try left was bad
         self._call(fetch, waits=())  # it tries again by itself
         if not file.matches(target):
-            found = measure.sha256(target)
+            found = hash_file(target)
             target.unlink()
             raise HubError(
                 f"{self.repository}: {relative} came with other bytes than are listed: expected "

@@ -1,1 +1,5 @@
 """From checkpoint tensors to a saved package. Needs the `build` extra."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

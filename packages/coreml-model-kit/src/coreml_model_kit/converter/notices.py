@@ -3,7 +3,7 @@
 from importlib import metadata
 
 from bundle_spec import Draft
-from bundle_spec.manifest import License
+from bundle_spec.spec import License
 from coreml_model_kit.errors import InstallError
 
 NOTICE = "NOTICE"

@@ -1,1 +1,5 @@
 """What runtimes share. Nothing here imports coremltools, torch or transformers."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

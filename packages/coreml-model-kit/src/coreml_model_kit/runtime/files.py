@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from bundle_spec.errors import FileError
-from bundle_spec.paths import user_path
+from bundle_spec.internal import FileError, user_path
 
 
 @contextmanager

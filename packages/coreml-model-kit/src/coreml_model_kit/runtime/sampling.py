@@ -8,7 +8,7 @@ from numbers import Integral
 import numpy as np
 
 from mlprogram import Error, InputError
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 
 
 def seeded(seed: int) -> np.random.Generator:

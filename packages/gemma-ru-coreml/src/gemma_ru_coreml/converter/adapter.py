@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from bundle_spec.textfile import read_json
+from bundle_spec.internal import read_json
 from coreml_model_kit.checkpoint import Tensors, require_file
 from coreml_model_kit.errors import CheckpointError
 from gemma_ru_coreml.contract import ADAPTER_PREFIX, LM_HEAD, TOWERS, text_name
-from mlprogram.arrays import Array, Shape
+from mlprogram.types import Array, Shape
 
 # Variants whose update is not scale x B x A, or that change the base weights in another way.
 _REFUSED = (

@@ -6,13 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from coreml_model_kit.checkpoint import Tensors
-from coreml_model_kit.converter.palette import palettize
-from coreml_model_kit.converter.weights import Weight, to_fp16
+from coreml_model_kit.converter import Weight, palettize, to_fp16
 from coreml_model_kit.errors import CheckpointError
 from gemma_ru_coreml.contract import LM_HEAD, TEXT_PREFIXES, TOWERS, Compression
 from gemma_ru_coreml.converter.adapter import Adapter
 from gemma_ru_coreml.converter.config import Config
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 
 _TOKENS = "embed_tokens.weight"
 _ROWS_AT_ONCE = 2048

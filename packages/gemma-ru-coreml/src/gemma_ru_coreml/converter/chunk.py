@@ -7,14 +7,12 @@ a block would evict keys that its own first rows need, and nothing could be rewo
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from coreml_model_kit.converter.package import Function, Input
-from coreml_model_kit.converter.state import State
-from coreml_model_kit.converter.tensor import Tensor
+from coreml_model_kit.converter import Function, Input, State, Tensor
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.contract import HIDDEN, KINDS, PER_LAYER_INPUTS, POSITION, Attention
 from gemma_ru_coreml.converter.config import Config
-from gemma_ru_coreml.converter.gemma4 import Gemma4, KeysAndValues, Surroundings
-from mlprogram.arrays import Shape
+from gemma_ru_coreml.converter.gemma4 import Gemma4, KeysAndValues, LayerInputs
+from mlprogram.types import Shape
 
 
 @dataclass(frozen=True)
@@ -82,7 +80,7 @@ class Chunk:
         for layer in self.layers:
             kind = config.kinds[layer]
             (cos, sin), (keys, values) = kind.rotation, kind.shared
-            around = Surroundings(
+            around = LayerInputs(
                 mask=inputs[kind.mask],
                 cos=inputs[cos],
                 sin=inputs[sin],

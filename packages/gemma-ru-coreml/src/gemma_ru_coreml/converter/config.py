@@ -6,11 +6,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from coreml_model_kit.checkpoint import read_config
-from coreml_model_kit.config import Fields
+from coreml_model_kit.checkpoint import Fields, read_config
 from coreml_model_kit.errors import CheckpointError
 from gemma_ru_coreml.contract import CHUNKS, FULL, KINDS, SLIDING, Attention
-from mlprogram.arrays import Shape
+from mlprogram.types import Shape
 
 _NORMS = (
     "input_layernorm",

@@ -5,17 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coreml_model_kit.converter import layers
-from coreml_model_kit.converter.builder import scope
-from coreml_model_kit.converter.tensor import Tensor, constant, op
-from coreml_model_kit.converter.weights import Weight
+from coreml_model_kit.converter import Tensor, Weight, constant, layers, op, scope
 from gemma_ru_coreml.converter.config import Config
 
 KeysAndValues = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Surroundings:
+class LayerInputs:
     """What a layer needs besides the hidden states.
 
     A layer with a cache calls `store` with its new rows [1, kv heads, T, size], and gets the whole
@@ -46,7 +43,7 @@ class Gemma4:
             inputs = (projected + per_layer.reshape(*shape) * width**0.5) * 0.5**0.5
             return tokens * self.config.hidden_size**0.5, inputs.transpose(0, 2, 1, 3)
 
-    def layer(self, layer: int, h: Tensor, around: Surroundings) -> Tensor:
+    def layer(self, layer: int, h: Tensor, around: LayerInputs) -> Tensor:
         """h: [1, T, hidden] -> the same."""
         name = f"layers.{layer}"
         with scope(f"{name}.self_attn"):
@@ -67,7 +64,7 @@ class Gemma4:
         with scope("norm"):
             return self._norm("norm", h)
 
-    def _attention(self, layer: int, x: Tensor, around: Surroundings) -> Tensor:
+    def _attention(self, layer: int, x: Tensor, around: LayerInputs) -> Tensor:
         name = f"layers.{layer}.self_attn"
         heads, groups = self.config.num_attention_heads, self.config.num_key_value_heads
 

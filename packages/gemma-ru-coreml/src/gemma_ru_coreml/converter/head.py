@@ -8,14 +8,20 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from coreml_model_kit.converter import layers
-from coreml_model_kit.converter.builder import scope
-from coreml_model_kit.converter.package import Function, Input
-from coreml_model_kit.converter.state import State
-from coreml_model_kit.converter.tensor import Tensor
-from coreml_model_kit.converter.weights import Quantized, Weight, quantize, to_fp16
+from coreml_model_kit.converter import (
+    Function,
+    Input,
+    Quantized,
+    State,
+    Tensor,
+    Weight,
+    layers,
+    quantize,
+    scope,
+    to_fp16,
+)
 from gemma_ru_coreml.contract import HIDDEN, LM_HEAD, LOGITS, HeadWeights
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 
 _BITS = {"int4": 4, "int8": 8}
 

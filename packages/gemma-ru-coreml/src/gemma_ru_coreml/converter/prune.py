@@ -14,12 +14,11 @@ from pathlib import Path
 import numpy as np
 import regex
 
-from bundle_spec.errors import FileError
-from bundle_spec.textfile import refuse_pointer
+from bundle_spec.internal import FileError, refuse_pointer
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.converter.tokenizer import Vocabulary
 from mlprogram import InputError
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 
 _SIGNS = r"\s▁!-@\[-`{-~«»„“”‘’‚‹›‐‑–—―−…№§°·•×±€₽£©®\u0301"  # digits are among them
 _RUSSIAN = regex.compile(rf"[а-яёА-ЯЁ{_SIGNS}]+|[a-zA-Z]")

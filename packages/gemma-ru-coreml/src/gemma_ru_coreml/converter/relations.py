@@ -3,10 +3,10 @@
 from collections.abc import Collection
 
 from bundle_spec import Draft
-from bundle_spec.manifest import Link, Place, Tensor, Variant
+from bundle_spec.spec import Link, Place, Tensor, Variant
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.contract import CHUNKS, CONFIG, HEAD, HIDDEN, HIDDEN_OUT, KINDS, graph_name
-from gemma_ru_coreml.converter.documents import Contents
+from gemma_ru_coreml.converter.app_files import Contents
 
 
 def declare_relations(draft: Draft, contents: Contents) -> None:

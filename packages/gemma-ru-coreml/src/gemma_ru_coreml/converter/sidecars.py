@@ -3,13 +3,13 @@
 import numpy as np
 
 from bundle_spec import Draft
-from bundle_spec.manifest import Scales
-from coreml_model_kit.converter.weights import quantize, to_fp16
+from bundle_spec.spec import Scales
+from coreml_model_kit.converter import quantize, to_fp16
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.contract import Layout
 from gemma_ru_coreml.converter.checkpoint import Weights
 from gemma_ru_coreml.converter.config import Config
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 
 
 def write_embeddings(draft: Draft, weights: Weights, kept: Array, layout: Layout) -> None:

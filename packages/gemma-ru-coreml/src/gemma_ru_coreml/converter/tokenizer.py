@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from bundle_spec import Draft
-from bundle_spec.textfile import read_json, read_text
+from bundle_spec.internal import read_json, read_text
 from coreml_model_kit.checkpoint import require_file
 from coreml_model_kit.errors import CheckpointError
 from gemma_ru_coreml import contract

@@ -13,7 +13,7 @@ from transformers.initialization import no_init_weights
 from coreml_model_kit.checkpoint import Tensors, read_config, require_file
 from coreml_model_kit.errors import CheckpointError
 from gemma_ru_coreml.contract import ADAPTER_PREFIX, LM_HEAD, TABLES, text_name
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 
 NAME = f"transformers {transformers.__version__} Gemma4ForCausalLM in float32"
 

@@ -18,7 +18,7 @@ from gemma_ru_coreml.contract import (
 )
 from gemma_ru_coreml.runtime.inputs import Inputs
 from mlprogram import Error, InputError, State
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 
 
 class Chain:

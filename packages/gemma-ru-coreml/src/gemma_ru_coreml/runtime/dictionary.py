@@ -6,7 +6,7 @@ from typing import Any
 
 import regex
 
-from coreml_model_kit.runtime.sentences import Span
+from coreml_model_kit.runtime import Span
 from gemma_ru_coreml.runtime.words import WORD, compose, plain
 
 _COMPOUND = regex.compile(rf"{WORD.pattern}(?:-{WORD.pattern})*+")

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from bundle_spec.errors import FileError
-from bundle_spec.textfile import MARK, decode, iter_lines, name_of, read_bytes
+from bundle_spec.internal import MARK, FileError, decode, iter_lines, name_of, read_bytes
 from gemma_ru_coreml.runtime.words import compose
 
 LEGACY = "cp1251"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import regex
 
-from coreml_model_kit.runtime.sentences import Span
+from coreml_model_kit.runtime import Span
 from gemma_ru_coreml.runtime.prompt import as_shown
 from gemma_ru_coreml.runtime.words import Pair, align, distance, find_words, fold
 

@@ -9,9 +9,8 @@ from typing import Any
 
 import regex
 
-from bundle_spec.errors import FileError
-from bundle_spec.textfile import iter_lines, parse_json
-from coreml_model_kit.runtime.sentences import Span
+from bundle_spec.internal import FileError, iter_lines, parse_json
+from coreml_model_kit.runtime import Span
 from gemma_ru_coreml.runtime.dictionary import unknown_words
 from gemma_ru_coreml.runtime.document import read_document
 from gemma_ru_coreml.runtime.words import WORD, find_words, fold

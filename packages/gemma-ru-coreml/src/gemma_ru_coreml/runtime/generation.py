@@ -7,7 +7,7 @@ from typing import Literal
 
 from gemma_ru_coreml.runtime.decoder import Decoder
 from gemma_ru_coreml.runtime.tokenizer import Tokenizer
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 
 StopReason = Literal["end", "length", "context"]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from bundle_spec import Session
 from gemma_ru_coreml.contract import FULL, POSITION, SLIDING
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 
 
 class Inputs:

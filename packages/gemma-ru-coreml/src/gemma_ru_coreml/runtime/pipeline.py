@@ -4,19 +4,19 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, get_args
 
-from bundle_spec.session import ComputeUnitsChoice
-from coreml_model_kit.runtime.sampling import Sampler, seeded
-from coreml_model_kit.sources import Location
+from bundle_spec.internal import ComputeUnitsChoice
+from coreml_model_kit.runtime import Sampler, seeded
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.contract import Prefill
+from gemma_ru_coreml.runtime.bundle import open_bundle, read_config
 from gemma_ru_coreml.runtime.decoder import Decoder
 from gemma_ru_coreml.runtime.flags import Flag, resolve_flags
 from gemma_ru_coreml.runtime.generation import Generator, Reply
-from gemma_ru_coreml.runtime.layout import open_bundle, read_config
 from gemma_ru_coreml.runtime.prompt import Message, chat_ids
 from gemma_ru_coreml.runtime.proofreader import Proofreading, proofread
 from gemma_ru_coreml.runtime.tokenizer import LONGEST_TOKEN, Tokenizer, require_unicode
 from mlprogram import Engine, InputError
+from mlprogram.types import StrPath
 
 
 class Pipeline:
@@ -29,7 +29,7 @@ class Pipeline:
 
     def __init__(
         self,
-        bundle: Location,
+        bundle: StrPath,
         *,
         prefill: Prefill = "auto",
         engine: Engine = "auto",

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bundle_spec import Probe, Session, metrics
-from bundle_spec.probes import Output, Tolerance
+from bundle_spec import Probe, Session
+from bundle_spec.internal import Output, Tolerance, cosine
 from gemma_ru_coreml.contract import HEAD, HIDDEN, HIDDEN_OUT, LOGITS, input_for
 from gemma_ru_coreml.runtime.decoder import Chain, Decoder
 from gemma_ru_coreml.runtime.inputs import Inputs
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 
 PROBE_TOKENS = 6
 
@@ -28,7 +28,7 @@ def make_probes(
     found |= session.model(HEAD).predict({HIDDEN: found[HIDDEN_OUT]})
 
     def expect(tensor: str, rows: Array) -> dict[str, tuple[Array, Tolerance]]:
-        slack = max(_LEAST_SLACK, _MARGIN * (1 - metrics.cosine(found[tensor], rows[last])))
+        slack = max(_LEAST_SLACK, _MARGIN * (1 - cosine(found[tensor], rows[last])))
         return {tensor: (rows[last][None, None], Tolerance(min_cosine=round(1 - slack, 4)))}
 
     def add_calls(

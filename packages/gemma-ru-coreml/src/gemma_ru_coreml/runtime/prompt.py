@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, TypedDict
 
-from bundle_spec.errors import FileError
-from coreml_model_kit.sources import Location
+from bundle_spec.internal import FileError
 from gemma_ru_coreml.contract import BEGIN, DEFAULT_PROMPT, ROLES, TEXT_SLOT, TURN_END, TURN_START
 from gemma_ru_coreml.runtime.document import read_document
 from gemma_ru_coreml.runtime.tokenizer import Tokenizer
 from gemma_ru_coreml.runtime.words import compose
 from mlprogram import InputError
+from mlprogram.types import StrPath
 
 
 class Message(TypedDict):
@@ -18,7 +18,7 @@ class Message(TypedDict):
     content: str
 
 
-def read_prompt(path: Location | None, encoding: str | None = None) -> str:
+def read_prompt(path: StrPath | None, encoding: str | None = None) -> str:
     """A prompt with one `{text}`. If the file has none, the text follows a blank line."""
     if path is None:
         return DEFAULT_PROMPT

@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from coreml_model_kit.runtime.sentences import Span, split_sentences
+from coreml_model_kit.runtime import Span, split_sentences
 from gemma_ru_coreml.runtime.edits import Edit, apply_edits, filter_edits
 from gemma_ru_coreml.runtime.generation import Generator
 from gemma_ru_coreml.runtime.prompt import answer_ids, request_ids

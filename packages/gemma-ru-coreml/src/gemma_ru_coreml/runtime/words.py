@@ -8,7 +8,7 @@ from typing import NamedTuple
 import regex
 from rapidfuzz.distance import Indel, Levenshtein
 
-from coreml_model_kit.runtime.sentences import Span
+from coreml_model_kit.runtime import Span
 
 # A soft hyphen is invisible, so it does not end a word. A visible hyphen does.
 WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{M}\p{N}]*+(?:\xad[\p{L}\p{M}\p{N}]++)*+")

@@ -4,15 +4,16 @@ import sys
 from pathlib import Path
 from typing import get_args
 
-from mlprogram.choices import ComputeUnits, Engine
 from mlprogram.engines.base import Model
-from mlprogram.engines.coreml import CoreMLModel
-from mlprogram.engines.interpreter import NumpyModel
+from mlprogram.engines.coreml.model import CoreMLModel
+from mlprogram.engines.numpy.model import NumpyModel
 from mlprogram.errors import InputError, UnsupportedError
-from mlprogram.reader.compiled import is_compiled
-from mlprogram.reader.package import Package, StrPath, describe
+from mlprogram.reader.describe import describe
+from mlprogram.reader.mlmodelc import is_compiled
+from mlprogram.reader.mlpackage.package import Package
 from mlprogram.reader.signature import Description
 from mlprogram.trace import Trace
+from mlprogram.types import ComputeUnits, Engine, StrPath
 
 
 def load(
@@ -50,7 +51,7 @@ def load(
 def _portable(package: Package, name: str, engine: Engine, trace: Trace | None) -> Model:
     """Two engines are imported on demand, so that a command that runs nothing starts sooner."""
     if engine == "numpy-fp16":
-        from mlprogram.engines.fp16 import Fp16Model
+        from mlprogram.engines.fp16.model import Fp16Model
 
         return Fp16Model(package, name, trace)
     if engine != "numpy":

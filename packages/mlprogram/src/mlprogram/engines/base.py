@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mlprogram.arrays import Array
 from mlprogram.engines.inputs import check_inputs
 from mlprogram.errors import InputError
 from mlprogram.reader.signature import Feature, Signature
+from mlprogram.types import Array
 
 
 class State(ABC):

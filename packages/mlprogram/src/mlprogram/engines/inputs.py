@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from mlprogram.arrays import Array, Shape
 from mlprogram.errors import InputError
 from mlprogram.reader.signature import Feature
+from mlprogram.types import Array, Shape
 
 _ACCEPTED_DTYPES = frozenset(map(np.dtype, ("float16", "float32", "float64", "int8", "int32")))
 _IMAGE_MODES = {"rgb": "RGB", "bgr": "RGB", "grayscale": "L", "grayscale_float16": "F"}

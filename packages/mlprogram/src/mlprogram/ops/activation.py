@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from mlprogram.arrays import Array, along
+from mlprogram.dtypes import along
 from mlprogram.ops.registry import op
+from mlprogram.types import Array
 
 # A minimax fit of artanh(erf(x)) / x in powers of x squared, highest first, for x up to 4.
 _ERF_COEFFICIENTS = (

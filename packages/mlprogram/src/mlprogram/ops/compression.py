@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from mlprogram.arrays import Array, along, look_up, unpack_bits
+from mlprogram.dtypes import along, look_up, unpack_bits
 from mlprogram.ops.registry import Arrays, Ints, op
+from mlprogram.types import Array
 
 
 @op

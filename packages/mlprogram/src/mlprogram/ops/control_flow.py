@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from mlprogram.arrays import Array
 from mlprogram.ops.registry import Arrays, Context, Ints, op
 from mlprogram.reader.program import Block, Op
+from mlprogram.types import Array
 
 
 @op

@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 
-from mlprogram.arrays import Array, along
+from mlprogram.dtypes import along
 from mlprogram.ops.registry import Ints, op
 from mlprogram.ops.windows import dilated, padded, padding, windows
+from mlprogram.types import Array
 
 # Windows are copied out a band at a time, so that a long signal needs little extra memory.
 _BAND_ELEMENTS = 2**21

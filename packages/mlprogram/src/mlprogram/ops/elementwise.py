@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mlprogram.arrays import Array
 from mlprogram.ops.registry import op, register
+from mlprogram.types import Array
 
 _UNARY = {
     "abs": np.abs,

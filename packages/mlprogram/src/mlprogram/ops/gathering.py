@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from mlprogram.arrays import Array
 from mlprogram.ops.registry import op
+from mlprogram.types import Array
 
 _Index = Any  # a tuple of arrays and slices
 _SCATTER_MODES: dict[str, np.ufunc] = {

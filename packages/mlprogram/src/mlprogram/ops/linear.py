@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from mlprogram.arrays import Array
 from mlprogram.ops.activation import softmax
 from mlprogram.ops.registry import Arrays, op
+from mlprogram.types import Array
 
 
 @op

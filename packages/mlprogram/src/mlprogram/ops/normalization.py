@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from mlprogram.arrays import Array, along
+from mlprogram.dtypes import along
 from mlprogram.ops.reduction import mean
 from mlprogram.ops.registry import Ints, op
 from mlprogram.ops.windows import padded
+from mlprogram.types import Array
 
 
 @op

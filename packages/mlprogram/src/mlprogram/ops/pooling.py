@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from mlprogram.arrays import Array
 from mlprogram.ops.registry import Ints, op
 from mlprogram.ops.windows import Padding, padded, padding, windows
+from mlprogram.types import Array
 
 
 @op

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from mlprogram.arrays import Array
 from mlprogram.ops.registry import Arrays, op
+from mlprogram.types import Array
 
 
 @op

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mlprogram.arrays import Array
 from mlprogram.ops.activation import relu, scaled_tanh, sigmoid, sigmoid_hard
 from mlprogram.ops.linear import linear
 from mlprogram.ops.registry import Arrays, op
+from mlprogram.types import Array
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "hard_sigmoid": sigmoid_hard,

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mlprogram.arrays import Array
 from mlprogram.ops.registry import Arrays, Ints, op, register
+from mlprogram.types import Array
 
 _Reduce = Callable[[Array, Ints | None], Array]
 """Reduces some axes, or all for None, and keeps them with length 1."""

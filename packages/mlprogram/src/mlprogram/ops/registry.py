@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mlprogram.arrays import Array, compute_dtype
+from mlprogram.dtypes import compute_dtype
 from mlprogram.reader.program import Op
+from mlprogram.types import Array
 
 Arrays = tuple[Array, ...]
 Ints = tuple[int, ...]

@@ -4,8 +4,9 @@ import itertools
 
 import numpy as np
 
-from mlprogram.arrays import Array, along
+from mlprogram.dtypes import along
 from mlprogram.ops.registry import Context, Ints, op
+from mlprogram.types import Array
 
 
 @op

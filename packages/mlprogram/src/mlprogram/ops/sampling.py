@@ -5,9 +5,9 @@ An op with a seed gives the same values at every call. One without follows `nump
 
 import numpy as np
 
-from mlprogram.arrays import Array
 from mlprogram.ops.activation import softmax
 from mlprogram.ops.registry import Ints, op
+from mlprogram.types import Array
 
 
 @op

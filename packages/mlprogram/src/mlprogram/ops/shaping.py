@@ -5,9 +5,9 @@ from typing import Literal
 
 import numpy as np
 
-from mlprogram.arrays import Array
 from mlprogram.ops.registry import Arrays, Ints, op
 from mlprogram.ops.windows import padded
+from mlprogram.types import Array
 
 
 @op

@@ -1,9 +1,9 @@
 """Ops that move blocks of pixels between an image's space and its channels or its batch."""
 
-from mlprogram.arrays import Array
 from mlprogram.ops.registry import Ints, op
 from mlprogram.ops.shaping import pad
 from mlprogram.ops.slicing import crop
+from mlprogram.types import Array
 
 
 @op

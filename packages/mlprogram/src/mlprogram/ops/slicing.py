@@ -1,7 +1,7 @@
 """Slices."""
 
-from mlprogram.arrays import Array
 from mlprogram.ops.registry import Bools, Ints, op
+from mlprogram.types import Array
 
 
 def slice_index(

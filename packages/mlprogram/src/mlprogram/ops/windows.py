@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from mlprogram.arrays import Array
 from mlprogram.ops.registry import Ints
+from mlprogram.types import Array
 
 Padding = list[tuple[int, int]]
 """What is added before and after each spatial axis."""

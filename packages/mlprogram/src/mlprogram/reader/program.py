@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mlprogram.arrays import Shape
+from mlprogram.types import Shape
 
 _ARRAY_DTYPES = {
     65552: "float16",

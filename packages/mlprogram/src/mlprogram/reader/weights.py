@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mlprogram.arrays import Array
 from mlprogram.errors import damaged
 from mlprogram.reader.files import open_file
+from mlprogram.types import Array
 
 _HEADER = struct.Struct("<II")  # record count, version
 _RECORD = struct.Struct("<IIQQ")  # sentinel, dtype, byte size, data offset

@@ -5,11 +5,8 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from coreml_model_kit.converter import layers
-from coreml_model_kit.converter.builder import scope
-from coreml_model_kit.converter.state import KVCache, State
-from coreml_model_kit.converter.tensor import Tensor, op
-from mlprogram.arrays import Array, Shape
+from coreml_model_kit.converter import KVCache, State, Tensor, layers, op, scope
+from mlprogram.types import Array, Shape
 from moss_tts_coreml.architecture import (
     CODEC_NORM_EPSILON,
     DIRECTION,

@@ -6,11 +6,7 @@ an fp16 encoder lost a third of its codes (https://github.com/FluidInference/mob
 
 from collections.abc import Mapping
 
-from coreml_model_kit.converter import layers
-from coreml_model_kit.converter.builder import scope
-from coreml_model_kit.converter.package import Function, Input
-from coreml_model_kit.converter.state import State
-from coreml_model_kit.converter.tensor import Tensor, concat, op
+from coreml_model_kit.converter import Function, Input, State, Tensor, concat, layers, op, scope
 from moss_tts_coreml.architecture import CodecConfig, Patch
 from moss_tts_coreml.checkpoint import Weights
 from moss_tts_coreml.contract import AUDIO, CODES, FRAME

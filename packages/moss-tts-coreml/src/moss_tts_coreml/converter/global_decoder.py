@@ -4,11 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from coreml_model_kit.converter import layers
-from coreml_model_kit.converter.builder import scope
-from coreml_model_kit.converter.package import Function, Input, Range
-from coreml_model_kit.converter.state import State
-from coreml_model_kit.converter.tensor import Tensor
+from coreml_model_kit.converter import Function, Input, Range, State, Tensor, layers, scope
 from moss_tts_coreml.architecture import SpeechConfig
 from moss_tts_coreml.checkpoint import Weights
 from moss_tts_coreml.contract import CONTEXT, HIDDEN, INPUT_IDS, POSITION, PREFILL_LIMIT

@@ -5,11 +5,18 @@ A step sees only the positions up to its own, so step 0 discards the last frame 
 
 from collections.abc import Mapping
 
-from coreml_model_kit.converter import layers
-from coreml_model_kit.converter.builder import scope
-from coreml_model_kit.converter.package import Function, Input
-from coreml_model_kit.converter.state import State
-from coreml_model_kit.converter.tensor import Tensor, constant, index_vector, op, where
+from coreml_model_kit.converter import (
+    Function,
+    Input,
+    State,
+    Tensor,
+    constant,
+    index_vector,
+    layers,
+    op,
+    scope,
+    where,
+)
 from moss_tts_coreml import contract
 from moss_tts_coreml.architecture import SpeechConfig
 from moss_tts_coreml.checkpoint import Weights

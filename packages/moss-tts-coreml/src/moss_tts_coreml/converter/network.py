@@ -9,11 +9,8 @@ from typing import Literal
 
 import numpy as np
 
-from coreml_model_kit.converter import layers
-from coreml_model_kit.converter.state import KVCache
-from coreml_model_kit.converter.tensor import Tensor, op
-from coreml_model_kit.converter.weights import to_fp16
-from mlprogram.arrays import Array
+from coreml_model_kit.converter import KVCache, Tensor, layers, op, to_fp16
+from mlprogram.types import Array
 from moss_tts_coreml.checkpoint import Weights
 
 

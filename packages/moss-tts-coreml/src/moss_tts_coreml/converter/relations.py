@@ -1,7 +1,7 @@
 """The sizes and links that `bundle.json` states, so that a validator can hold the files to them."""
 
 from bundle_spec import Draft
-from bundle_spec.manifest import Link, Place, Tensor
+from bundle_spec.spec import Link, Place, Tensor
 from moss_tts_coreml import contract
 from moss_tts_coreml.contract import (
     AUDIO,

@@ -5,11 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coreml_model_kit.converter import layers
-from coreml_model_kit.converter.builder import scope
-from coreml_model_kit.converter.state import KVCache, State
-from coreml_model_kit.converter.tensor import Tensor
-from mlprogram.arrays import Array, Shape
+from coreml_model_kit.converter import KVCache, State, Tensor, layers, scope
+from mlprogram.types import Array, Shape
 from moss_tts_coreml.architecture import SpeechConfig
 from moss_tts_coreml.checkpoint import Weights
 from moss_tts_coreml.contract import KEY_CACHE, VALUE_CACHE

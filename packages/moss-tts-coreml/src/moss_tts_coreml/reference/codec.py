@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 from moss_tts_coreml.architecture import (
     CODEC_NORM_EPSILON,
     DIRECTION,

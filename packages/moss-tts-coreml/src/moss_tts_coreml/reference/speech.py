@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from coreml_model_kit.checkpoint import require_file
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 from moss_tts_coreml.architecture import SpeechConfig
 from moss_tts_coreml.checkpoint import Weights
 from moss_tts_coreml.contract import TOKENIZER, Token

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from coreml_model_kit.runtime.speech import require_finite
+from coreml_model_kit.runtime import require_finite
 from mlprogram import Model
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 from moss_tts_coreml import contract
 from moss_tts_coreml.contract import Token
 

@@ -9,10 +9,9 @@ from typing import Literal, TypedDict
 import numpy as np
 
 from bundle_spec import Session
-from coreml_model_kit.runtime.sampling import Sampler, seeded
-from coreml_model_kit.runtime.speech import SpeechError
+from coreml_model_kit.runtime import Sampler, SpeechError, seeded
 from mlprogram import InputError
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 from moss_tts_coreml import contract
 from moss_tts_coreml.contract import HIDDEN, Sizes, Token
 from moss_tts_coreml.runtime.calls import Run, global_inputs, local_inputs

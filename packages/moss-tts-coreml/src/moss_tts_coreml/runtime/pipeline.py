@@ -9,15 +9,14 @@ from typing import Unpack
 import numpy as np
 
 from bundle_spec import BundleError
-from bundle_spec.session import ComputeUnitsChoice
-from coreml_model_kit.runtime.speech import Chunk, Recorder, Speech, SpeechError
-from coreml_model_kit.sources import Location
+from bundle_spec.internal import ComputeUnitsChoice
+from coreml_model_kit.runtime import Chunk, Recorder, Speech, SpeechError
 from mlprogram import Engine, InputError
-from mlprogram.arrays import Array
+from mlprogram.types import Array, StrPath
 from moss_tts_coreml import contract
+from moss_tts_coreml.runtime.bundle import choose_units, open_bundle, read_sizes
 from moss_tts_coreml.runtime.calls import Run, decoder_inputs
 from moss_tts_coreml.runtime.generation import Options, Settings, generate
-from moss_tts_coreml.runtime.layout import choose_units, open_bundle, read_sizes
 from moss_tts_coreml.runtime.prompt import Prompter
 from moss_tts_coreml.runtime.text import Script, pause_after
 from moss_tts_coreml.runtime.voice import check_voice, read_voice
@@ -34,7 +33,7 @@ class Pipeline:
 
     def __init__(
         self,
-        bundle: Location,
+        bundle: StrPath,
         *,
         engine: Engine = "auto",
         compute_units: ComputeUnitsChoice = None,
@@ -61,7 +60,7 @@ class Pipeline:
         self,
         text: str,
         *,
-        reference: Location | Array | None = None,
+        reference: StrPath | Array | None = None,
         seed: int = 0,
         **options: Unpack[Options],
     ) -> Speech:
@@ -73,7 +72,7 @@ class Pipeline:
         self,
         text: str,
         *,
-        reference: Location | Array | None = None,
+        reference: StrPath | Array | None = None,
         seed: int = 0,
         **options: Unpack[Options],
     ) -> Iterator[Chunk]:
@@ -99,7 +98,7 @@ class Pipeline:
         self._require_room(longest, carried if voice is None else len(voice))
         return self._speak(script, voice, settings)
 
-    def encode_reference(self, path: Location) -> Array:
+    def encode_reference(self, path: StrPath) -> Array:
         """A recording's codes, int32 [frames, codebooks], or those in a `.npy` file.
 
         Keep them, with `numpy.save`, to use the voice again without encoding it.

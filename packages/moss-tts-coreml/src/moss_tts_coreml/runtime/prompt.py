@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from bundle_spec import BundleError
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 from moss_tts_coreml import contract
 from moss_tts_coreml.contract import Sizes, Token
 

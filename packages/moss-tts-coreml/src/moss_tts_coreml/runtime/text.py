@@ -4,9 +4,15 @@ from collections.abc import Callable
 
 import regex
 
-from coreml_model_kit.runtime.numbers import PHRASE, Speller, is_one_phrase
-from coreml_model_kit.runtime.plain_text import is_speakable, require_speakable, to_plain_text
-from coreml_model_kit.runtime.sentences import pack
+from coreml_model_kit.runtime import (
+    PHRASE,
+    Speller,
+    is_one_phrase,
+    is_speakable,
+    pack,
+    require_speakable,
+    to_plain_text,
+)
 from moss_tts_coreml.runtime.cleanup import clean_up
 
 _OPEN_END = regex.compile(r"""([\p{L}\p{M}\p{N}\p{S}%])[\p{Pe}\p{Pf}"']{0,4}$""", regex.MULTILINE)

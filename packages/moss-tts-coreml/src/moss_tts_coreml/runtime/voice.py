@@ -5,14 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from bundle_spec import Session
-from bundle_spec.arrays import write_array
-from bundle_spec.errors import FileError
-from bundle_spec.paths import user_path
-from bundle_spec.textfile import refuse_pointer
-from coreml_model_kit.runtime.audio import read_audio, warn_if_cut_off
-from coreml_model_kit.runtime.files import replacing
+from bundle_spec.internal import FileError, refuse_pointer, user_path
+from bundle_spec.spec import write_array
+from coreml_model_kit.runtime import read_audio, replacing, warn_if_cut_off
 from mlprogram import InputError
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 from moss_tts_coreml.contract import CODEC_ENCODER, CODES, Sizes
 from moss_tts_coreml.runtime.calls import Run, encoder_inputs
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mlprogram.arrays import Shape
+from mlprogram.types import Shape
 from moss_tts_coreml import contract
 from moss_tts_coreml.architecture import GAIN, CodecConfig, SpeechConfig
 from moss_tts_coreml.contract import Token
@@ -28,7 +28,7 @@ _QUIET = 0.04  # keeps the noise easy on the ears
 
 
 def write_checkpoint(folder: Path, scale: Scale = TOY, seed: int = 0) -> None:
-    from coreml_model_kit.random_weights import write_random_safetensors
+    from coreml_model_kit.checkpoint import write_random_safetensors
 
     config = SpeechConfig.parse(_write_config(folder, speech_config(scale)), folder)
     shapes, random = config.tensor_shapes(), np.random.default_rng(seed)
@@ -48,7 +48,7 @@ def write_checkpoint(folder: Path, scale: Scale = TOY, seed: int = 0) -> None:
 
 
 def write_codec(folder: Path, scale: Scale = TOY, seed: int = 0) -> None:
-    from coreml_model_kit.random_weights import default_spread, write_random_safetensors
+    from coreml_model_kit.checkpoint import default_spread, write_random_safetensors
 
     config = CodecConfig.parse(_write_config(folder, codec_config(scale)), folder)
     first, *_, last = (stage.name for stage in config.stages)

@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from coreml_model_kit.checkpoint import read_config
-from coreml_model_kit.config import Fields
+from coreml_model_kit.checkpoint import Fields, read_config
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,13 +11,19 @@ from collections.abc import Mapping
 import numpy as np
 
 from coreml_model_kit.checkpoint import Tensors
-from coreml_model_kit.converter import layers
-from coreml_model_kit.converter.builder import scope
-from coreml_model_kit.converter.package import Function, Input
-from coreml_model_kit.converter.state import State
-from coreml_model_kit.converter.tensor import Tensor, concat, constant, op
-from coreml_model_kit.converter.weights import to_fp16
-from mlprogram.arrays import Array
+from coreml_model_kit.converter import (
+    Function,
+    Input,
+    State,
+    Tensor,
+    concat,
+    constant,
+    layers,
+    op,
+    scope,
+    to_fp16,
+)
+from mlprogram.types import Array
 from omnivoice_coreml.contract import AUDIO, CODES, FRAME_MASK
 from omnivoice_coreml.converter.checkpoint import CodecConfig
 

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bundle_spec import Draft
-from bundle_spec.manifest import License
-from bundle_spec.textfile import read_text
-from coreml_model_kit.converter.notices import NOTICE, write_notice
-from coreml_model_kit.sources import Checkpoint, Location
+from bundle_spec.internal import read_text
+from bundle_spec.spec import License
+from coreml_model_kit.checkpoint import Checkpoint
+from coreml_model_kit.converter import NOTICE, write_notice
 from mlprogram import InputError
+from mlprogram.types import StrPath
 from omnivoice_coreml.contract import CODEC_FOLDER
 
 BOSON, LLAMA = "LICENSE-Boson-Higgs-Audio-2", "LICENSE-Meta-Llama-3"
@@ -54,7 +55,7 @@ _CHANGES = (
 _log = logging.getLogger(__name__)
 
 
-def write_licenses(draft: Draft, checkpoint: Checkpoint, given: Sequence[Location]) -> None:
+def write_licenses(draft: Draft, checkpoint: Checkpoint, given: Sequence[StrPath]) -> None:
     """A text that is `given` wins over the checkpoint's, and that over one already in the draft."""
     if (shipped := checkpoint.folder / CODEC_FOLDER / "LICENSE").is_file():
         draft.write_text(BOSON, read_text(shipped, legacy=["cp1252"]))
@@ -77,7 +78,7 @@ def write_licenses(draft: Draft, checkpoint: Checkpoint, given: Sequence[Locatio
         )
 
 
-def _name_of(text: str, path: Location) -> str:
+def _name_of(text: str, path: StrPath) -> str:
     words = " ".join(text.lower().split())
     for name, title in _TITLES.items():
         if title.lower() in words:

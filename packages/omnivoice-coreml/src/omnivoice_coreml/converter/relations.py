@@ -1,10 +1,10 @@
 """The graphs and sizes that `bundle.json` states, for a validator to hold the files to."""
 
-from bundle_spec import Draft, manifest
-from bundle_spec.manifest import Dimension, Place, Waiver
+from bundle_spec import Draft
+from bundle_spec.spec import Dimension, Place, Waiver, manifest
 from omnivoice_coreml import contract
 from omnivoice_coreml.contract import CONFIG, DECODER, STEP, Bucket
-from omnivoice_coreml.converter.documents import Contents
+from omnivoice_coreml.converter.app_files import Contents
 
 _WAIVERS = {
     STEP: Waiver(

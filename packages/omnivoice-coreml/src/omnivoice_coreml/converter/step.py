@@ -9,14 +9,20 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from coreml_model_kit.checkpoint import Tensors
-from coreml_model_kit.converter import layers
-from coreml_model_kit.converter.builder import scope
-from coreml_model_kit.converter.package import Function, Input
-from coreml_model_kit.converter.state import State
-from coreml_model_kit.converter.tensor import Tensor, concat, constant, op
-from coreml_model_kit.converter.weights import to_fp16
+from coreml_model_kit.converter import (
+    Function,
+    Input,
+    State,
+    Tensor,
+    concat,
+    constant,
+    layers,
+    op,
+    scope,
+    to_fp16,
+)
 from coreml_model_kit.errors import CheckpointError
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 from omnivoice_coreml import contract
 from omnivoice_coreml.contract import AUDIO_MASK, INPUT_IDS, SCORES, TOKENS, VALID, Bucket
 from omnivoice_coreml.converter.checkpoint import Config

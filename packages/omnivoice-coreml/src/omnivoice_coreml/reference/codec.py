@@ -8,7 +8,7 @@ import transformers
 
 from coreml_model_kit.checkpoint import Tensors, read_config
 from coreml_model_kit.errors import CheckpointError
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 from omnivoice_coreml.contract import CODEC_FOLDER
 from omnivoice_coreml.reference.torchaudio_double import import_without_torchaudio
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from coreml_model_kit.checkpoint import Tensors, read_config
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 from omnivoice_coreml.contract import GUIDANCE_SCALE
 
 NAME = f"transformers {transformers.__version__} Qwen3Model in float32"

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from coreml_model_kit.runtime.speech import SpeechError
-from mlprogram.arrays import Array
+from coreml_model_kit.runtime import SpeechError
+from mlprogram.types import Array
 from omnivoice_coreml.runtime import silence
 
 NORMAL_RMS = 0.1

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from bundle_spec import Session
-from coreml_model_kit.runtime.speech import require_finite
-from mlprogram.arrays import Array
+from coreml_model_kit.runtime import require_finite
+from mlprogram.types import Array
 from omnivoice_coreml import contract
 from omnivoice_coreml.contract import Bucket
-from omnivoice_coreml.runtime.layout import Settings
+from omnivoice_coreml.runtime.bundle import Settings
 
 
 def step_inputs(

@@ -8,13 +8,11 @@ from functools import partial
 
 import regex
 
-from coreml_model_kit.runtime.numbers import PHRASE, is_one_phrase
-from coreml_model_kit.runtime.plain_text import is_speakable
-from coreml_model_kit.runtime.sentences import pack
+from coreml_model_kit.runtime import PHRASE, is_one_phrase, is_speakable, pack
 from mlprogram import InputError
 from omnivoice_coreml.contract import Bucket
+from omnivoice_coreml.runtime.bundle import Settings
 from omnivoice_coreml.runtime.duration import Reference
-from omnivoice_coreml.runtime.layout import Settings
 from omnivoice_coreml.runtime.prompt import Prompter, Style
 
 SLOWEST, FASTEST = 0.25, 4.0

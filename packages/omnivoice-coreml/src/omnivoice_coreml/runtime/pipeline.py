@@ -7,17 +7,16 @@ from typing import TypedDict, Unpack
 
 import numpy as np
 
-from bundle_spec.session import ComputeUnitsChoice
-from coreml_model_kit.runtime.sampling import seeded
-from coreml_model_kit.runtime.speech import Chunk, Recorder, Speech
-from coreml_model_kit.sources import Location
+from bundle_spec.internal import ComputeUnitsChoice
+from coreml_model_kit.runtime import Chunk, Recorder, Speech, seeded
 from mlprogram import Engine, InputError
-from mlprogram.engines import uses_core_ml
+from mlprogram.internal import uses_core_ml
+from mlprogram.types import StrPath
 from omnivoice_coreml import contract
+from omnivoice_coreml.runtime.bundle import Settings, open_bundle, require_same_sizes
 from omnivoice_coreml.runtime.duration import Reference
 from omnivoice_coreml.runtime.finishing import Finisher
 from omnivoice_coreml.runtime.graphs import Graphs
-from omnivoice_coreml.runtime.layout import Settings, open_bundle, require_same_sizes
 from omnivoice_coreml.runtime.parts import Part, Planner, choose_pace
 from omnivoice_coreml.runtime.prompt import Prompter, Style, clean_text, number_speller
 from omnivoice_coreml.runtime.sampler import MAX_STEPS, unmask
@@ -28,7 +27,7 @@ from omnivoice_coreml.runtime.voices import Voice, find_voice, voice_files
 class Options(TypedDict, total=False):
     """The keywords of `Pipeline.stream`."""
 
-    voice: Location | None
+    voice: StrPath | None
     instruct: str | None
     language: str | None
     quality: str | int
@@ -48,7 +47,7 @@ class Pipeline:
 
     def __init__(
         self,
-        bundle: Location,
+        bundle: StrPath,
         *,
         engine: Engine = "auto",
         compute_units: ComputeUnitsChoice = None,
@@ -76,7 +75,7 @@ class Pipeline:
         self,
         text: str,
         *,
-        voice: Location | None = None,
+        voice: StrPath | None = None,
         speed: float = 1.0,
         language: str | None = None,
         normalize: bool = False,
@@ -97,7 +96,7 @@ class Pipeline:
         text: str,
         *,
         seed: int = 0,
-        voice: Location | None = None,
+        voice: StrPath | None = None,
         instruct: str | None = None,
         language: str | None = None,
         quality: str | int = contract.DEFAULT_QUALITY,
@@ -166,7 +165,7 @@ class Pipeline:
     def _prompter(self) -> Prompter:
         return Prompter(self._session.file(contract.TOKENIZER), self._settings.special_tokens)
 
-    def _voice(self, voice: Location | None) -> Voice | None:
+    def _voice(self, voice: StrPath | None) -> Voice | None:
         return None if voice is None else find_voice(self._session.path, voice, self._settings)
 
     def _steps(self, quality: str | int) -> int:

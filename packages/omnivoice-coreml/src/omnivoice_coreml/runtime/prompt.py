@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bundle_spec import BundleError
-from bundle_spec.textfile import read_text
-from coreml_model_kit.install import require_extra
-from coreml_model_kit.runtime.numbers import Speller
-from coreml_model_kit.runtime.plain_text import require_speakable, to_plain_text
+from bundle_spec.internal import read_text
+from coreml_model_kit.jobs import require_extra
+from coreml_model_kit.runtime import Speller, require_speakable, to_plain_text
 from omnivoice_coreml import contract
 from omnivoice_coreml.runtime.style import HAN
 

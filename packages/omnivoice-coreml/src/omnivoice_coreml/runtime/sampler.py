@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mlprogram.arrays import Array
-from omnivoice_coreml.runtime.layout import Settings
+from mlprogram.types import Array
+from omnivoice_coreml.runtime.bundle import Settings
 
 MAX_STEPS = 64  # up to here, `times` gives torch's very bits
 

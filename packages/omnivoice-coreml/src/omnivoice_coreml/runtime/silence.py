@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 
 _FULL_SCALE = 32768
 _AUDIBLE = 104  # the least whole RMS above -50 dB of full scale

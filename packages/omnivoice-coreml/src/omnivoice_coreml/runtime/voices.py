@@ -9,14 +9,12 @@ from typing import Any
 import numpy as np
 
 from bundle_spec import BundleError
-from bundle_spec.paths import user_path
-from coreml_model_kit.runtime.documents import read_checked_json
-from coreml_model_kit.runtime.plain_text import is_speakable
-from coreml_model_kit.sources import Location
+from bundle_spec.internal import user_path
+from coreml_model_kit.runtime import is_speakable, read_checked_json
 from mlprogram import InputError
-from mlprogram.arrays import Array
+from mlprogram.types import Array, StrPath
 from omnivoice_coreml import contract
-from omnivoice_coreml.runtime.layout import Settings
+from omnivoice_coreml.runtime.bundle import Settings
 from omnivoice_coreml.runtime.style import suggest
 
 _MAX_BYTES = 2**20  # a minute of speech takes a seventh of it
@@ -78,7 +76,7 @@ def match_name(name: str, names: Iterable[str]) -> str | None:
     return next((each for each in names if _composed(each) == _composed(name)), None)
 
 
-def find_voice(bundle: Path, voice: Location, settings: Settings) -> Voice:
+def find_voice(bundle: Path, voice: StrPath, settings: Settings) -> Voice:
     """One of the bundle's by its name, or any by the path of its file."""
     files = voice_files(bundle / contract.VOICES)
     path = files[name] if (name := match_name(str(voice), files)) else user_path(voice)
@@ -88,7 +86,7 @@ def find_voice(bundle: Path, voice: Location, settings: Settings) -> Voice:
     return Voice.read(path, codebooks=settings.codebooks, mask_id=settings.mask_id)
 
 
-def _advice(voice: Location, names: Collection[str]) -> str:
+def _advice(voice: StrPath, names: Collection[str]) -> str:
     name = str(voice)
     if name.lower() in contract.DEFAULT_VOICES and name.lower() not in names:
         return f"`{contract.NAME} voice defaults` makes {', '.join(contract.DEFAULT_VOICES)}."

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bundle_spec.textfile import format_json
-from mlprogram.arrays import Array, Shape
+from bundle_spec.internal import format_json
+from mlprogram.types import Array, Shape
 from omnivoice_coreml import contract
 from omnivoice_coreml.stand_in.shapes import codec_shapes, model_shapes
 
@@ -81,7 +81,7 @@ TOY = Sizes(
 
 
 def write_checkpoint(folder: Path, sizes: Sizes = TOY) -> None:
-    from coreml_model_kit.random_weights import write_random_safetensors
+    from coreml_model_kit.checkpoint import write_random_safetensors
 
     codec = folder / contract.CODEC_FOLDER
     codec.mkdir(parents=True, exist_ok=True)
@@ -99,7 +99,7 @@ def write_checkpoint(folder: Path, sizes: Sizes = TOY) -> None:
 
 
 def _spread(name: str, shape: Shape) -> tuple[float, float]:
-    from coreml_model_kit.random_weights import default_spread
+    from coreml_model_kit.checkpoint import default_spread
 
     mean, deviation = default_spread(name, shape)
     if name.startswith("acoustic_decoder"):  # at full gain, Snake would amplify each rounding

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mlprogram.arrays import Shape
+from mlprogram.types import Shape
 
 Config = Mapping[str, Any]
 

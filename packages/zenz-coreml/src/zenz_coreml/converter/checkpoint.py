@@ -5,11 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from coreml_model_kit.checkpoint import Tensors, read_config
-from coreml_model_kit.config import Fields
-from coreml_model_kit.converter.weights import to_fp16
+from coreml_model_kit.checkpoint import Fields, Tensors, read_config
+from coreml_model_kit.converter import to_fp16
 from coreml_model_kit.errors import CheckpointError
-from mlprogram.arrays import Array, Shape
+from mlprogram.types import Array, Shape
 
 
 @dataclass(frozen=True)

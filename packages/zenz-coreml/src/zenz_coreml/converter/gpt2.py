@@ -3,12 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from coreml_model_kit.converter import layers
-from coreml_model_kit.converter.builder import scope
-from coreml_model_kit.converter.state import KVCache
-from coreml_model_kit.converter.tensor import Tensor
-from coreml_model_kit.converter.weights import Weight
-from mlprogram.arrays import Array
+from coreml_model_kit.converter import KVCache, Tensor, Weight, layers, scope
+from mlprogram.types import Array
 from zenz_coreml.converter.checkpoint import Config
 
 

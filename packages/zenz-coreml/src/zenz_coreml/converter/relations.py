@@ -1,9 +1,9 @@
 """The sizes that `bundle.json` states, so that a validator can hold the files to them."""
 
 from bundle_spec import Draft
-from bundle_spec.manifest import Place
+from bundle_spec.spec import Place
 from zenz_coreml import contract
-from zenz_coreml.converter.documents import Contents
+from zenz_coreml.converter.app_files import Contents
 
 
 def declare_relations(draft: Draft, contents: Contents) -> None:

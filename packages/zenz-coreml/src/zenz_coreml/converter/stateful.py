@@ -7,10 +7,7 @@ sequence. The range form serves both, and the second rule is also how to rewind.
 
 from collections.abc import Mapping
 
-from coreml_model_kit.converter import layers
-from coreml_model_kit.converter.package import Function, Input, Range
-from coreml_model_kit.converter.state import KVCache, State
-from coreml_model_kit.converter.tensor import Tensor, where
+from coreml_model_kit.converter import Function, Input, KVCache, Range, State, Tensor, layers, where
 from zenz_coreml import contract
 from zenz_coreml.contract import ATTENTION_MASK, INPUT_IDS, KEY_CACHE, PAST_LENGTH, VALUE_CACHE
 from zenz_coreml.converter.gpt2 import GPT2

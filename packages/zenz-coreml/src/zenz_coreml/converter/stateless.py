@@ -2,10 +2,7 @@
 
 from collections.abc import Mapping
 
-from coreml_model_kit.converter import layers
-from coreml_model_kit.converter.package import Function, Input, Range
-from coreml_model_kit.converter.state import State
-from coreml_model_kit.converter.tensor import Tensor
+from coreml_model_kit.converter import Function, Input, Range, State, Tensor, layers
 from zenz_coreml.contract import INPUT_IDS, LOGITS
 from zenz_coreml.converter.gpt2 import GPT2
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from bundle_spec import Draft
-from bundle_spec.textfile import read_json, read_text
+from bundle_spec.internal import read_json, read_text
 from coreml_model_kit.checkpoint import require_file
 from coreml_model_kit.errors import CheckpointError
 from zenz_coreml.contract import END_TOKEN, TOKENIZER, TOKENIZER_FOLDER

@@ -8,7 +8,7 @@ import transformers
 
 from coreml_model_kit.checkpoint import Tensors, read_config
 from coreml_model_kit.errors import CheckpointError
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 
 NAME = f"transformers {transformers.__version__} GPT2LMHeadModel in float32"
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlprogram import Feature, InputError, Model
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 from zenz_coreml.contract import ATTENTION_MASK, INPUT_IDS, KEY_CACHE, LOGITS
 
 

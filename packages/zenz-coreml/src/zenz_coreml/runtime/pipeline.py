@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from typing import Unpack
 
 from bundle_spec import BundleError, Session
-from bundle_spec.session import ComputeUnitsChoice
-from coreml_model_kit.sources import Location
+from bundle_spec.internal import ComputeUnitsChoice
 from mlprogram import Engine, InputError
+from mlprogram.types import StrPath
 from zenz_coreml import contract
+from zenz_coreml.runtime.bundle import open_bundle, variants_in
 from zenz_coreml.runtime.decoder import open_decoder
 from zenz_coreml.runtime.drafts import DraftCheck, check_draft
-from zenz_coreml.runtime.layout import open_bundle, variants_in
 from zenz_coreml.runtime.prompt import Conditions, build_prompt, require_usable, to_katakana
 from zenz_coreml.runtime.search import Conversion, Search
 from zenz_coreml.runtime.tokenizer import Tokenizer
@@ -28,7 +28,7 @@ class Pipeline:
 
     def __init__(
         self,
-        bundle: Location,
+        bundle: StrPath,
         *,
         variant: contract.VariantName | None = None,
         engine: Engine = "auto",

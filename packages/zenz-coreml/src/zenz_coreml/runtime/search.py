@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bundle_spec.metrics import log_softmax
+from bundle_spec.internal import log_softmax
 from mlprogram import Error, InputError
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 from zenz_coreml.runtime.decoder import Decoder
 from zenz_coreml.runtime.stopping import Guard, StopReason, complete_characters
 from zenz_coreml.runtime.tokenizer import Tokenizer

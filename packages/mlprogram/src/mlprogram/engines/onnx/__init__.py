@@ -3,14 +3,14 @@
 import logging
 from typing import Any
 
-from mlprogram.engines.buffers import BufferState
-from mlprogram.engines.interpreter import NumpyModel
+from mlprogram.engines.numpy.model import NumpyModel
+from mlprogram.engines.numpy.plan import Plan, make_plan
+from mlprogram.engines.numpy.state import BufferState
 from mlprogram.engines.onnx import kernels, weights
 from mlprogram.engines.onnx.runtime import SessionError, import_runtime
 from mlprogram.engines.onnx.segments import fuse
-from mlprogram.engines.plan import Plan, make_plan
 from mlprogram.errors import InputError
-from mlprogram.reader.package import Package
+from mlprogram.reader.mlpackage.package import Package
 
 _log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from mlprogram.arrays import Array
 from mlprogram.engines.onnx.graph import Value, ancestry
 from mlprogram.engines.onnx.kernels import DOMAIN
+from mlprogram.types import Array
 
 ELEMENT_TYPES = {"float32": 1, "uint16": 4, "int32": 6, "int64": 7, "bool": 9, "float16": 10}
 _IR_VERSION = 9

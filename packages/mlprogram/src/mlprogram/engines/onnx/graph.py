@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mlprogram.arrays import Array
+from mlprogram.types import Array
 
 Operand: TypeAlias = "Value | float | Sequence[int]"
 """A number stands for a float32 scalar, and a sequence for an int64 vector."""

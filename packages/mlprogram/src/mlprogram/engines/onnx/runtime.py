@@ -6,10 +6,10 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakValueDictionary
 
-from mlprogram.arrays import Array
 from mlprogram.engines.onnx import kernels
 from mlprogram.engines.onnx.encoding import Encoded
 from mlprogram.errors import UnsupportedError
+from mlprogram.types import Array
 
 _FATAL_ONLY = 4
 _MOST_THREADS = 8  # by default: a bundle can have dozens of sessions, each with its own

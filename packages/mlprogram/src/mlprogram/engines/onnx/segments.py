@@ -10,12 +10,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from mlprogram import ops
-from mlprogram.arrays import compute_dtype
+from mlprogram.dtypes import compute_dtype
+from mlprogram.engines.numpy.plan import Plan, Step, last_uses
 from mlprogram.engines.onnx.encoding import encode
 from mlprogram.engines.onnx.graph import Value, node
 from mlprogram.engines.onnx.lowering import lower
 from mlprogram.engines.onnx.runtime import Session
-from mlprogram.engines.plan import Plan, Step, last_uses
 from mlprogram.reader.program import Function, Op, Type, Variable
 
 _VIEWS = {

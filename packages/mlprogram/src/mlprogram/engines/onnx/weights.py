@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from mlprogram.arrays import Array, widen
-from mlprogram.engines.constants import materialize, shared
-from mlprogram.engines.plan import Plan, Step
+from mlprogram.dtypes import widen
+from mlprogram.engines.numpy.constants import materialize, shared
+from mlprogram.engines.numpy.plan import Plan, Step
 from mlprogram.reader.program import Constant, Op
+from mlprogram.types import Array
 
 BFLOAT16 = np.dtype(np.uint16)
 """The upper halves of fp32 values whose lower halves are all zero. NumPy has no such dtype."""

@@ -18,9 +18,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mlprogram.arrays import Array
 from mlprogram.caches import compiled_cache
-from mlprogram.engines.rounding import round_quickly
+from mlprogram.engines.numpy.rounding import round_quickly
+from mlprogram.types import Array
 
 DOMAIN = "mlprogram"
 

@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mlprogram import ops
-from mlprogram.arrays import compute_dtype
+from mlprogram.dtypes import compute_dtype
+from mlprogram.engines.numpy.plan import Operand, Step
 from mlprogram.engines.onnx import kernels
 from mlprogram.engines.onnx.graph import Value, constant, node
 from mlprogram.engines.onnx.runtime import thread_count
 from mlprogram.engines.onnx.weights import NARROW
-from mlprogram.engines.plan import Operand, Step
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

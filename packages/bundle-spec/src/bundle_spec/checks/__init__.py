@@ -1,0 +1,1 @@
+"""What can be asked of a bundle. Each module is named after its command."""

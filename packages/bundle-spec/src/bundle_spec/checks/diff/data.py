@@ -1,0 +1,110 @@
+"""Every file that an app could read is still there, and still means the same."""
+
+from collections.abc import Iterator, Set
+from typing import Any
+
+from bundle_spec.checks.diff.snapshot import Snapshot
+from bundle_spec.errors import FileError
+from bundle_spec.spec import schema
+from bundle_spec.spec.manifest import Manifest, is_under, model_folder, probe_files
+from bundle_spec.spec.rules import broken
+from bundle_spec.spec.tokenizers import guess_format, read_tokens
+from bundle_spec.spec.variants import variant_files
+from bundle_spec.strict_json import read_json
+from bundle_spec.writing.init import LICENSE_NAMES
+from mlprogram import Finding
+
+# Files for people. Any other file may have a layout that an app depends on.
+_FOR_PEOPLE = (".md", ".py", ".png", ".jpg", ".svg", ".wav", ".mp3", ".flac", ".html", ".pdf")
+_JSON_TYPES = {dict: "an object", list: "an array", str: "a string", bool: "a boolean"}
+
+
+def _app_paths(manifest: Manifest, files: Set[str]) -> set[str]:
+    """What an app opens: a model as a whole, and neither probes nor schemas."""
+    paths = files - probe_files(manifest)
+    return {
+        model_folder(path) or path for path in paths if not is_under(path, {"probes", "schemas"})
+    }
+
+
+def check_files(old: Snapshot, new: Snapshot) -> Iterator[Finding]:
+    a, b = old.manifest, new.manifest
+    remaining = _app_paths(b, b["files"].keys())
+    arrivals = {entry["sha256"]: p for p, entry in b["files"].items() if p not in a["files"]}
+    for path in sorted(_app_paths(a, a["files"].keys()) - remaining):
+        moved = path in a["files"] and arrivals.get(a["files"][path]["sha256"])
+        found = f"its bytes at {moved}" if moved else "nothing"
+        yield broken("file-removed", path, "gone", expected=path, found=found)
+    for name in a.get("variants", {}):
+        if name not in b.get("variants", {}):
+            yield broken("variant-removed", name, "gone", expected="a variant", found="nothing")
+            continue
+        before, after = (_app_paths(each, variant_files(each, name)) for each in (a, b))
+        for path in sorted((before - after) & remaining):
+            yield broken("variant-removed", name, "it lost a file", expected=path, found="nothing")
+
+
+def check_contents(old: Snapshot, new: Snapshot) -> Iterator[Finding]:
+    a, b = old.manifest["files"], new.manifest["files"]
+    for path in sorted(_app_paths(old.manifest, a.keys() & b.keys()) & a.keys()):
+        if path in old.manifest.get("sidecars", {}):
+            yield from _check_sidecar(old, new, path)
+        elif a[path]["sha256"] != b[path]["sha256"]:
+            try:
+                yield from _check_changed(old, new, path)
+            except FileError as error:
+                reason = str(error).rpartition(path)[2].lstrip(",: ")
+                yield broken("not-comparable", path, f"it changed, and cannot be read: {reason}")
+
+
+def _check_changed(old: Snapshot, new: Snapshot, path: str) -> Iterator[Finding]:
+    tokenizer = old.manifest.get("tokenizers", {}).get(path)
+    name = path.rpartition("/")[2].lower()
+    if format := tokenizer["format"] if tokenizer else guess_format(path):
+        before, after = (read_tokens(side.fetch(path), format) for side in (old, new))
+        moved = [token for token in before | after if before.get(token) != after.get(token)]
+        if moved:
+            token, message = moved[0], f"tokens that are new, gone or moved: {len(moved):,}"
+            expected, found = (f"{token!r}: {ids.get(token, 'no id')}" for ids in (before, after))
+            yield broken("tokens-changed", path, message, expected=expected, found=found)
+    elif name.endswith(".json"):
+        yield from _check_keys(f"{path}#", read_json(old.fetch(path)), read_json(new.fetch(path)))
+    elif not (old.declared and new.declared) and not (
+        name.endswith(_FOR_PEOPLE) or name.startswith(LICENSE_NAMES)
+    ):
+        yield broken("not-comparable", path, "it changed, and no bundle.json gives its layout")
+
+
+def _check_keys(where: str, old: Any, new: Any) -> Iterator[Finding]:
+    before, after = (_JSON_TYPES.get(type(each), "a number") for each in (old, new))
+    if old is not None and (new is None or before != after):
+        message = "it has another type"
+        yield broken("config-changed", where, message, expected=before, found=schema.brief(new))
+    elif isinstance(old, dict):
+        for key, value in old.items():
+            place = where + schema.to_pointer(key)
+            if key in new:
+                yield from _check_keys(place, value, new[key])
+            else:
+                yield broken("config-changed", place, "gone", expected="a key", found="nothing")
+    elif isinstance(old, list):
+        for index, (first, second) in enumerate(zip(old, new, strict=False)):
+            yield from _check_keys(f"{where}/{index}", first, second)
+
+
+def _check_sidecar(old: Snapshot, new: Snapshot, path: str) -> Iterator[Finding]:
+    before, after = old.manifest["sidecars"][path], new.manifest.get("sidecars", {}).get(path)
+    known = old.declared and new.declared
+    if after is not None:
+        for key in ("dtype", "shape", "scales") if known else ("dtype", "shape"):
+            if before.get(key) != after.get(key):
+                expected, found = (schema.brief(each.get(key)) for each in (before, after))
+                message = f"its {key} changed"
+                yield broken("sidecar-changed", path, message, expected=expected, found=found)
+    # Bytes are as a rule quantised values, and a .npy header does not say how they are scaled.
+    is_unclear = after is None or (not known and before["dtype"] in ("int8", "uint8"))
+    hashes = {side.manifest["files"][path]["sha256"] for side in (old, new)}
+    if len(hashes) > 1 and (is_unclear or path in new.unread):
+        yield broken(
+            "not-comparable", path, "it changed, and its layout or scaling is not declared"
+        )

@@ -1,0 +1,108 @@
+"""Every call that worked on the old graphs works on the new, and gives what it gave."""
+
+from collections.abc import Iterator
+
+from bundle_spec.checks.diff.snapshot import Snapshot
+from bundle_spec.spec import signatures
+from bundle_spec.spec.manifest import Feature, Function, Graph, is_under, source_of
+from bundle_spec.spec.rules import broken
+from mlprogram import Finding
+
+# Of these a manifest gives only the kind, and not an image's size or a dictionary's keys.
+_OPAQUE_DTYPES = ("image", "dictionary", "sequence", "unknown")
+
+
+def check_graphs(old: Snapshot, new: Snapshot) -> Iterator[Finding]:
+    """An app loads a model by its path, so paths pair the graphs."""
+    graphs = new.manifest["graphs"]
+    by_path = {path: graph for graph in graphs.values() for path in graph["formats"].values()}
+    for name, before in old.manifest["graphs"].items():
+        if old.declared and new.declared and name not in graphs:
+            yield broken("graph-removed", name, expected="a graph", found="nothing")
+        paths = [p for p in (source_of(before), *before["formats"].values()) if p in by_path]
+        if not paths:
+            continue  # reported as a removed file
+        path, after = paths[0], by_path[paths[0]]
+        unread = {*paths, source_of(before), source_of(after)} & {*old.unread, *new.unread}
+        if not unread:
+            yield from _check_graph(path, before, after)
+        if (unread or _is_opaque(before)) and _program(old, paths) != _program(new, paths):
+            why = "cannot be read" if unread else "takes or gives something other than arrays"
+            yield broken("not-comparable", path, f"the model changed, and it {why}")
+
+
+def _is_opaque(graph: Graph) -> bool:
+    each = (
+        f for function in graph["functions"].values() for f in signatures.each_feature(function)
+    )
+    return any(feature["dtype"] in _OPAQUE_DTYPES for _, _, feature in each)
+
+
+def _program(snapshot: Snapshot, models: list[str]) -> dict[str, str]:
+    return {
+        path: entry["sha256"]
+        for path, entry in snapshot.manifest["files"].items()
+        if is_under(path, models) and "/weights/" not in path
+    }
+
+
+def _check_graph(path: str, old: Graph, new: Graph) -> Iterator[Finding]:
+    if (before := old["default_function"]) != (after := new["default_function"]):
+        message = "the default function is another"
+        yield broken("function-removed", path, message, expected=before, found=after)
+    for name, function in old["functions"].items():
+        if name in new["functions"]:
+            yield from _check_function(f"{path}:{name}", function, new["functions"][name])
+        else:
+            found = ", ".join(new["functions"])
+            yield broken("function-removed", f"{path}:{name}", "gone", expected=name, found=found)
+
+
+def _check_function(where: str, old: Function, new: Function) -> Iterator[Finding]:
+    def changed(
+        rule: str, name: str, message: str, a: Feature | None, b: Feature | None
+    ) -> Finding:
+        expected, found = signatures.show(a), signatures.show(b)
+        return broken(rule, f"{where}:{name}", message, expected=expected, found=found)
+
+    for kind, name, before in signatures.each_feature(old):
+        after, noun = new[kind].get(name), kind.removesuffix("s")
+        if after is None:
+            yield changed("feature-removed", name, f"the {noun} is gone", before, after)
+        elif before["dtype"] != after["dtype"]:
+            yield changed("dtype-changed", name, f"the {noun} has another dtype", before, after)
+        elif not _keeps_shape(kind, before, after):
+            yield changed("shape-changed", name, f"the {noun} has another shape", before, after)
+    for name, after in new["inputs"].items():
+        earlier = old["inputs"].get(name)
+        if not after.get("optional") and (earlier is None or earlier.get("optional")):
+            yield changed("input-required", name, "the input is now required", earlier, after)
+    if not old["states"]:  # an app that makes a state gets any new tensors in it
+        for name, after in new["states"].items():
+            yield changed("input-required", name, "a call now needs a state", None, after)
+    if lost := _lost_pairing(old, new):
+        message = "enumerated shapes pair up by index, and one pairing is gone"
+        yield broken("shape-changed", where, message, expected=lost, found="no such entry")
+
+
+def _keeps_shape(kind: signatures.Kind, old: Feature, new: Feature) -> bool:
+    before, after = signatures.boxes(old), signatures.boxes(new)
+    if kind == "inputs":
+        return not after or (bool(before) and signatures.covers(new, old))
+    if "ranges" in old or "enumerated" in old:
+        return signatures.covers(new, old)
+    return not before or before == after
+
+
+def _lost_pairing(old: Function, new: Function) -> dict[str, list[int]] | None:
+    names = [
+        name
+        for name, feature in old["inputs"].items()
+        if "enumerated" in feature and "enumerated" in new["inputs"].get(name, {})
+    ]
+    before, after = (
+        list(zip(*(function["inputs"][name]["enumerated"] for name in names), strict=False))
+        for function in (old, new)
+    )
+    lost = next((shapes for shapes in before if shapes not in after), None)
+    return dict(zip(names, lost, strict=True)) if lost and len(names) > 1 else None

@@ -1,0 +1,104 @@
+"""The lint over a bundle: each graph by its compute units, with its waivers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import mlprogram
+from bundle_spec.hub.locate import locate
+from bundle_spec.paths import user_path
+from bundle_spec.spec.manifest import MANIFEST, Graph, path_in, read_manifest
+from mlprogram import Assessment, Finding, Waiver
+from mlprogram.internal import CHECKS, refuse_broken_link
+from mlprogram.types import StrPath
+
+
+def lint(bundle: StrPath, *, neural_engine: bool = False) -> list[Finding]:
+    """What the lint finds in a bundle's graphs, or in a single `.mlpackage`.
+
+    The Neural Engine's rules apply to graphs whose compute units are `cpuAndNeuralEngine`, and
+    with `neural_engine` to all. A finding that `bundle.json` waives is kept, with its reason.
+    """
+    assessments = assess_graphs(bundle, neural_engine=neural_engine).values()
+    return [finding for assessment in assessments for finding in assessment.findings]
+
+
+def assess_graphs(bundle: StrPath, *, neural_engine: bool = False) -> dict[str, Assessment]:
+    """Each graph's findings, and how much of it has no known obstacle."""
+    if model := single_model(bundle):
+        return {model.stem: mlprogram.assess(model, neural_engine=neural_engine)}
+    root = locate(bundle)
+    return {
+        name: _assess(root, name, graph, neural_engine)
+        for name, graph in read_manifest(root)["graphs"].items()
+    }
+
+
+def single_model(argument: StrPath) -> Path | None:
+    """The path, if a command was given one model in the place of a bundle."""
+    path = user_path(argument).absolute()
+    if (path / MANIFEST).is_file():
+        return None
+    for each in (path / MANIFEST, path / "Manifest.json"):
+        refuse_broken_link(each)
+    is_model = path.suffix in (".mlpackage", ".mlmodelc") or (path / "Manifest.json").is_file()
+    return path if is_model else None
+
+
+def _assess(root: Path, name: str, graph: Graph, on_request: bool) -> Assessment:
+    pointer = f"{MANIFEST}#/graphs/{name.replace('~', '~0').replace('/', '~1')}"
+    relative = graph["formats"].get("mlpackage")
+    if relative is not None:
+        refuse_broken_link(path_in(root, relative))
+    if relative is None or not path_in(root, relative).exists():
+        skipped = Finding(
+            rule="lint-skipped",
+            severity="warning",
+            where=pointer,
+            message="the graph was not linted, because its .mlpackage is not in this copy",
+            cure="Lint a copy that has the package. A compiled model cannot be linted.",
+        )
+        return Assessment(findings=(skipped,), functions={})
+    waivers = [
+        Waiver(rule=each["rule"], reason=each["reason"], tensors=each.get("tensors", ()))
+        for each in graph.get("waivers", [])
+    ]
+    neural_engine = on_request or graph["compute_units"] == "cpuAndNeuralEngine"
+    package = path_in(root, relative)
+    assessment = mlprogram.assess(package, neural_engine=neural_engine, waivers=waivers)
+    findings = [
+        replace(finding, where=relative + finding.where.removeprefix(package.name))
+        for finding in assessment.findings
+    ]
+    idle = _idle_waivers(pointer, waivers, findings, neural_engine)
+    return replace(assessment, findings=(*findings, *idle))
+
+
+def _idle_waivers(
+    pointer: str, waivers: Sequence[Waiver], findings: Sequence[Finding], neural_engine: bool
+) -> Iterator[Finding]:
+    """A waiver that waives nothing is misspelt, or waits to hide a later fault."""
+    for index, waiver in enumerate(waivers):
+        where = f"{pointer}/waivers/{index}"
+        check = CHECKS.get(waiver.rule)
+        if check is None:
+            yield Finding(
+                rule="waiver-unknown",
+                severity="warning",
+                where=where,
+                message="the waiver names no rule of this version of the lint",
+                found=waiver.rule,
+                cure="Use the id that the lint prints in brackets.",
+            )
+        elif neural_engine or not check.is_for_neural_engine:
+            waived = [each for each in findings if each.rule == waiver.rule and each.waived]
+            tensors = {tensor for each in waived for tensor in each.tensors}
+            if (spare := [name for name in waiver.tensors if name not in tensors]) or not waived:
+                yield Finding(
+                    rule="waiver-unused",
+                    severity="note",
+                    where=where,
+                    message=f"{waiver.rule} is waived where it is not broken",
+                    found=", ".join(spare) or None,
+                    cure="Remove the waiver, or name the tensors that `lint --json` lists.",
+                )

@@ -1,0 +1,129 @@
+"""Each graph is intact, and is what the manifest says."""
+
+from collections.abc import Iterator, Mapping
+
+import mlprogram
+from bundle_spec.checks.validate.subject import Subject, at
+from bundle_spec.errors import FileError
+from bundle_spec.spec import signatures
+from bundle_spec.spec.digests import is_stale
+from bundle_spec.spec.manifest import (
+    Feature,
+    Function,
+    Graph,
+    format_of,
+    lineage,
+    model_folder,
+    source_of,
+)
+from bundle_spec.spec.models import describe, measure_functions, minimum_os, os_order
+from bundle_spec.spec.rules import broken
+from mlprogram import Finding
+
+
+def check_models(subject: Subject) -> Iterator[Finding]:
+    spoiled = {model_folder(fault.where) for fault in subject.unusable}
+    models = set(map(model_folder, subject.readable)) - spoiled
+    for name, graph in subject.manifest["graphs"].items():
+        for path in filter(models.__contains__, graph["formats"].values()):
+            try:
+                description = describe(subject.root / path, check=True)
+            except mlprogram.UnsupportedError as error:
+                yield broken("graph-unsupported", path, subject.explain(error, path))
+            except mlprogram.Error as error:
+                yield broken("graph-damaged", path, subject.explain(error, path))
+            else:
+                yield from _check_items(subject, path)
+                yield from _check_os(subject, path, description)
+                yield from _check_signatures(name, graph, path, description)
+
+
+def check_formats(subject: Subject) -> Iterator[Finding]:
+    manifest = subject.manifest
+    graphs = manifest["graphs"]
+    declared = {path for graph in graphs.values() for path in graph["formats"].values()}
+    for path in sorted(filter(None, set(map(model_folder, manifest["files"])) - declared)):
+        yield broken("graph-undeclared", path, expected="a graph that names it", found="none")
+    for name, graph in graphs.items():
+        where, found = at("graphs", name, "formats"), ", ".join(graph["formats"])
+        if "mlpackage" not in graph["formats"]:
+            yield broken("package-missing", where, expected="mlpackage", found=found)
+        for format in manifest.get("required_formats", []):
+            if format not in graph["formats"]:
+                yield broken("format-missing", where, expected=format, found=found)
+        if is_stale(manifest, name):
+            expected = f"a model compiled from {source_of(graph)} as it is now"
+            path = graph["formats"]["mlmodelc"]
+            yield broken("compiled-stale", path, expected=expected, found="other contents")
+
+
+def _check_items(subject: Subject, path: str) -> Iterator[Finding]:
+    """Core ML refuses a package that lacks anything its index names, whether used or not."""
+    if format_of(path) != "mlpackage":
+        return
+    try:
+        entries = subject.json(f"{path}/Manifest.json")["itemInfoEntries"].values()
+        items = [f"{path}/Data/{entry['path']}" for entry in entries]
+    except (FileError, LookupError, TypeError) as error:
+        yield broken("graph-damaged", path, f"Manifest.json cannot be read ({error})")
+        return
+    inside = (file for file in subject.present if file.startswith(f"{path}/"))
+    for item in sorted(set(items).difference(*map(lineage, inside))):
+        message = "Manifest.json names an item that is absent, or empty and so lost in an upload"
+        yield broken("graph-damaged", path, message, expected=item, found="no file")
+
+
+def _check_os(subject: Subject, path: str, description: mlprogram.Description) -> Iterator[Finding]:
+    for system, needed in minimum_os(description.specification_version).items():
+        declared = subject.manifest["minimum_os"][system]
+        if os_order(declared) < os_order(needed):
+            where, message = at("minimum_os", system), f"{path} needs a later system"
+            yield broken("minimum-os", where, message, expected=needed, found=declared)
+
+
+def _check_signatures(
+    name: str, graph: Graph, path: str, description: mlprogram.Description
+) -> Iterator[Finding]:
+    is_source = path == source_of(graph)
+    rule = "graph-signature" if is_source else "compiled-differs"
+    real = measure_functions(description)
+    for keys, expected, found in _differences(graph["functions"], real, exact=is_source):
+        where = at("graphs", name, "functions", *keys)
+        yield broken(rule, where, f"{path} differs", expected=expected, found=found)
+    if is_source and (default := description.default_function) != graph["default_function"]:
+        where, expected = at("graphs", name, "default_function"), graph["default_function"]
+        yield broken(rule, where, f"{path} differs", expected=expected, found=default)
+
+
+def _differences(
+    declared: Mapping[str, Function], real: Mapping[str, Function], *, exact: bool
+) -> Iterator[tuple[tuple[str, ...], str, str]]:
+    for function in {**declared, **real}:
+        if function not in real:
+            yield (function,), "a function", "nothing"
+        elif function not in declared:
+            yield (function,), "nothing", "a function"
+        else:
+            for kind in signatures.KINDS:
+                ours, theirs = declared[function][kind], real[function][kind]
+                for name in {**ours, **theirs}:
+                    a, b = ours.get(name), theirs.get(name)
+                    if a is None or b is None or not _agree(a, b, exact=exact):
+                        yield (function, kind, name), _show(a), _show(b)
+
+
+def _agree(declared: Feature, real: Feature, *, exact: bool) -> bool:
+    """A compiled model may say less than its package, but nothing else."""
+    if declared["dtype"] != real["dtype"]:
+        return False
+    if exact:
+        return _show(declared) == _show(real)
+    if "ranges" in real or "enumerated" in real:
+        return signatures.covers(real, declared) and signatures.overlap(declared, real)
+    return signatures.overlap(declared, real)
+
+
+def _show(feature: Feature | None) -> str:
+    if feature and "shape" in feature and ("ranges" in feature or "enumerated" in feature):
+        return f"{signatures.show(feature)}, by default {feature['shape']}"
+    return signatures.show(feature)

@@ -1,0 +1,86 @@
+"""The folder under examination, as every check sees it."""
+
+import os
+import stat
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from bundle_spec.spec.files import list_files
+from bundle_spec.spec.manifest import MANIFEST, Manifest, lineage
+from bundle_spec.spec.rules import broken
+from bundle_spec.spec.schema import to_pointer
+from bundle_spec.spec.tokenizers import read_tokens
+from bundle_spec.spec.variants import identify
+from bundle_spec.strict_json import read_json
+from mlprogram import Finding
+from mlprogram.internal import LFS_POINTER
+
+
+class Subject:
+    """Checks open only what is `readable`, so no path in a manifest can lead them elsewhere."""
+
+    def __init__(self, root: Path, manifest: Manifest) -> None:
+        self.root = root
+        self.manifest = manifest
+        self.present = list_files(root)
+        self.unusable = [fault for path in self.present for fault in _examine(root, path)]
+        self.readable = set(self.present) - {fault.where for fault in self.unusable}
+        self._id_ranges: dict[str, tuple[int, int]] = {}
+
+    @cached_property
+    def listed(self) -> set[str]:
+        """Every listed file, and every folder that has one."""
+        return {each for path in self.manifest["files"] for each in lineage(path)}
+
+    @cached_property
+    def copy(self) -> tuple[list[str], set[str]]:
+        """The variants that this folder is a copy of, and the files that it should have."""
+        return identify(self.manifest, set(self.present))
+
+    def json(self, relative: str) -> Any:
+        return read_json(self.root / relative)
+
+    def id_range(self, relative: str) -> tuple[int, int]:
+        """A tokenizer's least and greatest id."""
+        if relative not in self._id_ranges:
+            declared = self.manifest.get("tokenizers", {}).get(relative)
+            ids = read_tokens(self.root / relative, declared["format"] if declared else None)
+            self._id_ranges[relative] = min(ids.values()), max(ids.values())
+        return self._id_ranges[relative]
+
+    def explain(self, error: Exception, relative: str) -> str:
+        """An error's message, less the path that its finding already gives."""
+        message = str(error).removeprefix(str(self.root / relative)).lstrip(",:/ ")
+        return message.replace(f"{self.root}{os.sep}", "")
+
+
+def at(*keys: str | int) -> str:
+    """A place in the manifest."""
+    return f"{MANIFEST}#{to_pointer(*keys)}"
+
+
+def dangling(where: str, what: str) -> Finding:
+    return broken(
+        "manifest-reference", where, f"there is no {what}", expected=what, found="nothing"
+    )
+
+
+def _examine(root: Path, relative: str) -> Iterator[Finding]:
+    """Why a file cannot be what it stands for, whatever the manifest says."""
+    path = root / relative
+    try:
+        status = path.lstat()
+        if stat.S_ISLNK(status.st_mode):
+            found = f"a link to {path.readlink()}"
+            yield broken("file-symlink", relative, expected="a real file", found=found)
+        elif not stat.S_ISREG(status.st_mode):
+            yield broken("file-unreadable", relative, expected="a file", found="a pipe or a device")
+        else:
+            with path.open("rb") as file:
+                if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                    found = f"a pointer of {status.st_size} bytes"
+                    yield broken("file-lfs-pointer", relative, expected="the file", found=found)
+    except OSError as error:
+        yield broken("file-unreadable", relative, expected="a file", found=error.strerror)

@@ -1,0 +1,103 @@
+"""Commands that move bundles to and from the Hub."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import bundle_spec
+from bundle_spec import console
+from bundle_spec.console import BundleArgument, JsonOption
+
+if TYPE_CHECKING:
+    from bundle_spec.publish.push import Override, Push
+
+commands = typer.Typer()
+_log = logging.getLogger(__name__)
+
+
+def _flag(name: str, help: str) -> object:
+    return typer.Option(name, help=help)
+
+
+@commands.command()
+def push(
+    bundle: BundleArgument,
+    repository: Annotated[str, typer.Argument(metavar="REPOSITORY", help="owner/name on the Hub.")],
+    revision: Annotated[
+        str | None, typer.Option(metavar="BRANCH", help="A staging branch. Default: main.")
+    ] = None,
+    parent: Annotated[
+        str | None, typer.Option(metavar="COMMIT", help="Refuse unless the branch is at COMMIT.")
+    ] = None,
+    private: Annotated[bool, _flag("--private", "Create the repository as private.")] = False,
+    dry_run: Annotated[bool, _flag("--dry-run", "Check and plan, but send nothing.")] = False,
+    unverified: Annotated[
+        bool, _flag("--allow-unverified", "To main with no current verification.")
+    ] = False,
+    missing_formats: Annotated[
+        bool, _flag("--allow-missing-formats", "To main without a required format.")
+    ] = False,
+    no_replay: Annotated[
+        bool, _flag("--allow-no-replay", "To main with no passed replay on Core ML.")
+    ] = False,
+    breaking: Annotated[
+        bool, _flag("--allow-breaking", "To main though existing apps would break.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Validate and lint a bundle, then publish it as one commit."""
+    overrides: dict[Override, bool] = {
+        "push-unverified": unverified,
+        "push-format": missing_formats,
+        "push-replay": no_replay,
+        "push-breaking": breaking,
+    }
+    result = bundle_spec.push(
+        bundle,
+        repository,
+        revision=revision,
+        parent=parent,
+        private=private,
+        dry_run=dry_run,
+        allow=[rule for rule, given in overrides.items() if given],
+    )
+    if as_json:
+        console.print_json(result)
+    else:
+        console.print_findings(result.findings)
+        for line in _describe(result):
+            print(console.printable(line))
+    console.finish(result.accepted)
+
+
+def _describe(result: "Push") -> list[str]:
+    target = f"{result.repository}@{result.revision}"
+    if not result.accepted:
+        return [f"{target}: refused, and nothing was sent"]
+    lines = [f"+ {path}" for path in result.uploads] + [f"- {path}" for path in result.removals]
+    sent = f"{result.upload_bytes:,} bytes" + (f", tag {result.tag}" if result.tag else "")
+    if result.commit is None:
+        return [*lines, f"{target}: a dry run; would send {sent}"]
+    if result.commit == result.parent:
+        return [f"{target}: already at this bundle, commit {result.commit}"]
+    return [*lines, f"{target}: commit {result.commit} on {result.parent}, {sent}"]
+
+
+@commands.command()
+def pull(
+    address: Annotated[str, typer.Argument(metavar="BUNDLE", help="owner/name[@revision].")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Default: the cache that commands look in.")
+    ] = None,
+    variant: Annotated[str | None, typer.Option(metavar="NAME", help="Only this variant.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Download a bundle as real files, and print its folder."""
+    result = bundle_spec.pull(address, out=out, variant=variant)
+    if as_json:
+        console.print_json(result)
+    else:
+        _log.info("Commit %s; %s bytes downloaded.", result.commit, f"{result.download_bytes:,}")
+        print(console.printable(result.path))

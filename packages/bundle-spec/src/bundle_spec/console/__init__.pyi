@@ -1,0 +1,13 @@
+from .app import App as App
+from .launch import launch as launch
+from .options import BundleArgument as BundleArgument
+from .options import ComputeUnitsOption as ComputeUnitsOption
+from .options import EncodingOption as EncodingOption
+from .options import EngineOption as EngineOption
+from .options import JsonOption as JsonOption
+from .output import finish as finish
+from .output import has_errors as has_errors
+from .output import print_findings as print_findings
+from .output import print_json as print_json
+from .output import print_table as print_table
+from .output import printable as printable

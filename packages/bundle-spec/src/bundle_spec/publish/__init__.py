@@ -1,0 +1,1 @@
+"""Uploading a bundle, once it has passed every gate."""

@@ -1,0 +1,37 @@
+"""What a bundle must show before it is pushed, as far as its manifest can tell."""
+
+from collections.abc import Iterator, Sequence
+
+from bundle_spec.spec.digests import current_comparisons, current_replays, is_verified
+from bundle_spec.spec.manifest import MANIFEST, Manifest
+from bundle_spec.spec.rules import broken
+from mlprogram import Finding
+
+
+def for_any_branch(manifest: Manifest, validation: Sequence[Finding]) -> Iterator[Finding]:
+    if manifest.get("stand_in"):
+        yield broken("push-stand-in", f"{MANIFEST}#/stand_in")
+    for rule, gate in (("variant-copy", "push-partial"), ("license-missing", "push-license")):
+        yield from (broken(gate, each.where) for each in validation if each.rule == rule)
+
+
+def for_default_branch(manifest: Manifest, validation: Sequence[Finding]) -> Iterator[Finding]:
+    if not is_verified(manifest):
+        found = "a failure" if current_comparisons(manifest) else "none for these files"
+        yield broken("push-unverified", f"{MANIFEST}#/verification", found=found)
+
+    for each in validation:
+        if each.rule == "format-missing":
+            yield broken("push-format", each.where, expected=each.expected, found=each.found)
+
+    # A failure on compute units that the app does not use says nothing against the bundle.
+    declared = {name: graph["compute_units"] for name, graph in manifest["graphs"].items()}
+    replays = [
+        each
+        for each in current_replays(manifest)
+        if each["engine"] == "coreml" and each["compute_units"].items() <= declared.items()
+    ]
+    failed = [f"{each['chip']}, {each['os']}" for each in replays if not each["passed"]]
+    if failed or not replays:
+        found = f"a failure on {'; '.join(failed)}" if failed else "none for these files"
+        yield broken("push-replay", f"{MANIFEST}#/replays", found=found)

@@ -1,0 +1,255 @@
+"""From a folder to one commit on the Hub. Nothing is sent until every check has passed."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal, get_args
+
+from bundle_spec.checks.diff import compare
+from bundle_spec.checks.diff.snapshot import HubCommit, Snapshot
+from bundle_spec.checks.lint import lint
+from bundle_spec.checks.validate import validate
+from bundle_spec.errors import BundleError, FileError, HubError
+from bundle_spec.hub.locate import locate
+from bundle_spec.hub.remote import (
+    DEFAULT_BRANCH,
+    Remote,
+    RemoteFile,
+    is_commit,
+    parse_address,
+)
+from bundle_spec.publish import gates
+from bundle_spec.publish.card import update_card
+from bundle_spec.spec.files import is_listable
+from bundle_spec.spec.manifest import CARD, MANIFEST, model_folder, read_manifest
+from bundle_spec.spec.rules import broken, is_blocking
+from bundle_spec.text_files import read_text
+from bundle_spec.writing import atomic
+from mlprogram import Finding, InputError
+from mlprogram.types import StrPath
+
+Override = Literal["push-unverified", "push-format", "push-replay", "push-breaking"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Push:
+    """`accepted` is whether the checks passed. `commit` is None unless the Hub now has it."""
+
+    accepted: bool
+    repository: str
+    revision: str
+    findings: tuple[Finding, ...]
+    parent: str | None = None
+    commit: str | None = None
+    tag: str | None = None
+    uploads: tuple[str, ...] = ()
+    removals: tuple[str, ...] = ()
+    upload_bytes: int = 0
+
+
+def push(
+    bundle: StrPath,
+    repository: str,
+    *,
+    revision: str | None = None,
+    parent: str | None = None,
+    private: bool = False,
+    dry_run: bool = False,
+    allow: Collection[Override] = (),
+) -> Push:
+    """Publish a bundle as one commit on the branch `revision`, by default `main`.
+
+    A valid bundle may go to any other branch. `main` has further rules, which `allow` sets aside
+    by id, and there the commit is tagged with the bundle's version. The commit's parent is the
+    branch's head as first seen, which must be `parent` if that is given.
+    """
+    repository, branch = _destination(repository, revision)
+    if unknown := sorted(set(allow) - set(get_args(Override))):
+        raise InputError(f"allow: expected {', '.join(get_args(Override))}; found {unknown[0]!r}.")
+    root = locate(bundle).resolve()
+    findings: list[Finding] = []
+
+    def outcome() -> Push:
+        judged = tuple(
+            replace(each, waived="allowed for this push") if each.rule in allow else each
+            for each in findings
+        )
+        accepted = not any(map(is_blocking, judged))
+        return Push(accepted=accepted, repository=repository, revision=branch, findings=judged)
+
+    with atomic.locked(root), TemporaryDirectory() as scratch:
+        findings += _check_locally(root, branch)
+        if not outcome().accepted:
+            return outcome()
+        target = _Target(Remote(repository), branch, root, Path(scratch))
+        target.require(parent=parent, private=private)
+        if branch == DEFAULT_BRANCH:
+            findings += [*target.check_version(), *target.check_compatibility()]
+        if not outcome().accepted:
+            return outcome()
+        uploads, removals = target.changes()
+        plan = replace(
+            outcome(),
+            parent=target.base.commit if target.base else None,
+            tag=target.tag if branch == DEFAULT_BRANCH else None,
+            uploads=tuple(uploads),
+            removals=tuple(removals),
+            upload_bytes=sum(path.stat().st_size for path in uploads.values()),
+        )
+        if dry_run:
+            return plan
+        parent, commit = target.send(uploads, removals, private=private)
+        return replace(plan, parent=parent, commit=commit)
+
+
+def _destination(address: str, revision: str | None) -> tuple[str, str]:
+    repository, named = parse_address(address)
+    if named and revision and named != revision:
+        raise InputError(f"{address}: it names the branch {named}, but --revision is {revision}.")
+    branch = revision or named or DEFAULT_BRANCH
+    # Other spellings of the default branch would get round its rules.
+    if branch == "HEAD" or branch.startswith(("refs/", "heads/")) or is_commit(branch):
+        raise InputError(f"--revision: expected a branch's plain name, found {branch!r}.")
+    return repository, branch
+
+
+def _check_locally(root: Path, branch: str) -> list[Finding]:
+    findings = validate(root)
+    if any(map(is_blocking, findings)):
+        return findings
+    manifest = read_manifest(root)
+    refusals = list(gates.for_any_branch(manifest, findings))
+    if branch == DEFAULT_BRANCH:
+        refusals += gates.for_default_branch(manifest, findings)
+    return [*findings, *lint(root), *refusals]
+
+
+class _Target:
+    """A branch as it was when first seen, beside the valid bundle that is to go there."""
+
+    def __init__(self, remote: Remote, branch: str, root: Path, scratch: Path) -> None:
+        self._remote, self._branch, self._root = remote, branch, root
+        self._manifest = read_manifest(root)
+        self._card = scratch / CARD
+        self.tag = f"v{self._manifest['version']}"
+        self._main = remote.find(DEFAULT_BRANCH)
+        self._tags = remote.tags() if self._main else set()
+        if branch in self._tags:
+            raise InputError(f"--revision: expected a branch, but {branch!r} is a tag.")
+        self._head = remote.find(branch) if self._main and branch != DEFAULT_BRANCH else self._main
+        start = self._head or self._main  # a new branch starts from the default one
+        self.base = HubCommit(remote, start.commit, scratch / "base") if start else None
+
+    def require(self, *, parent: str | None, private: bool) -> None:
+        name = self._remote.repository
+        if private and self._main and not self._main.private:
+            raise HubError(f"{name}: it is already public. Make it private on the Hub first.")
+        found = self.base.commit if self.base else "no commit"
+        if parent is not None and not (len(parent) >= 7 and found.startswith(parent)):
+            raise HubError(
+                f"{name}: expected {self._branch} at {parent}, found {found}. "
+                "Look at what was pushed since, then name that commit."
+            )
+
+    def check_version(self) -> Iterator[Finding]:
+        """The default branch counts too: a push may have been cut off before it could tag."""
+        published = []
+        if self.tag in self._tags:
+            published.append(self._remote.files(self._remote.head(self.tag).commit))
+        if self.base and self.base.version() == self._manifest["version"]:
+            published.append(self.base.files)
+        if changed := sorted({path for tree in published for path in self._differing(tree)}):
+            found = f"other bytes in {', '.join(changed[:3])}{', ...' if changed[3:] else ''}"
+            where, expected = f"{MANIFEST}#/version", f"the files of {self.tag}"
+            yield broken("push-version", where, expected=expected, found=found)
+
+    def check_compatibility(self) -> Iterator[Finding]:
+        """A repository with no model in it has no app yet."""
+        if not self.base or not any(map(model_folder, self.base.files)):
+            return
+        try:
+            changes = compare(self.base.snapshot(), Snapshot(self._manifest, self._root.joinpath))
+            breaks = list(filter(is_blocking, changes))
+        except HubError:
+            raise
+        except (BundleError, FileError) as error:
+            breaks = [broken("not-comparable", MANIFEST, str(error))]
+        for each in breaks:
+            message = f"{each.message} [{each.rule}]"
+            yield broken(
+                "push-breaking", each.where, message, expected=each.expected, found=each.found
+            )
+
+    def changes(self) -> tuple[dict[str, Path], list[str]]:
+        tree = self.base.files if self.base else {}
+        differing = self._differing(tree)
+        ours = {MANIFEST, *self._manifest["files"]}
+        uploads = {path: self._root / path for path in differing if path in ours}
+        self._card.write_bytes(update_card(self._authors_text(), self._manifest).encode())
+        if not self._has_card(tree):
+            uploads[CARD] = self._card
+        return uploads, [path for path in differing if path not in ours]
+
+    def _authors_text(self) -> str:
+        """The default branch comes before a staging one, which would bring its old text back."""
+        if (self._root / CARD).is_file():
+            return read_text(self._root / CARD)
+        for head in filter(None, (self._main, self._head)):
+            commit = HubCommit(self._remote, head.commit, self._card.with_name(head.commit))
+            if CARD in commit.files:
+                return read_text(commit.fetch(CARD))
+        return ""
+
+    def _has_card(self, tree: Mapping[str, RemoteFile]) -> bool:
+        return CARD in tree and tree[CARD].matches(self._card)
+
+    def send(
+        self, uploads: Mapping[str, Path], removals: list[str], *, private: bool
+    ) -> tuple[str, str]:
+        """The parent, and the commit that holds the bundle."""
+        remote = self._remote
+        if CARD in uploads:  # the commit would find a fault in it only after the weights are sent
+            remote.check_card(uploads[CARD].read_text(encoding="utf-8"))
+        if self._main is None:
+            remote.create(private=private)
+        start = self._head or self._main or remote.head(DEFAULT_BRANCH)
+        if self._head is None and self._branch != DEFAULT_BRANCH:
+            remote.branch(self._branch, start.commit)
+        commit = (
+            self._commit(start.commit, uploads, removals) if uploads or removals else start.commit
+        )
+        if differing := self._differing(remote.files(commit)):
+            raise HubError(
+                f"{remote.repository}: {differing[0]} in commit {commit} is not what was "
+                "validated. Did it change during the upload? Push again."
+            )
+        if self._branch == DEFAULT_BRANCH and self.tag not in self._tags:
+            remote.tag(self.tag, commit)
+        return start.commit, commit
+
+    def _commit(self, parent: str, uploads: Mapping[str, Path], removals: list[str]) -> str:
+        message = f"Publish version {self._manifest['version']}"
+        try:
+            return self._remote.commit(
+                self._branch, parent=parent, message=message, uploads=uploads, removals=removals
+            )
+        except HubError:
+            with suppress(HubError):  # the commit may have been made, and only its answer lost
+                head = self._remote.head(self._branch, patient=False).commit
+                tree = self._remote.files(head)
+                if head != parent and self._has_card(tree) and not self._differing(tree):
+                    return head
+            raise
+
+    def _differing(self, tree: Mapping[str, RemoteFile]) -> list[str]:
+        """The paths at which a commit is not this bundle. The model card does not count."""
+        hashes = {path: entry["sha256"] for path, entry in self._manifest["files"].items()}
+        return sorted(
+            path
+            for path in {MANIFEST, *hashes, *filter(is_listable, tree)}
+            if path not in tree
+            or (path not in hashes and path != MANIFEST)
+            or not tree[path].matches(self._root / path, hashes.get(path))
+        )

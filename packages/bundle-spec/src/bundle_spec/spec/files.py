@@ -1,0 +1,87 @@
+"""The fields of a manifest that are read off the files rather than declared."""
+
+import hashlib
+import os
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from bundle_spec.errors import BundleError
+from bundle_spec.spec.manifest import (
+    CARD,
+    MANIFEST,
+    File,
+    fold,
+)
+
+# Version control, download caches, Finder and Python leave these. The model card is for people.
+_IGNORED_NAMES = {".git", ".gitattributes", ".cache", ".ds_store", "__pycache__"}
+_UNLISTED_PATHS = {MANIFEST, CARD}
+_INVISIBLE = re.compile(r"[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")  # HFS+ skips these
+
+
+def list_files(root: Path) -> list[str]:
+    """Every file under `root` that a manifest should list, sorted."""
+    found = []
+    folders = [""] if root.is_dir() else []
+    for folder in folders:
+        with os.scandir(root / folder) as entries:
+            for entry in entries:
+                if _is_ignored(entry.name):
+                    continue
+                if any("\ud800" <= each <= "\udfff" for each in entry.name):
+                    raise BundleError(
+                        f"{entry.path}: its name cannot be read as UTF-8. "
+                        "Rename it or, if the locale is at fault, set PYTHONUTF8=1."
+                    )
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(f"{folder}{entry.name}/")
+                else:
+                    found.append(folder + entry.name)
+    return sorted(set(found) - _UNLISTED_PATHS)
+
+
+def is_listable(relative: str) -> bool:
+    return relative not in _UNLISTED_PATHS and not any(map(_is_ignored, relative.split("/")))
+
+
+def _is_ignored(name: str) -> bool:
+    """In any spelling, since `.GIT/config` is git's own file on a Mac."""
+    return fold(_INVISIBLE.sub("", name)) in _IGNORED_NAMES
+
+
+def hash_file(path: Path, *, stop: threading.Event | None = None) -> str:
+    digest = hashlib.sha256()
+    # Large reads, since a thread waits for the interpreter lock after each one.
+    buffer = memoryview(bytearray(min(2**23, path.stat().st_size + 1)))
+    with path.open("rb", buffering=0) as file:
+        while (count := file.readinto(buffer)) and not (stop and stop.is_set()):
+            digest.update(buffer[:count])
+    return digest.hexdigest()
+
+
+@contextmanager
+def hashing(root: Path, paths: Sequence[str]) -> Iterator[Iterator[tuple[str, str]]]:
+    """Each path with its SHA-256. Other threads start on them at once, and stop with the block."""
+    stop = threading.Event()
+    pool = ThreadPoolExecutor(min(4, os.cpu_count() or 1))
+    try:
+        yield zip(
+            paths, pool.map(lambda path: hash_file(root / path, stop=stop), paths), strict=True
+        )
+    finally:
+        stop.set()
+        pool.shutdown(cancel_futures=True)
+
+
+def measure_files(root: Path, paths: Sequence[str]) -> dict[str, File]:
+    for path in paths:
+        if not (root / path).is_file():
+            raise BundleError(
+                f"{root / path}: expected a file, found a link or a device. Remove it."
+            )
+    with hashing(root, paths) as hashes:
+        return {path: File(size=(root / path).stat().st_size, sha256=each) for path, each in hashes}

@@ -1,0 +1,287 @@
+"""`bundle.json`, typed. It stays plain JSON, so that fields from a later version survive edits."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Literal, NotRequired, TypedDict
+
+from bundle_spec.errors import BundleError
+from bundle_spec.spec import schema
+from bundle_spec.strict_json import read_json
+from mlprogram import ComputeUnits
+
+MANIFEST = "bundle.json"
+CARD = "README.md"
+SPEC_VERSION = "1.1"
+MAX_MANIFEST_BYTES = 16 * 2**20
+
+Format = Literal["mlpackage", "mlmodelc"]
+Platform = Literal["ios", "macos"]
+Precision = Literal["float16", "float32", "mixed"]
+
+
+class License(TypedDict):
+    id: str
+    files: list[str]
+    credit: NotRequired[str]
+
+
+class Source(TypedDict):
+    location: str  # a Hub id, a folder's name, or "stand-in"
+    revision: NotRequired[str]
+    sha256: NotRequired[str]
+
+
+class File(TypedDict):
+    size: int
+    sha256: str
+    schema: NotRequired[str]
+    added: NotRequired[bool]  # by a person, so a rebuild keeps it
+    by_hand: NotRequired[bool]  # no tool wrote these bytes, so none may replace them
+
+
+class Variant(TypedDict):
+    description: NotRequired[str]
+    paths: list[str]  # files, or folders with all that is in them
+
+
+class Feature(TypedDict):
+    dtype: str
+    shape: NotRequired[list[int]]
+    ranges: NotRequired[list[list[int | None]]]
+    enumerated: NotRequired[list[list[int]]]
+    optional: NotRequired[bool]
+
+
+class Function(TypedDict):
+    inputs: dict[str, Feature]
+    outputs: dict[str, Feature]
+    states: dict[str, Feature]
+
+
+class Waiver(TypedDict):
+    rule: str
+    tensors: NotRequired[list[str]]
+    reason: str
+
+
+class Graph(TypedDict):
+    role: str
+    formats: dict[Format, str]
+    compiled_from: NotRequired[str]  # the digest of the package that the compiler was given
+    precision: NotRequired[Precision]
+    compression: NotRequired[str]
+    compute_units: ComputeUnits
+    default_function: str
+    functions: dict[str, Function]
+    waivers: NotRequired[list[Waiver]]
+
+
+class Tensor(TypedDict):
+    graph: str
+    function: NotRequired[str]
+    tensor: str
+
+
+class Place(TypedDict, total=False):
+    """A tensor's axis, a sidecar's axis, a value in a JSON file, or a tokenizer's size."""
+
+    graph: str
+    function: str
+    tensor: str
+    sidecar: str
+    axis: int
+    file: str
+    pointer: str
+    tokenizer: str
+
+
+class Dimension(TypedDict):
+    value: int
+    places: list[Place]
+
+
+class Bucket(TypedDict):
+    graph: str
+    function: str
+    dimensions: dict[str, Dimension]
+
+
+class Link(TypedDict):
+    """An output that feeds an input, or a state that is handed to a state."""
+
+    source: Tensor
+    target: Tensor
+
+
+class Scales(TypedDict):
+    """A real value is stored value x scale / divisor, with one scale for each index of `axis`."""
+
+    path: str
+    axis: int
+    divisor: float
+
+
+class Sidecar(TypedDict):
+    dtype: str
+    shape: list[int]
+    scales: NotRequired[Scales]
+
+
+class Tokenizer(TypedDict):
+    format: Literal["huggingface", "sentencepiece"]
+    vocabulary: NotRequired[str]  # the dimension that every id must stay below
+
+
+class Figure(TypedDict):
+    value: float | None  # None if it was not finite
+    minimum: NotRequired[float]
+    maximum: NotRequired[float]
+
+
+class Comparison(TypedDict):
+    subject: str
+    reference: str
+    engine: str
+    figures: dict[str, Figure]
+    passed: bool
+
+
+class Verification(TypedDict):
+    digest: str
+    comparisons: list[Comparison]
+
+
+class Replay(TypedDict):
+    digest: str
+    engine: str
+    compute_units: dict[str, ComputeUnits]  # for each graph that ran
+    os: str
+    chip: str
+    repeats: int
+    passed: bool
+
+
+class Manifest(TypedDict):
+    spec_version: str
+    name: str
+    version: str
+    description: NotRequired[str]
+    stand_in: NotRequired[bool]
+    licenses: NotRequired[list[License]]
+    sources: NotRequired[dict[str, Source]]
+    tools: NotRequired[dict[str, str]]
+    minimum_os: dict[str, str]
+    required_formats: NotRequired[list[Format]]
+    graphs: dict[str, Graph]
+    variants: NotRequired[dict[str, Variant]]
+    dimensions: NotRequired[dict[str, Dimension]]
+    buckets: NotRequired[list[Bucket]]
+    links: NotRequired[list[Link]]
+    sidecars: NotRequired[dict[str, Sidecar]]
+    tokenizers: NotRequired[dict[str, Tokenizer]]
+    probes: NotRequired[list[str]]
+    verification: NotRequired[Verification]
+    replays: NotRequired[list[Replay]]
+    files: dict[str, File]
+    declared_digest: NotRequired[str]  # as a tool wrote them, which shows an edit by hand
+
+
+def new_manifest(name: str, version: str) -> Manifest:
+    return Manifest(
+        spec_version=SPEC_VERSION, name=name, version=version, minimum_os={}, graphs={}, files={}
+    )
+
+
+def read_unchecked(root: Path) -> Manifest:
+    """The manifest as it is written, unless it is of a later major version."""
+    path = root / MANIFEST
+    if not path.is_file():
+        raise BundleError(
+            f"{root}: expected a bundle, but there is no {MANIFEST}. "
+            "`coreml-bundle init` writes one."
+        )
+    manifest = read_json(path, limit=MAX_MANIFEST_BYTES)
+    version = manifest.get("spec_version") if isinstance(manifest, dict) else None
+    major = str(version).partition(".")[0]
+    if major.isdecimal() and major not in ("0", SPEC_VERSION.partition(".")[0]):
+        raise BundleError(
+            f"{path}: expected spec version {SPEC_VERSION}, found {version}. Upgrade bundle-spec."
+        )
+    return manifest
+
+
+def read_manifest(root: Path) -> Manifest:
+    """The manifest, known to fit its schema."""
+    manifest = read_unchecked(root)
+    schema.require(manifest, "bundle", root / MANIFEST)
+    return manifest
+
+
+def has_hand_marks(manifest: Manifest) -> bool:
+    """Whether every file that a person wrote or changed is marked `by_hand`."""
+    return manifest["spec_version"] != "1.0"
+
+
+def fold(path: str) -> str:
+    """A path as a Mac's disk compares it, with no regard to case or Unicode form."""
+    return unicodedata.normalize("NFD", unicodedata.normalize("NFD", path).casefold())
+
+
+def name_clashes(paths: Iterable[str]) -> list[list[str]]:
+    """Each group of files or folders that would be one on such a disk."""
+    spellings = defaultdict(set)
+    for path in set[str]().union(*map(lineage, paths)):
+        folder, _, name = path.rpartition("/")
+        spellings[folder, fold(name)].add(path)
+    return sorted(sorted(group) for group in spellings.values() if len(group) > 1)
+
+
+def is_inside(relative: str) -> bool:
+    """Whether a manifest's path stays within the bundle, on any system."""
+    parts = relative.split("/")
+    return not ({"", ".", ".."} & set(parts) or {"\\", "\0"} & set(relative))
+
+
+def path_in(root: Path, relative: str) -> Path:
+    if not is_inside(relative):
+        raise BundleError(f"{root / MANIFEST}: the path {relative!r} leaves the bundle.")
+    return root / relative
+
+
+def lineage(relative: str) -> Iterator[str]:
+    """A path, then each folder that it lies in."""
+    while relative:
+        yield relative
+        relative = relative.rpartition("/")[0]
+
+
+def is_under(relative: str, folders: Collection[str]) -> bool:
+    """Whether a path is one of `folders`, or lies in one."""
+    return any(path in folders for path in lineage(relative))
+
+
+def model_folder(relative: str) -> str | None:
+    """The package or compiled model that a file belongs to."""
+    folders = reversed(list(lineage(relative))[1:])
+    return next((path for path in folders if path.endswith((".mlpackage", ".mlmodelc"))), None)
+
+
+def format_of(relative: str) -> Format:
+    return "mlmodelc" if relative.endswith(".mlmodelc") else "mlpackage"
+
+
+def source_of(graph: Graph) -> str:
+    """The path that speaks for a graph: its package, or else its compiled model."""
+    return graph["formats"].get("mlpackage") or graph["formats"].get("mlmodelc", "")
+
+
+def probe_data(probe: str) -> str:
+    """The file that holds a probe's arrays."""
+    return probe.removesuffix(".json") + ".bin"
+
+
+def probe_files(manifest: Manifest) -> set[str]:
+    probes = manifest.get("probes", [])
+    return {*probes, *map(probe_data, probes)}

@@ -1,0 +1,1 @@
+"""Making and changing a bundle on disk. Every change is whole or absent."""

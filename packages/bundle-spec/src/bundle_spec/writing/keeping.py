@@ -1,0 +1,199 @@
+"""The files that a tool may not replace: each stays where it is, or is set aside as `NAME.orig`."""
+
+import copy
+import filecmp
+import logging
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from bundle_spec.spec.files import is_listable, list_files, measure_files
+from bundle_spec.spec.manifest import (
+    CARD,
+    MANIFEST,
+    Manifest,
+    fold,
+    is_under,
+    lineage,
+    model_folder,
+)
+from bundle_spec.spec.models import os_order
+from bundle_spec.spec.variants import identify
+from bundle_spec.writing import atomic
+from bundle_spec.writing.ownership import Ownership
+
+_log = logging.getLogger(__name__)
+
+
+def carry_over(
+    old: Ownership,
+    new: Path,
+    manifest: Manifest | None,
+    *,
+    may_go: Callable[[str], bool],
+    removed: Collection[str] = (),
+) -> None:
+    """Give `new`, the folder that is to replace the old one, each file that may not go.
+
+    They are listed in its `manifest`, so it stays valid. A person's model card wins over a new one.
+    A file that was `removed` from `new` on purpose comes back only under another name.
+    """
+    present, empty_folders = atomic.walk(old.root)
+    staying = [path for path in present if not may_go(path)]
+    if CARD in staying:
+        (new / CARD).unlink(missing_ok=True)
+    written = atomic.walk(new)[0]
+    names = _Names([*written, MANIFEST] if manifest else written)
+    displaced = _displaced_models(old, {*present} - {*staying}, written, manifest)
+    moves: dict[str, str] = {}
+    in_the_way = []
+    for path in staying:
+        if _is_there_already(old, path, new, manifest):
+            continue
+        is_in_displaced_model = model_folder(path) in displaced and is_listable(path)
+        if path in removed or is_in_displaced_model or names.clash(path):
+            in_the_way.append(path)
+        else:
+            names.take(moves.setdefault(path, path))
+    moves |= {path: names.aside(path) for path in in_the_way}
+    _place(old, new, moves, manifest, present=written)
+    if manifest is not None:
+        _declare_kept_models(old, manifest, displaced)
+    for folder in empty_folders:
+        with suppress(OSError):  # a file has its name
+            (new / folder).mkdir(parents=True)
+
+
+def make_room(
+    old: Ownership, staging: Path, manifest: Manifest, removed: Collection[str]
+) -> list[str]:
+    """The files that an edit takes out of the folder. Those by hand are staged under a new name."""
+    staged = set(atomic.walk(staging)[0])
+    names = _Names(staged)
+    unlisted = (p for p in staged if not is_listable(p) and (old.root / p).is_file())
+    present = {*list_files(old.root), *unlisted}
+    leaving, in_the_way = [], []
+    for path in sorted(present - {MANIFEST}):
+        is_meant = path in staged or is_under(path, removed)
+        if not (is_meant or names.clash(path)) or _is_there_already(old, path, staging, manifest):
+            continue
+        if not is_meant or old.is_by_hand(path):
+            in_the_way.append(path)
+        if path not in staged:
+            leaving.append(path)
+            manifest["files"].pop(path, None)
+    for path in present:
+        names.take(path)
+    moves = {path: names.aside(path) for path in in_the_way}
+    _place(old, staging, moves, manifest, present=present | staged)
+    return leaving
+
+
+def join_variants(manifest: Manifest, present: Collection[str], added: Iterable[str]) -> None:
+    """In a copy of a variant, added files join it. Else the folder would pass for the whole."""
+    if added := {model_folder(path) or path for path in added}:
+        for name in identify(manifest, {p for p in present if not is_under(p, added)})[0]:
+            paths = manifest["variants"][name]["paths"]
+            paths += sorted(added.difference(paths))
+
+
+def _place(
+    old: Ownership,
+    new: Path,
+    moves: Mapping[str, str],
+    manifest: Manifest | None,
+    *,
+    present: Collection[str],
+) -> None:
+    for path, target in moves.items():
+        atomic.link_or_copy(old.root / path, new / target)
+        if target != path:
+            _log.warning(
+                "%s is set aside as %s, since it may hold your work.", old.root / path, target
+            )
+    if manifest is None:
+        return
+    sources = {
+        target: path
+        for path, target in moves.items()
+        if is_listable(target) and (new / target).is_file()
+    }
+    for target, entry in measure_files(new, list(sources)).items():
+        before = old.files.get(path := sources[target])
+        entry["added"] = True
+        if target != path or old.is_by_hand(path):
+            entry["by_hand"] = True
+        if target == path and before and before.get("schema") in manifest["files"]:
+            entry["schema"] = before["schema"]
+        if target != path or not (before and before.get("added")):
+            _log.info("Kept %s as part of the bundle, so `push` would send it.", target)
+        manifest["files"][target] = entry
+    join_variants(manifest, present, sources)
+
+
+def _displaced_models(
+    old: Ownership, gone: Iterable[str], written: Iterable[str], manifest: Manifest | None
+) -> set[str]:
+    """The models that cannot stay: each has lost a file, or its graph is written anew."""
+    models = {*map(model_folder, gone)}
+    for name, graph in old.manifest["graphs"].items() if old.manifest else ():
+        paths = graph["formats"].values()
+        if (manifest and name in manifest["graphs"]) or not models.isdisjoint(paths):
+            models.update(paths)
+    stems = {model.rpartition(".")[0] for model in map(model_folder, written) if model}
+    models |= {f"{stem}.{suffix}" for stem in stems for suffix in ("mlpackage", "mlmodelc")}
+    return set(filter(None, models))
+
+
+def _declare_kept_models(old: Ownership, manifest: Manifest, displaced: Collection[str]) -> None:
+    if old.manifest is None:
+        return
+    models = set(map(model_folder, manifest["files"])).difference(displaced)
+    for name, graph in old.manifest["graphs"].items():
+        if models.issuperset(graph["formats"].values()):
+            manifest["graphs"][name] = copy.deepcopy(graph)
+            for system, needed in old.manifest["minimum_os"].items():
+                declared = manifest["minimum_os"].get(system, "0")
+                manifest["minimum_os"][system] = max(declared, needed, key=os_order)
+
+
+def _is_there_already(old: Ownership, path: str, new: Path, manifest: Manifest | None) -> bool:
+    """Whether `new` has the same bytes at that path. A person's are then marked as theirs."""
+    first, second = old.root / path, new / path
+    if first.is_symlink() or not (first.is_file() and second.is_file()):
+        return False
+    is_same = first.samefile(second) or filecmp.cmp(first, second, shallow=False)
+    if is_same and manifest and path in manifest["files"] and old.is_by_hand(path):
+        manifest["files"][path]["by_hand"] = True
+    return is_same
+
+
+class _Names:
+    """The paths that are taken in a folder, on a disk that ignores case and Unicode form too."""
+
+    def __init__(self, files: Iterable[str]) -> None:
+        self._files: set[str] = set()
+        self._spellings: dict[str, str] = {}
+        for path in files:
+            self.take(path)
+
+    def take(self, path: str) -> None:
+        self._files.add(fold(path))
+        self._spellings |= {fold(each): each for each in lineage(path)}
+
+    def clash(self, path: str) -> str | None:
+        """The outermost part of a new file's path that is taken."""
+        for each in reversed(list(lineage(path))):
+            taken = self._spellings.get(fold(each))
+            if taken and (each == path or taken != each or fold(each) in self._files):
+                return each
+        return None
+
+    def aside(self, path: str) -> str:
+        """Take a free name for a file. It is never inside a model, which it would spoil."""
+        part: str | None = model_folder(path) or self.clash(path) or path
+        while part:
+            path = f"{part}.orig{path.removeprefix(part)}"
+            part = self.clash(path)
+        self.take(path)
+        return path

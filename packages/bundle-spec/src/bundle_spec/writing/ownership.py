@@ -1,0 +1,131 @@
+"""The rule on files: a tool replaces or removes only what a tool wrote for this same bundle, and
+nobody has changed since. This module tells which files those are. `keeping` looks after the rest.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from bundle_spec.errors import BundleError, FileError
+from bundle_spec.spec.digests import declared_digest
+from bundle_spec.spec.files import hash_file
+from bundle_spec.spec.manifest import (
+    MANIFEST,
+    Manifest,
+    has_hand_marks,
+    model_folder,
+    probe_files,
+    read_manifest,
+)
+from bundle_spec.strict_json import read_json
+
+# What a pull put in a folder, and from where.
+RECEIPT = ".cache/coreml-bundle-pull.json"
+
+
+def read_receipt(root: Path) -> dict[str, Any]:
+    with suppress(FileError):
+        if isinstance(receipt := read_json(root / RECEIPT), dict):
+            return receipt
+    return {}
+
+
+class Ownership:
+    """Who wrote each file in a folder, by its manifest and by the hashes of what was `pulled`."""
+
+    def __init__(
+        self, root: Path, manifest: Manifest | None, pulled: Mapping[str, str] | None = None
+    ) -> None:
+        self.root = root
+        self.manifest = manifest
+        self.files = manifest["files"] if manifest else {}
+        self._pulled = read_receipt(root).get("sha256", {}) if pulled is None else pulled
+        self._hashes: dict[str, str | None] = {}
+
+    def is_as_pulled(self, path: str) -> bool:
+        return path in self._pulled and self._sha256(path) == self._pulled[path]
+
+    def is_by_hand(self, path: str) -> bool:
+        """Whether a person wrote or changed the file. Then no tool may replace or remove it."""
+        if self.is_as_pulled(path):
+            return False
+        if (manifest := self.manifest) is None:
+            return True
+        # Spec 1.0 has no marks. But only a build records `tools`, and only a tool names a schema.
+        unbuilt = "tools" not in manifest
+        if path == MANIFEST:
+            if "declared_digest" in manifest:
+                return manifest["declared_digest"] != declared_digest(manifest)
+            return unbuilt or has_hand_marks(manifest)
+        if (entry := self.files.get(path)) is None or entry["sha256"] != self._sha256(path):
+            return True
+        if has_hand_marks(manifest) or "by_hand" in entry:
+            return entry.get("by_hand", False)
+        return "schema" not in entry and (unbuilt or entry.get("added", False))
+
+    def is_superseded(self, path: str) -> bool:
+        """Whether a new version of the whole bundle takes the file's place.
+
+        It does not for one that was added, such as a voice, though a tool wrote that too.
+        """
+        if self.is_by_hand(path):
+            return False
+        if self.manifest is None or (entry := self.files.get(path)) is None:
+            return path == MANIFEST
+        if entry.get("added"):
+            return False
+        is_certain = has_hand_marks(self.manifest) or "by_hand" in entry or self.is_as_pulled(path)
+        # Under spec 1.0, a voice or an edited NOTICE can pass for a built file.
+        return is_certain or _is_build_product(self.manifest, path)
+
+    def _sha256(self, path: str) -> str | None:
+        if path not in self._hashes:
+            file = self.root / path
+            is_plain = file.is_file() and not file.is_symlink()
+            self._hashes[path] = hash_file(file) if is_plain else None
+        return self._hashes[path]
+
+
+def _is_build_product(manifest: Manifest, path: str) -> bool:
+    return (
+        model_folder(path) is not None
+        or path.startswith("schemas/")
+        or path in manifest.get("sidecars", {})
+        or path in manifest.get("tokenizers", {})
+        or path in probe_files(manifest)
+    )
+
+
+def existing_bundle(root: Path) -> Manifest | None:
+    """The bundle at `root`, or None if nothing is there. Anything else is refused."""
+    if not root.exists() or (root.is_dir() and {p.name for p in root.iterdir()} <= {".DS_Store"}):
+        return None
+    reason = ""
+    if (root / MANIFEST).is_file():
+        try:
+            return read_manifest(root)
+        except (BundleError, FileError) as error:
+            reason = f" ({error})"
+    raise BundleError(
+        f"{root}: it exists and is not a bundle{reason}. Choose a new or empty folder."
+    )
+
+
+def require_same_bundle(root: Path, old: Manifest | None, new: Manifest | None) -> None:
+    """Refuse to write `new` over `old`, unless it is another version of the same bundle.
+
+    That is one of the same name, or of the name that it had when it was built. What a build wrote
+    is never a version of what `init` described, whose name is only its folder's.
+    """
+    if old is None:
+        return
+    if new is not None:
+        is_namesake = new["name"] == old["name"] or new["name"] in old.get("tools", {})
+        if is_namesake and ("tools" in old or "tools" not in new):
+            return
+    raise another_bundle(root, f"{old['name']} {old['version']}")
+
+
+def another_bundle(root: Path, name: str) -> BundleError:
+    return BundleError(f"{root}: it holds another bundle, {name}. Choose a new or empty folder.")

@@ -1,0 +1,164 @@
+"""The only two ways in which a bundle on disk changes."""
+
+import copy
+import os
+import shutil
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from bundle_spec.errors import BundleError
+from bundle_spec.paths import user_path
+from bundle_spec.spec import schema
+from bundle_spec.spec.digests import declared_digest
+from bundle_spec.spec.files import list_files
+from bundle_spec.spec.manifest import (
+    MANIFEST,
+    Manifest,
+    is_inside,
+    is_under,
+    new_manifest,
+    read_manifest,
+)
+from bundle_spec.spec.models import minimum_os
+from bundle_spec.strict_json import format_json, read_json
+from bundle_spec.writing import atomic, keeping
+from bundle_spec.writing.draft import Draft
+from bundle_spec.writing.ownership import Ownership, existing_bundle, require_same_bundle
+from mlprogram.types import StrPath
+
+# An edit waits here, inside the bundle, where validators and uploads do not look.
+_EDIT = ".cache/coreml-bundle-edit"
+
+
+@contextmanager
+def create(
+    destination: StrPath, *, name: str, version: str, keep: Collection[str] = ()
+) -> Iterator[Draft]:
+    """Write a new bundle beside `destination`, and move it into place whole.
+
+    If the block raises or the process is killed, a bundle already there is left as it was.
+    Otherwise the files that a person added to it or changed are carried over. The files and
+    folders named in `keep` are in the draft from the start. Another bundle's folder is refused.
+    """
+    root = user_path(destination).resolve()
+    manifest = new_manifest(name, version)
+    _check(manifest, root)
+    with atomic.locked(root), atomic.replacing(root) as new:
+        finish_edit(root)  # or it could land on the new bundle
+        old = Ownership(root, existing_bundle(root))
+        require_same_bundle(root, old.manifest, manifest)
+        draft = Draft(new, manifest)
+        kept = _copy_kept(root, old.manifest, draft, keep)
+        yield draft
+        draft.measure_files()
+        for relative, entry in draft.manifest["files"].items():
+            if is_under(relative, keep):
+                entry["added"] = True
+
+        def may_go(path: str) -> bool:
+            """A kept file was in the draft, so the caller edited it or left it."""
+            return not old.is_by_hand(path) if path in kept else old.is_superseded(path)
+
+        removed = kept.difference(draft.manifest["files"])
+        keeping.carry_over(old, new, draft.manifest, may_go=may_go, removed=removed)
+        write_manifest(new, draft.manifest, root)
+        atomic.copy_modes(root, new)
+
+
+@contextmanager
+def edit(bundle: StrPath, *, manifest: Manifest | None = None) -> Iterator[Draft]:
+    """Change a bundle: files are staged, then moved in, and `bundle.json` is replaced last.
+
+    If the process is killed while it moves them, the next to open the bundle finishes the job.
+    A file that a person wrote or changed is set aside, rather than replaced or removed.
+    `manifest` is where to start from in a folder that has no `bundle.json`.
+    """
+    root = user_path(bundle).resolve()
+    if not root.is_dir() and not atomic.beside(root, "old").is_dir():  # the lock restores that
+        raise BundleError(f"{bundle}: expected a bundle's folder, but there is no such folder.")
+    with atomic.locked(root):
+        finish_edit(root)
+        if manifest is None or (root / MANIFEST).exists():
+            manifest = read_manifest(root)
+        old = Ownership(root, copy.deepcopy(manifest))
+        draft = Draft(root / _EDIT / "files", manifest, base=root)
+        try:
+            yield draft
+            draft.measure_files()
+            dropped = keeping.make_room(old, draft.folder, draft.manifest, draft.removed)
+            renew = draft.manifest != old.manifest and not old.is_by_hand(MANIFEST)
+            write_manifest(draft.folder, draft.manifest, root, renew_digest=renew)
+            atomic.copy_modes(root, draft.folder)
+            plan = root / _EDIT / "plan"
+            plan.write_text(format_json(dropped), encoding="utf-8")
+            plan.rename(root / _EDIT / "dropped.json")  # from here on, the edit happens
+        finally:
+            try:
+                finish_edit(root)
+            except KeyboardInterrupt:
+                finish_edit(root)
+                raise
+
+
+def recover(root: Path) -> None:
+    """Finish or undo what a killed writer began. Only such a one leaves a lock that is not held."""
+    if (root := root.resolve()).name and os.path.lexists(atomic.beside(root, "lock")):
+        with suppress(BundleError, OSError), atomic.locked(root):
+            finish_edit(root)
+
+
+def _copy_kept(root: Path, old: Manifest | None, draft: Draft, keep: Collection[str]) -> set[str]:
+    """Copy, and not link, since the caller may write over them. Their schemas come along."""
+    present = set(list_files(root))
+    kept = {path for path in present if is_under(path, keep)}
+    for relative in kept:
+        shutil.copyfile(root / relative, draft.path(relative))
+        entry = old["files"].get(relative) if old else None
+        if entry and entry.get("schema") in present:
+            shutil.copyfile(root / entry["schema"], draft.path(entry["schema"]))
+            draft.use_schema(relative, entry["schema"])
+    return kept
+
+
+def write_manifest(
+    folder: Path, manifest: Manifest, root: Path, *, renew_digest: bool = True
+) -> None:
+    """Write into `folder`, on its way to `root`. A person's changes keep their stale digest."""
+    manifest["minimum_os"] = manifest["minimum_os"] or minimum_os()
+    manifest["files"] = dict(sorted(manifest["files"].items()))
+    if renew_digest:
+        manifest["declared_digest"] = declared_digest(manifest)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / MANIFEST).unlink(missing_ok=True)  # it may be a hard link to the older one
+    (folder / MANIFEST).write_text(format_json(manifest), encoding="utf-8", newline="")
+    _check(read_json(folder / MANIFEST), root)
+
+
+def _check(manifest: Manifest, root: Path) -> None:
+    """Nothing is written that could not be read back."""
+    whole = {**manifest, "minimum_os": manifest["minimum_os"] or minimum_os()}
+    for violation in schema.violations(whole, schema.builtin("bundle")):
+        raise BundleError(
+            f"{root}: not written, since {MANIFEST}#{violation.pointer} would break the spec: "
+            f"{violation.message}."
+        )
+
+
+def finish_edit(root: Path) -> None:
+    """Move in an edit that is whole, and throw away one that is not."""
+    area = root / _EDIT
+    if not area.is_dir():
+        return
+    if (area / "dropped.json").is_file():
+        # First, and only once: a dropped name may be a new file's, in another case.
+        for relative in filter(is_inside, read_json(area / "dropped.json")):
+            atomic.remove_file(root, relative)
+        (area / "dropped.json").rename(area / "moving")
+    if (area / "moving").is_file():
+        for relative in sorted(atomic.walk(area / "files")[0], key=lambda path: path == MANIFEST):
+            (root / relative).parent.mkdir(parents=True, exist_ok=True)
+            (area / "files" / relative).replace(root / relative)
+    shutil.rmtree(area)
+    with suppress(OSError):
+        area.parent.rmdir()

@@ -1,0 +1,75 @@
+"""What every `speak` command does: read the text, write the audio as it comes, and report."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from bundle_spec import console
+from bundle_spec.internal import read_text
+from coreml_model_kit.cli.input import choose_input
+from coreml_model_kit.runtime.speech.audio import pcm16, write_audio
+from coreml_model_kit.runtime.speech.stream import Chunk, Recorder
+from coreml_model_kit.runtime.text.plain_text import MAX_CHARACTERS
+from mlprogram import InputError
+from mlprogram.types import Array
+
+_log = logging.getLogger(__name__)
+
+
+def read_speech_text(text: str | None, file: Path | None, encoding: str | None = None) -> str:
+    if isinstance(given := choose_input(text, file), str):
+        return given
+    if text is None and file is None and sys.stdin.isatty():
+        raise InputError("Give a text, --file, or text on stdin.")
+    # Any language may come, so a legacy encoding cannot be guessed.
+    return read_text(given, encoding=encoding, limit=4 * MAX_CHARACTERS)
+
+
+def write_speech(
+    stream: Callable[[], Iterable[Chunk]],
+    output: Path,
+    *,
+    recorder: Recorder,
+    channels: int,
+    as_json: bool,
+) -> None:
+    """Write audio as it is made, then print the report. `stream` is called if `output` is fine."""
+
+    def blocks() -> Iterator[Array]:
+        yield from (chunk.audio for chunk in _with_progress(recorder.watch(stream())))
+
+    if is_raw := str(output) == "-":
+        if as_json or sys.stdout.isatty():
+            raise InputError("-o - writes raw audio to stdout. Pipe it, and leave out --json.")
+        for block in blocks():
+            sys.stdout.buffer.write(pcm16(block))
+            sys.stdout.buffer.flush()
+    else:
+        write_audio(output, blocks(), rate=recorder.sample_rate, channels=channels)
+
+    report = recorder.report()
+    summary = (
+        f"{report.audio_s:.2f} s of audio ({report.frames} frames, seed {report.seed}), "
+        f"made in {report.elapsed_s:.2f} s on {report.engine}"
+    )
+    if as_json:
+        console.print_json({"output": str(output), **vars(report)})
+    elif is_raw:
+        _log.info("s16le, %d Hz, %d channels: %s", report.sample_rate, channels, summary)
+    else:
+        print(console.printable(f"{output}: {summary}"))
+
+
+def _with_progress(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    if not sys.stderr.isatty():
+        yield from chunks
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
+        task = progress.add_task("Speaking", total=None)
+        for chunk in chunks:
+            progress.update(task, completed=chunk.part + chunk.is_whole, total=chunk.parts)
+            yield chunk

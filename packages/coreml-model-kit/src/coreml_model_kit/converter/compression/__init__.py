@@ -1,0 +1,1 @@
+"""From a weight's values to the form in which it is stored."""

@@ -1,0 +1,99 @@
+"""The one door to the MIL Builder: it names each op after its layer, and stores weights once."""
+
+import hashlib
+import importlib
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from coreml_model_kit.converter.compression.forms import Palettized, Quantized, Weight
+from mlprogram.internal import import_coremltools
+from mlprogram.types import Array
+
+ct = import_coremltools()
+mil = importlib.import_module("coremltools.converters.mil.mil")
+
+
+@dataclass
+class _Function:
+    """What is known of the function being written."""
+
+    share_weights: bool
+    scopes: list[str] = field(default_factory=list)
+    names: Counter[str] = field(default_factory=Counter)
+    # By id; the weight is held too, so that its id is not reused.
+    constants: dict[int, tuple[Weight, Any]] = field(default_factory=dict)
+
+
+_function: ContextVar[_Function] = ContextVar("function")
+
+
+@contextmanager
+def writing_function(*, share_weights: bool) -> Iterator[None]:
+    token = _function.set(_Function(share_weights))
+    try:
+        yield
+    finally:
+        _function.reset(token)
+
+
+@contextmanager
+def scope(name: object) -> Iterator[None]:
+    """Name the ops inside after a layer, so that a fault or a lint finding can point at it."""
+    scopes = _function.get().scopes
+    scopes.append(re.sub(r"\W", "_", str(name)))
+    try:
+        yield
+    finally:
+        scopes.pop()
+
+
+def add_op(op_type: str, **arguments: Any) -> Any:
+    """Add an op named like `h_3_attn_matmul_1`, and return its variable or variables."""
+    function = _function.get()
+    stem = "_".join([*function.scopes, op_type])
+    name = f"{stem}_{function.names[stem]}"
+    function.names[stem] += 1
+    return getattr(mil.Builder, op_type)(**arguments, name=name)
+
+
+def add_weight(weight: Weight) -> Any:
+    """The variable for a weight. A weight that is used twice, such as a tied head, has one."""
+    constants = _function.get().constants
+    if id(weight) not in constants:
+        constants[id(weight)] = (weight, _expand(weight))
+    return constants[id(weight)][1]
+
+
+def _expand(weight: Weight) -> Any:
+    ones = (1,) * len(weight.shape)
+    if isinstance(weight, Palettized):
+        bits = len(weight.palette).bit_length() - 1
+        indices = _store(_as_type(weight.indices, f"uint{bits}"))
+        palette = _store(weight.palette.reshape(*ones, -1, 1))
+        return add_op("constexpr_lut_to_dense", indices=indices, lut=palette)
+    if isinstance(weight, Quantized):
+        data = _store(_as_type(weight.values, f"int{weight.bits}"))
+        scale = _store(weight.scales.reshape(-1, *ones[1:]))
+        return add_op("constexpr_blockwise_shift_scale", data=data, scale=scale)
+    return _store(weight)
+
+
+def _as_type(array: Array, dtype: str) -> Array:
+    """coremltools marks sub-byte types in a dtype's metadata."""
+    return array.view(mil.types.nptype_from_builtin(mil.types.string_to_builtin(dtype)))
+
+
+def _store(array: Array) -> Any:
+    variable = add_op("const", val=array)
+    if _function.get().share_weights:
+        # Constants with one id share their bytes unchecked, so the id comes from the content.
+        digest = hashlib.blake2b(np.ascontiguousarray(array).data).hexdigest()
+        variable.op.weight_id = f"{variable.sym_type.__type_info__()} {digest}"
+    return variable

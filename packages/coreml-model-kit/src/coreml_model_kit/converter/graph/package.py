@@ -1,0 +1,171 @@
+"""From functions written with Tensors to a `.mlpackage`, the same bytes each time."""
+
+import io
+import json
+import tempfile
+import uuid
+from collections.abc import Callable, Mapping
+from contextlib import redirect_stderr
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import mlprogram
+from coreml_model_kit.converter.graph.builder import ct, mil, writing_function
+from coreml_model_kit.converter.graph.state import State
+from coreml_model_kit.converter.graph.tensor import DType, Tensor
+from mlprogram.internal import keeping_interrupts
+from mlprogram.types import Shape
+
+_UNWANTED_PASSES = {
+    # These fold a neighbour into the weights. That stores a copy for each function, and undoes
+    # scaling that is there to keep fp16 from overflowing.
+    "common::fuse_conv_batchnorm",
+    "common::fuse_conv_scale",
+    "common::fuse_linear_bias",
+    "common::fuse_matmul_weight_bias",
+    # Quadratic in the number of ops, and only of use to a traced graph.
+    "common::reduce_transposes",
+}
+_TARGET = ct.target.iOS18  # the first with state and with several functions in one package
+
+
+@dataclass(frozen=True)
+class Range:
+    """An axis of any length from `low` to `high`."""
+
+    low: int
+    high: int
+
+
+@dataclass(frozen=True)
+class Input:
+    dtype: DType
+    shape: tuple[int | Range, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Function:
+    """`forward(inputs, states)` gets Tensors and States by name, and returns the outputs."""
+
+    inputs: Mapping[str, Input]
+    states: Mapping[str, Shape] = field(default_factory=dict)
+    forward: Callable[[Mapping[str, Tensor], Mapping[str, State]], Mapping[str, Tensor]]
+
+
+def save_package(
+    path: Path, functions: Function | Mapping[str, Function], *, optimize: bool = True
+) -> None:
+    """Write a package. Several functions share their weights, and the first is the default.
+
+    Without `optimize` the ops are saved as written, several times faster. That suits a graph with
+    no dead op and no negative index into a gather.
+    """
+    several = not isinstance(functions, Function)
+    named = {"main": functions} if isinstance(functions, Function) else functions
+    mil.Builder.name_count.clear()  # or names would depend on earlier graphs in this process
+    program = mil.Program()
+    names = {}
+    for name, function in named.items():
+        written, names[name] = _write(function, share_weights=several)
+        program.add_function(name, written)
+    program.default_function_name = next(iter(named))
+    program.export_as_multifunction = several
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        converted = Path(scratch, "model.mlpackage")
+        try:
+            spec = _convert(program, converted, optimize=optimize)
+        except RuntimeError as error:  # how its native writers fail
+            raise mlprogram.Error(
+                f"{path.name}: coremltools could not write it ({error}). "
+                f"Is that disk full, or the one with {tempfile.gettempdir()}?"
+            ) from error
+        _make_reproducible(converted, spec)
+        _check_saved(converted, names)
+        converted.rename(path)
+
+
+def _convert(program: Any, path: Path, *, optimize: bool) -> Any:
+    """Write the package, and return its protobuf."""
+    passes = ct.PassPipeline() if optimize else ct.PassPipeline.EMPTY
+    passes.remove_passes(_UNWANTED_PASSES)
+    # coremltools checks the whole program after each of 120 passes, which is much of a
+    # conversion's time. Checking the result is enough.
+    validate, program.validate = program.validate, lambda **_: None
+    with redirect_stderr(io.StringIO()), keeping_interrupts():  # it draws several progress bars
+        model = ct.convert(
+            program,
+            minimum_deployment_target=_TARGET,
+            compute_precision=ct.precision.FLOAT32,  # meaning: add no casts to ours
+            pass_pipeline=passes,
+            skip_model_load=True,
+            package_dir=str(path),
+        )
+    validate(check_essential_scope=True)
+    return model.get_spec()
+
+
+def _write(function: Function, *, share_weights: bool) -> tuple[Any, set[str]]:
+    """The MIL function, and the names that its features must keep."""
+    types = [
+        ct.TensorType(name=name, shape=[_axis(axis) for axis in spec.shape])
+        for name, spec in function.inputs.items()
+    ]
+    placeholders = {
+        name: mil.Builder.TensorSpec(
+            type.shape.symbolic_shape, mil.types.string_to_builtin(spec.dtype)
+        )
+        for (name, spec), type in zip(function.inputs.items(), types, strict=True)
+    } | {
+        name: mil.Builder.StateTensorSpec(shape, mil.types.fp16)
+        for name, shape in function.states.items()
+    }
+    written = mil.Function(placeholders, opset_version=_TARGET)
+    with written, writing_function(share_weights=share_weights):
+        outputs = function.forward(
+            {name: Tensor(written.inputs[name]) for name in function.inputs},
+            {name: State(written.inputs[name]) for name in function.states},
+        )
+        results: list[Any] = []
+        for name, value in outputs.items():
+            # Renamed where it can be: an identity after an argmax is an int32 op, and the Neural
+            # Engine's compiler has rejected a whole program for one of those.
+            variable = value.variable
+            if variable.op is None or variable.child_ops or any(variable is r for r in results):
+                variable = mil.Builder.identity(x=variable, name=name)
+            variable.set_name(name)
+            results.append(variable)
+        written.set_outputs(results)
+    written.set_input_types(tuple(types))  # without it, every range silently becomes 1..2
+    return written, {*placeholders, *outputs}
+
+
+def _axis(axis: int | Range) -> Any:
+    return ct.RangeDim(axis.low, axis.high) if isinstance(axis, Range) else axis
+
+
+def _make_reproducible(package: Path, spec: Any) -> None:
+    """Take out the date, the order of protobuf maps, and the manifest's random identifiers."""
+    spec.description.metadata.userDefined.pop("com.github.apple.coremltools.conversion_date", None)
+    manifest = json.loads((package / "Manifest.json").read_bytes())
+    entries = manifest["itemInfoEntries"]
+    root = manifest["rootModelIdentifier"]
+    (package / "Data" / entries[root]["path"]).write_bytes(
+        spec.SerializeToString(deterministic=True)
+    )
+
+    fixed = {
+        old: str(uuid.uuid5(uuid.NAMESPACE_URL, e["path"])).upper() for old, e in entries.items()
+    }
+    manifest["itemInfoEntries"] = {fixed[old]: entry for old, entry in entries.items()}
+    manifest["rootModelIdentifier"] = fixed[root]
+    (package / "Manifest.json").write_text(json.dumps(manifest, indent=4, sort_keys=True) + "\n")
+
+
+def _check_saved(package: Path, names: Mapping[str, set[str]]) -> None:
+    """It is whole, and has its names: coremltools renames some, such as `state`, unasked."""
+    for name, saved in mlprogram.describe(package, check=True).functions.items():
+        if lost := names[name] - {*saved.inputs, *saved.outputs, *saved.states}:
+            raise ValueError(f"coremltools renamed {sorted(lost)} in {name}; choose other names")

@@ -1,0 +1,84 @@
+"""Figures that say how close a bundle is to upstream, and the bounds that they must keep."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from bundle_spec.internal import kl_divergence
+from bundle_spec.spec import Comparison, Figure
+from mlprogram.types import Array
+
+NEAR_TIE = 0.25
+"""A choice within this of upstream's best logit is a tie. It is fp16's step at logits of 256."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bound:
+    minimum: float | None = None
+    maximum: float | None = None
+
+    def holds(self, value: float) -> bool:
+        """Never for NaN."""
+        low = -math.inf if self.minimum is None else self.minimum
+        return low <= value <= (math.inf if self.maximum is None else self.maximum)
+
+
+def precision_of(engine: str) -> Literal["fp16", "fp32"]:
+    """What an engine computes an fp16 graph in, and so which bounds it can keep."""
+    return "fp16" if engine in ("coreml", "numpy-fp16") else "fp32"
+
+
+def compare(
+    subject: str,
+    figures: Mapping[str, float],
+    bounds: Mapping[str, Bound],
+    *,
+    reference: str,
+    engine: str,
+) -> Comparison:
+    """One row of a verification. A figure without a bound is recorded all the same."""
+    recorded = {}
+    for name, value in figures.items():
+        recorded[name] = Figure(value=float(f"{value:.8g}") if math.isfinite(value) else None)
+        bound = bounds.get(name, Bound())
+        if bound.minimum is not None:
+            recorded[name]["minimum"] = bound.minimum
+        if bound.maximum is not None:
+            recorded[name]["maximum"] = bound.maximum
+    passed = all(bound.holds(figures[name]) for name, bound in bounds.items())
+    return Comparison(
+        subject=subject, reference=reference, engine=engine, figures=recorded, passed=passed
+    )
+
+
+class LogitParity:
+    """Adds up teacher-forced rows of logits, keeping two numbers for each."""
+
+    _ROWS_AT_ONCE = 64  # each is widened to float64 several times
+
+    def __init__(self) -> None:
+        self._divergences: list[Array] = []
+        self._gaps: list[Array] = []
+
+    def add(self, found: Array, expected: Array) -> None:
+        """Both: [positions, vocabulary]."""
+        if found.shape != expected.shape:
+            raise ValueError(f"expected logits of shape {expected.shape}, found {found.shape}")
+        for start in range(0, len(found), self._ROWS_AT_ONCE):
+            ours, theirs = (each[start : start + self._ROWS_AT_ONCE] for each in (found, expected))
+            with np.errstate(invalid="ignore"):
+                self._divergences.append(kl_divergence(ours, theirs))
+            chosen = theirs[np.arange(len(theirs)), ours.argmax(-1)]
+            self._gaps.append(theirs.max(-1) - chosen)
+
+    def figures(self) -> dict[str, float]:
+        gaps = np.concatenate(self._gaps)
+        return {
+            "positions": len(gaps),
+            "mean_kl": float(np.concatenate(self._divergences).mean()),
+            "top1": float(np.mean(gaps == 0)),
+            "top1_or_tie": float(np.mean(gaps <= NEAR_TIE)),
+        }

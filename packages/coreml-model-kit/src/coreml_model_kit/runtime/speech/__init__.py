@@ -1,0 +1,1 @@
+"""What the speech models' runtimes share."""

@@ -1,0 +1,235 @@
+"""Spells out numbers, dates, times, money and units, in English and Chinese.
+
+`wetext` reads each phrase that has a digit, and sees nothing else. It fails on some phrases and
+misreads others, so a reading counts only if it has the numbers that were written.
+"""
+
+import itertools
+import logging
+import unicodedata
+from functools import lru_cache
+from typing import cast, get_args
+
+import regex
+from rapidfuzz.distance import Postfix
+
+from coreml_model_kit.runtime.text import number_words
+from coreml_model_kit.runtime.text.number_words import Language, cardinal, one_by_one
+from coreml_model_kit.runtime.text.sentences import split_sentences
+
+_MONTH = "|".join(f"{m[:3].title()}(?:{m[3:]}|\\.)?" for m in number_words.MONTHS.split())
+_MONTH = rf"(?:Sept\.?|{_MONTH})(?!\p{{L}})"
+_SIGN = r"[\p{Latin}0-9¼-¾⅐-⅞²³\p{Sc}%°℃#+/:.,*×~-]"
+_FIGURE = rf"(?<!{_SIGN})(?={_SIGN}*?[0-9¼-¾⅐-⅞]){_SIGN}+(?<![.,:])"
+_DAY, _YEAR = r"[0-9]{1,2}(?:st|nd|rd|th)?\b", r"[12][0-9]{3}\b"
+_ALONE = r"(?![-+/:.,*]?[0-9%])"
+_UNIT = r"[ap]\.m\.|°?[A-Za-z]++(?:/[a-z]++|[²³])?+(?![\w'’]|[-+/:.,]\w)"
+_PHRASES = {
+    "en": regex.compile(
+        rf"(?<!{_SIGN})(?:{_MONTH} (?:{_DAY}(?:,? {_YEAR})?|{_YEAR})"
+        rf"|{_DAY} {_MONTH}(?:,? {_YEAR})?(?! [0-9])|[0-9]++ [0-9]/[0-9]++){_ALONE}"
+        rf"|{_FIGURE}(?: (?!{_MONTH})(?:{_UNIT}))?"
+    ),
+    "zh": regex.compile(rf"第?{_FIGURE}(?: (?:{_UNIT})| ?\p{{Han}}{{1,4}}(?<!第))?"),
+}
+_LONGEST_PHRASE = 80
+
+PHRASE = regex.compile(rf"(?:{_PHRASES['en'].pattern})\p{{Han}}?")
+"""What is read as one, such as "March 4, 2026", and so should not be cut."""
+
+_DIGIT = regex.compile(r"[\p{Nd}\p{No}]")
+_WIDE_FIGURE = regex.compile(r"[０-９％]|(?<=\d)[．：](?=\d)")
+_AMOUNT = regex.compile(
+    r"(?P<minus>(?<![\p{Latin}0-9%-])-)?"
+    r"(?P<whole>[1-9][0-9]{0,2}(?:,[0-9]{3})++(?![0-9])|[0-9]++|(?<![\w.])(?=\.[0-9]))"
+    r"(?P<decimals>(?:\.[0-9]++)*+)(?P<ending>(?:st|nd|rd|th)\b|%)?"
+)
+_THOUSANDS_COMMA = regex.compile(r"(?<![0-9.,])[1-9][0-9]{0,2}(?:,[0-9]{3})++(?![0-9])")
+_OTHER_GROUPING = regex.compile(
+    r"(?<![0-9.,]|[0-9] )[1-9][0-9]{0,2}(?:(?: [0-9]{3})++|(?:\.[0-9]{3}){2,}+)(?![0-9])"
+)
+_MIXED_FRACTION = regex.compile(r"(?<=[0-9])[¼-¾⅐-⅞]")
+_SPOKEN_SIGN = regex.compile(r"^(?:[#+](?=[0-9])|-(?=\p{Sc}))")
+_SIGN_NAMES = {"#": "number ", "+": "plus ", "-": "negative "}
+_DECADE = regex.compile(r"(1[0-9]|20)([0-9]0)s\b")
+# It would take these for a date, and metres for minutes.
+_MISLEADING = regex.compile(r" (?:may|march|mar)$|(?<=[0-9]) ?m(?:/s)?$")
+_MONEY_SCALE = regex.compile(r"(\p{Sc}[0-9.,]++)(k|m|bn)\b", regex.IGNORECASE)
+_SCALE_NAMES = {"k": "thousand", "m": "million", "bn": "billion"}
+_BARE_THOUSAND = regex.compile(
+    r"(?<!(?:one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|teen|ty|hundred) )"
+    r"\bthousand\b"
+)
+
+_WORD = regex.compile(r"\p{Latin}{2,}+")
+# Frequent in English, and rare in other languages.
+_ENGLISH = regex.compile(
+    r"\b(?:the|and|of|to|is|it|at|by|for|from|with|on|you|we|he|she|they|this|that|are|were|has"
+    r"|have|had|not|or|be|my|his|our|your|what|how|(?-i:I))\b",
+    regex.IGNORECASE,
+)
+_LEAST_SHARE = 0.1
+_SAMPLE = 20_000  # characters that the language is judged by
+
+_log = logging.getLogger(__name__)
+
+
+class Speller:
+    """Spells the numbers of one text, a piece at a time, and warns of digits that it must leave.
+
+    Without a `language`, each sentence goes by its script. Matches of `keep` stay as they are.
+    """
+
+    def __init__(self, text: str, language: str | None = None, keep: str | None = None) -> None:
+        self._language = language
+        self._keep = regex.compile(f"({keep or '(?!)'})")
+        self._warned: set[str] = set()
+
+        sample = self._keep.sub(" ", text[:_SAMPLE])
+        han, kana = _count(r"\p{Han}", sample), _count(r"[\p{Hiragana}\p{Katakana}]", sample)
+        self._is_japanese = kana > _LEAST_SHARE * (han + kana)
+        words = _WORD.findall(sample)
+        is_unclear = len(words) > 2 and len(_ENGLISH.findall(sample)) < _LEAST_SHARE * len(words)
+        has_accents = sum(not word.isascii() for word in words) > _LEAST_SHARE / 4 * len(words)
+        self._is_foreign = is_unclear and has_accents
+        self._is_guess = is_unclear and language is None
+        self._usual = self._language_of(sample, "en")
+
+    def __call__(self, text: str) -> str:
+        if not _DIGIT.search(text):
+            return text
+        starts = [0, *(span.start for span in split_sentences(text)[1:]), len(text)]
+        # What is kept may hold a full stop, and then the sentence goes on.
+        kept = {at for match in self._keep.finditer(text) for at in range(*match.span())[1:]}
+        cuts = itertools.pairwise(start for start in starts if start not in kept)
+        return "".join(self._sentence(text[start:end]) for start, end in cuts)
+
+    def _sentence(self, sentence: str) -> str:
+        pieces = self._keep.split(sentence)
+        language = self._language_of(" ".join(pieces[::2]), self._usual)
+        for index in range(0, len(pieces), 2):
+            if language in get_args(Language):
+                spelled = spell_numbers(pieces[index], cast("Language", language))
+                if spelled != pieces[index] and language == "en" and self._is_guess:
+                    self._warn("Reading numbers in English. For another language, write them out.")
+                pieces[index] = spelled
+            if digit := _DIGIT.search(pieces[index]):
+                self._warn(
+                    "Cannot spell out the digits in %r: that is done for plain numbers in English "
+                    "and Chinese. The model may misread them, so write them as words.",
+                    pieces[index][max(digit.start() - 15, 0) : digit.end() + 15].strip(),
+                )
+        return "".join(pieces)
+
+    def _language_of(self, text: str, default: str | None) -> str | None:
+        """None is any but English and Chinese."""
+        if self._language is not None:
+            return self._language
+        if regex.search(r"[\p{Han}\p{Hiragana}\p{Katakana}]", text):
+            return None if self._is_japanese else "zh"
+        latin, letters = _count(r"\p{Latin}", text), _count(r"\p{L}", text)
+        if not letters:
+            return default
+        return "en" if 2 * latin >= letters and not self._is_foreign else None
+
+    def _warn(self, message: str, *arguments: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            _log.warning(message, *arguments)
+
+
+def is_one_phrase(text: str) -> bool:
+    """Whether cutting `text` would cut a number. Cut it after it has been spelled."""
+    phrase = PHRASE.search(text)
+    if not phrase:
+        return False
+    return not any(map(str.isalnum, text[: phrase.start()] + text[phrase.end() :]))
+
+
+def spell_numbers(text: str, language: Language) -> str:
+    text = _WIDE_FIGURE.sub(lambda wide: unicodedata.normalize("NFKC", wide[0]), text)
+    text = regex.sub(r"−(?=[0-9])", "-", text)
+    text = _OTHER_GROUPING.sub(_with_commas, text)
+    text = _MIXED_FRACTION.sub(lambda part: " " + number_words.with_slash(part[0]), text)
+
+    def spell(phrase: regex.Match[str]) -> str:
+        is_short = len(phrase[0]) <= _LONGEST_PHRASE
+        return _phrase(phrase[0], language) if is_short else _plainly(phrase[0], language)
+
+    return _PHRASES[language].sub(spell, text)
+
+
+@lru_cache(maxsize=4096)
+def _phrase(written: str, language: Language) -> str:
+    if language == "zh":
+        if written.startswith("第"):  # it would say 第两
+            return _plainly(written, language)
+        written = _THOUSANDS_COMMA.sub(lambda number: number[0].replace(",", ""), written)
+        written = _with_chinese_hyphens(written)
+    elif sign := _SPOKEN_SIGN.match(written):
+        return _SIGN_NAMES[sign[0]] + _phrase(written[1:], language)
+    elif decade := _DECADE.match(written):  # it would take the s for seconds
+        year = _phrase(decade[1] + decade[2], language)
+        return number_words.plural(year) + _plainly(written[decade.end() :], language)
+    elif money := _MONEY_SCALE.match(written):
+        amount = _phrase(f"{money[1]} {_SCALE_NAMES[money[2].lower()]}", language)
+        return amount + _plainly(written[money.end() :], language)
+    elif word := _MISLEADING.search(written):
+        return f"{_phrase(written[: word.start()], language)} {word[0].strip()}"
+    return _checked_reading(written, language) or _plainly(written, language)
+
+
+def _checked_reading(written: str, language: Language) -> str | None:
+    # Here, since it loads every grammar.
+    import wetext  # type: ignore[import-untyped]
+
+    try:
+        spoken: str = wetext.normalize(written, lang=language)
+    except (AssertionError, IndexError, KeyError, RuntimeError, ValueError):  # its grammar is stuck
+        return None
+    if language == "en" and "thousand" not in written:
+        spoken = _BARE_THOUSAND.sub("one thousand", spoken)  # it drops the "one" of 1,234
+    # Words that both end with say nothing about the digits, though they may be numerals.
+    same = Postfix.similarity(written, spoken) if language == "zh" else 0
+    is_right = number_words.says_the_same(
+        written[: len(written) - same], spoken[: len(spoken) - same], language
+    )
+    return spoken if is_right and not regex.search("[0-9]", spoken) else None
+
+
+def _plainly(written: str, language: Language) -> str:
+    """Each number by itself, with whatever stands between them left as it is."""
+    minus, point = ("negative ", " point ") if language == "en" else ("负", "点")
+
+    def spell(amount: regex.Match[str]) -> str:
+        words = cardinal(amount["whole"].replace(",", "") or "0", language)
+        for decimals in amount["decimals"].split(".")[1:]:
+            words += point + one_by_one(decimals, language)
+        if amount["ending"] == "%":
+            words = f"{words} percent" if language == "en" else f"百分之{words}"
+        elif amount["ending"]:
+            words = number_words.ordinal(words) if language == "en" else words + amount["ending"]
+        words = minus * bool(amount["minus"]) + words
+        if language == "zh":
+            return words
+        before, after = (
+            written[amount.start() - 1 : amount.start()],
+            written[amount.end() : amount.end() + 1],
+        )
+        return " " * before.isalnum() + words + " " * after.isalnum()
+
+    return _AMOUNT.sub(spell, written)
+
+
+def _with_commas(groups: regex.Match[str]) -> str:
+    """1 000 and 1.000.000 are one number, as a group starts with 0. 100 200 may be two."""
+    return regex.sub("[ .]", ",", groups[0]) if regex.search("[ .]0", groups[0]) else groups[0]
+
+
+def _with_chinese_hyphens(written: str) -> str:
+    """A hyphen that follows a letter, as in GPU-A100, is not a minus."""
+    return regex.sub(r"(?<=\p{Latin})-|-(?=\p{Latin})", " ", written)
+
+
+def _count(characters: str, text: str) -> int:
+    return len(regex.findall(characters, text))

@@ -1,0 +1,44 @@
+"""From text as people paste it to the words that are to be spoken."""
+
+import unicodedata
+
+import regex
+
+from coreml_model_kit.runtime.text.markdown import remove_markdown
+from mlprogram import InputError
+
+MAX_CHARACTERS = 1_000_000
+"""Some twenty hours of speech."""
+
+_LINE_BREAK = regex.compile(r"\r\n?|[\v\f\x1c-\x1f\x85\u2028\u2029]")
+# Terminal colours, then control and format characters. The two joiners shape words in some scripts.
+_INVISIBLE = regex.compile(r"\x1b\[[\d;]*+[A-Za-z]|(?![\n\t\u200c\u200d])[\p{Cc}\p{Cf}]")
+_HALF_WIDTH_KANA = regex.compile(r"[\uff61-\uff9f]+")
+
+
+def to_plain_text(text: str, *, keep_short_lines: bool = False) -> str:
+    """NFC, without Markdown or control characters. Each paragraph, heading or item is one line.
+
+    With `keep_short_lines`, so is a line of a paragraph that does not look wrapped.
+    """
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(
+            f"Expected at most {MAX_CHARACTERS:,} characters, found {len(text):,}. Split the text."
+        )
+    if regex.search(r"\p{Cs}", text):
+        raise InputError("The text is not valid Unicode. Pass it as UTF-8.")
+    text = _INVISIBLE.sub("", _LINE_BREAK.sub("\n", text))
+    text = _HALF_WIDTH_KANA.sub(lambda run: unicodedata.normalize("NFKC", run[0]), text)
+    blocks = remove_markdown(text, keep_short_lines=keep_short_lines)
+    lines = (" ".join(_INVISIBLE.sub("", block).split()) for block in blocks)  # as in &shy;
+    return unicodedata.normalize("NFC", "\n".join(filter(None, lines)))
+
+
+def is_speakable(text: str) -> bool:
+    return any(character.isalnum() for character in text)
+
+
+def require_speakable(text: str) -> str:
+    if not is_speakable(text):
+        raise InputError("There is nothing to speak: the text has no letter or digit.")
+    return text

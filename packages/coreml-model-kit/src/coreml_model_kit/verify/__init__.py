@@ -1,1 +1,0 @@
-"""Comparing a bundle with upstream, and recording the result."""

@@ -1,0 +1,39 @@
+"""Opens a bundle of ours, and says why the published one cannot be opened."""
+
+from collections.abc import Collection
+from typing import Any, NoReturn
+
+import mlprogram
+from bundle_spec import BundleError, Session
+from bundle_spec.internal import ComputeUnitsChoice, locate
+from bundle_spec.spec import MANIFEST
+from coreml_model_kit.runtime import read_checked_json
+from gemma_ru_coreml import contract
+from mlprogram.types import StrPath
+
+
+def open_bundle(
+    bundle: StrPath, engine: mlprogram.Engine, compute_units: ComputeUnitsChoice
+) -> Session:
+    root = locate(bundle, undeclared=_refuse)
+    if not (root / MANIFEST).exists():
+        _refuse(root, [path.name for path in root.iterdir()])
+    return Session(root, engine=engine, compute_units=compute_units)
+
+
+def read_config(session: Session) -> dict[str, Any]:
+    """`model_config.json`, if it is as its schema says."""
+    # The published bundle is not ours even after `coreml-bundle init` has described it.
+    if contract.NAME not in session.manifest.get("tools", {}):
+        _refuse(session.path, session.manifest["files"])
+    return read_checked_json(session.file(contract.CONFIG), contract.CONFIG_SCHEMA)
+
+
+def _refuse(where: object, files: Collection[str]) -> NoReturn:
+    if any(path == contract.CONFIG or path.startswith("decode_dec1_") for path in files):
+        raise BundleError(
+            f"{where}: this has the layout of gramota-gemma4-e2b-ru, but {contract.NAME} did not "
+            "build it. That bundle's tensor names, cache layout and prompt are not published, and "
+            f"a wrong guess would give wrong text with no error. Run `{contract.NAME} build`."
+        )
+    raise BundleError(f"{where}: expected a bundle from `{contract.NAME} build`.")

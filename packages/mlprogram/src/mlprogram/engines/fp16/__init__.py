@@ -1,0 +1,1 @@
+"""The reference engine in fp16, watched for the faults that devices have."""

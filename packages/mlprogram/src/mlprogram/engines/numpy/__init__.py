@@ -1,0 +1,1 @@
+"""The reference engine, on which the other portable engines build."""

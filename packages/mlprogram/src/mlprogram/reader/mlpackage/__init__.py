@@ -1,0 +1,1 @@
+"""A `.mlpackage`: a folder that holds a protobuf and its weights."""

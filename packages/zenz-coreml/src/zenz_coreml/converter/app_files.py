@@ -1,0 +1,149 @@
+"""What the bundle says about itself: the app's config, the notes and the licence."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
+
+from bundle_spec import Draft
+from bundle_spec.internal import read_text
+from bundle_spec.spec import License
+from coreml_model_kit.checkpoint import Checkpoint
+from coreml_model_kit.converter import NOTICE, write_notice
+from zenz_coreml import contract
+from zenz_coreml.contract import Shapes, Variant
+from zenz_coreml.converter.tokenizer import Vocabulary
+
+_GOLDEN_PROMPT = "\uee02私の名前は\uee00ミワ\uee01"
+_CREDIT = (
+    "zenz by Keita Miwa, based on ku-nlp/gpt2-small-japanese-char. Weights and tokenizer are "
+    "licensed under CC BY-SA 4.0: https://creativecommons.org/licenses/by-sa/4.0/"
+)
+_MASK_RULES = {
+    "range": "If attention_mask is wider than input_ids, the call starts at sum(attention_mask) "
+    "minus the number of ids. Otherwise it starts at pastLen, where the last call ended.",
+    "fixed": "Each call takes one token, whose position is sum(attention_mask) - 1.",
+}
+_NOTES = """\
+# The stateful contract
+
+| Tensor | Kind | dtype | Shape |
+|---|---|---|---|
+{table}
+
+Load the model with `.cpuAndGPU`. Make one state for each text field, and reuse it.
+
+## Where a call starts
+
+{rule}
+
+To **rewind**, send a mask whose ones count the tokens that you keep plus those that you send.
+Nothing needs clearing: a token sees only the positions up to its own. Never start past the end
+of what the state holds.
+
+Row i of `logits` predicts the token after id i. Prompt and output together must not pass
+{context} tokens. The model does not check this, so the caller must.
+
+## Tokens
+
+Add no start token. Stop on id {end_id}, whatever upstream's configs declare, and at any of
+U+EE00 to U+EE0F. A character can take several ids, so join the bytes before you decode them.
+
+To test your tokenizer: `{golden}` must give {golden_ids}.
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contents:
+    """What was built."""
+
+    variants: Sequence[Variant]
+    vocabulary: Vocabulary
+    vocab_size: int
+    context: int
+    shapes: Shapes
+
+
+def write_documents(draft: Draft, checkpoint: Checkpoint, contents: Contents) -> None:
+    _write_config(draft, contents)
+    _write_license(draft, checkpoint, contents.vocabulary)
+    if stateful := [variant for variant in contents.variants if variant.role == "stateful"]:
+        _write_notes(draft, stateful[0].name, contents)
+    shared = [contract.CONFIG, contract.TOKENIZER_FOLDER, NOTICE]
+    draft.manifest["variants"] = {
+        variant.name: {"description": variant.advice, "paths": [variant.path, *shared]}
+        for variant in contents.variants
+    }
+
+
+def _write_config(draft: Draft, contents: Contents) -> None:
+    vocabulary, context, shapes = contents.vocabulary, contents.context, contents.shapes
+    artifacts: dict[str, Any] = {}
+    for variant in contents.variants:
+        entry = {
+            "path": variant.path,
+            "compute_units": variant.compute_units,
+            "advice": variant.advice,
+        }
+        masks = {
+            "shapes": shapes,
+            "mask_length": contract.mask_length(context, shapes),
+            "mask_rule": _MASK_RULES[shapes],
+        }
+        artifacts[variant.name] = {**entry, **masks} if variant.role == "stateful" else entry
+    document = {
+        "model": draft.manifest["sources"]["checkpoint"]["location"],
+        "context_length": context,
+        "vocab_size": contents.vocab_size,
+        "end_token_id": vocabulary.end_id,
+        "tokenizer": contract.TOKENIZER_FOLDER,
+        "artifacts": artifacts,
+        "golden": {"text": _GOLDEN_PROMPT, "ids": vocabulary.tokenizer.encode(_GOLDEN_PROMPT).ids},
+    }
+    schema = resources.files("zenz_coreml") / "schemas/hf_manifest.schema.json"
+    draft.write_json(contract.CONFIG, document, schema=schema)
+
+
+def _write_notes(draft: Draft, graph: str, contents: Contents) -> None:
+    """The tensors come from the saved package `graph`, so the notes cannot drift from it."""
+    function = draft.manifest["graphs"][graph]["functions"]["main"]
+    kinds = {
+        "input": function["inputs"],
+        "output": function["outputs"],
+        "state": function["states"],
+    }
+    rows = []
+    for kind, features in kinds.items():
+        for name, feature in features.items():
+            axes = [
+                str(low) if low == high else f"{low}..{high}"
+                for low, high in feature.get("ranges", [])
+            ]
+            shape = ", ".join(axes or map(str, feature.get("shape", ["1", "ids", "vocabulary"])))
+            rows.append(f"| `{name}` | {kind} | {feature['dtype']} | [{shape}] |")
+    notes = _NOTES.format(
+        table="\n".join(rows),
+        rule=_MASK_RULES[contents.shapes],
+        context=contents.context,
+        end_id=contents.vocabulary.end_id,
+        golden=re.sub("[\uee00-\uee0f]", lambda m: f"\\u{{{ord(m[0]):X}}}", _GOLDEN_PROMPT),
+        golden_ids=contents.vocabulary.tokenizer.encode(_GOLDEN_PROMPT).ids,
+    )
+    draft.write_text(contract.NOTES, notes)
+
+
+def _write_license(draft: Draft, checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
+    """zenz's licence follows its tokenizer into every fine-tune. Other models state their own."""
+    source = checkpoint.source["location"]
+    if (vocabulary.tokenizer.get_vocab_size(), vocabulary.end_id) == (6000, 3):
+        name, credit = "CC-BY-SA-4.0", _CREDIT
+    else:
+        card = checkpoint.folder / "README.md"
+        stated = (
+            re.search(r"^license: *([\w.-]+)", read_text(card), re.M) if card.is_file() else None
+        )
+        name = stated[1] if stated else "NOASSERTION"
+        credit = f"{source}, under the licence that its model card states: {name}."
+    write_notice(draft, credit, "with the weights rounded to fp16 or palettized")
+    draft.manifest["licenses"] = [License(id=name, files=[NOTICE], credit=credit)]
