@@ -21,14 +21,11 @@ def _folders(workspace: Workspace) -> tuple[Path, Path]:
 
 
 def ours(workspace: Workspace) -> Jobs:
-    from gemma_ru_coreml.contract import HEAD
-    from gemma_ru_coreml.runtime.bundle import open_bundle, read_config
-    from gemma_ru_coreml.runtime.decoder import Chain, Decoder
+    from gemma_ru_coreml.runtime.bundle import open_bundle, open_decoder
 
     session = open_bundle(_folders(workspace)[1], workspace.engine, None)
-    config = read_config(session)
-    steps, blocks = Decoder(session, config, "never"), Decoder(session, config, "always")
-    graphs = [*Chain(session, config, "decode").graphs, HEAD]
+    steps, blocks = open_decoder(session, "never"), open_decoder(session, "always")
+    graphs = [*(stage.graph for stage in steps.steps.chunks), "head"]
     read = weight_bytes(*map(session.model_path, graphs))
 
     def prefill() -> Sample:

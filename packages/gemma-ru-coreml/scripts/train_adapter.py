@@ -15,10 +15,10 @@ import peft
 import torch
 import transformers
 
+from coreml_model_kit.runtime.text.tokenizer import Tokenizer
 from gemma_ru_coreml.contract import TEXT_PREFIXES
 from gemma_ru_coreml.runtime.document import read_pairs
 from gemma_ru_coreml.runtime.prompt import answer_ids, read_prompt, request_ids
-from gemma_ru_coreml.runtime.tokenizer import Tokenizer
 from gemma_ru_coreml.upstream import CHECKPOINT
 from mlprogram import Error
 

@@ -6,8 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from bundle_spec import Session
-from gemma_ru_coreml.runtime.bundle import read_config
-from gemma_ru_coreml.runtime.decoder import Decoder
+from gemma_ru_coreml.runtime import bundle as runtime_bundle
 
 CONTEXT, BLOCK, WINDOW = 40, 12, 8
 KINDS = {"S": "sliding_attention", "F": "full_attention"}
@@ -60,8 +59,7 @@ def upstream_logits(model, ids):
 
 
 def open_decoder(bundle, prefill, engine="numpy"):
-    session = Session(bundle, engine=engine)
-    return Decoder(session, read_config(session), prefill)
+    return runtime_bundle.open_decoder(Session(bundle, engine=engine), prefill)
 
 
 def change_json(path, change):

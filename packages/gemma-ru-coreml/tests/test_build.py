@@ -12,9 +12,10 @@ import mlprogram
 from bundle_spec.checks.lint import lint
 from bundle_spec.spec.manifest import read_manifest
 from coreml_model_kit.errors import CheckpointError
+from coreml_model_kit.llm_names import LM_HEAD
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.cli import app
-from gemma_ru_coreml.converter.checkpoint import Weights
+from gemma_ru_coreml.converter import checkpoint as text_model
 from gemma_ru_coreml.converter.config import Config
 from mlprogram.reader.mlpackage.package import Package
 
@@ -27,7 +28,7 @@ def read_config(folder, text_config):
 
 
 def open_weights(folder):
-    return Weights(folder, Config.read(folder))
+    return text_model.open_weights(folder, Config.read(folder))
 
 
 def test_the_default_layout_has_the_published_paths():
@@ -108,7 +109,7 @@ def test_int8_rows_times_their_scales_are_the_checkpoint_rows(compressed):
 
 
 def test_kept_rows_are_read_across_blocks(checkpoint, monkeypatch):
-    monkeypatch.setattr("gemma_ru_coreml.converter.checkpoint._ROWS_AT_ONCE", 100)
+    monkeypatch.setattr("coreml_model_kit.checkpoint.weights._ROWS_AT_ONCE", 100)
     weights, kept = open_weights(checkpoint), np.array([0, 99, 100, 450, 451, 1099])
     blocks = list(weights.rows("embed_tokens.weight", kept))
     assert [len(block) for block in blocks] == [2, 1, 2, 1]
@@ -145,7 +146,7 @@ def test_a_checkpoint_saved_again_by_transformers_reads_the_same(random, tmp_pat
     config = Config.read(random.checkpoint)
     assert Config.read(tmp_path) == config
     original, saved = open_weights(random.checkpoint), open_weights(tmp_path)
-    for name in (*config.tensor_shapes(), contract.LM_HEAD):
+    for name in (*config.tensor_shapes(), LM_HEAD):
         assert np.array_equal(saved.read(name), original.read(name))
 
 

@@ -8,9 +8,9 @@ from gemma_support import change_json
 
 import mlprogram
 from bundle_spec import BundleError
+from coreml_model_kit.runtime.text.tokenizer import Tokenizer
 from gemma_ru_coreml import Edit, Pipeline, contract, stand_in
 from gemma_ru_coreml.runtime.prompt import chat_ids
-from gemma_ru_coreml.runtime.tokenizer import Tokenizer
 from mlprogram import InputError
 
 TYPED, MENDED = "Я не знаю, заче он купил этот зонтик.", "Я не знаю, зачем он купил этот зонтик."

@@ -18,11 +18,11 @@ import gemma_ru_coreml
 from bundle_spec import Draft
 from bundle_spec.errors import FileError
 from bundle_spec.spec.manifest import new_manifest
+from coreml_model_kit.runtime.text.tokenizer import LONGEST_TOKEN, Tokenizer
 from gemma_ru_coreml import contract, stand_in, upstream
 from gemma_ru_coreml.converter import prune
 from gemma_ru_coreml.converter.tokenizer import Vocabulary
 from gemma_ru_coreml.runtime.prompt import chat_ids
-from gemma_ru_coreml.runtime.tokenizer import LONGEST_TOKEN, Tokenizer
 
 RUSSIAN = [text for each in stand_in.sentences() for text in (each.typed, each.corrected)]
 MARKERS = ["<bos>", "<eos>", "<|turn>", "<turn|>", "<|tool_response>", "<0x41>", "▁", " ", "\n"]

@@ -96,7 +96,7 @@ def test_a_second_build_has_the_same_bytes_and_says_what_is_left(toy, tmp_path, 
     assert json.loads(result.out)["stand_in"] is True
     for path, entry in json.loads((toy / "bundle.json").read_text())["files"].items():
         if ".mlmodelc/" not in path:  # Apple's compiler makes no such promise
-            assert sha256(tmp_path / "again" / path) == entry["sha256"]
+            assert hash_file(tmp_path / "again" / path) == entry["sha256"]
     is_compiled = (toy / "GlobalDecoder.mlmodelc").is_dir()
     assert is_compiled or "coreml-bundle compile" in result.err
 

@@ -23,7 +23,7 @@ from bundle_spec.strict_json import read_json
 from bundle_spec.writing.draft import Draft
 from mlprogram import ComputeUnits, Engine
 from mlprogram.internal import uses_core_ml
-from mlprogram.types import StrPath
+from mlprogram.types import Array, StrPath
 
 _log = logging.getLogger(__name__)
 
@@ -57,6 +57,7 @@ class Session:
         )
         self._max_loaded = max_loaded
         self._models: dict[tuple[str, str], mlprogram.Model] = {}
+        self._sidecars: dict[str, Array] = {}
 
         roles = {graph["role"] for graph in self.manifest["graphs"].values()}
         if unknown := sorted(set(self._units) - roles - {"*"}):
@@ -124,7 +125,7 @@ class Session:
     def read_json(self, relative: str) -> Any:
         return read_json(self.file(relative))
 
-    def sidecar(self, relative: str) -> np.ndarray[Any, Any]:
+    def sidecar(self, relative: str) -> Array:
         """A sidecar's stored values, memory-mapped."""
         try:
             entry = self.manifest.get("sidecars", {})[relative]
@@ -136,6 +137,20 @@ class Session:
                 f"{self.file(relative)}: cannot be read as a sidecar ({error}). "
                 "Run `coreml-bundle validate`."
             ) from error
+
+    def read_rows(self, relative: str, rows: Array) -> Array:
+        """Rows of a sidecar as float32, with any scales applied as the manifest says."""
+        values = np.asarray(self._mapped(relative)[rows], np.float32)
+        if rule := self.manifest["sidecars"][relative].get("scales"):
+            scales, axis = self._mapped(rule["path"]), rule["axis"]
+            along = values.swapaxes(axis, -1)  # a view
+            along *= (scales if axis else scales[rows]) / np.float32(rule["divisor"])
+        return values
+
+    def _mapped(self, relative: str) -> Array:
+        if relative not in self._sidecars:
+            self._sidecars[relative] = self.sidecar(relative)
+        return self._sidecars[relative]
 
     def _graph(self, graph: str) -> Graph:
         if graph not in self.manifest["graphs"]:

@@ -9,8 +9,9 @@ from bundle_spec import Draft
 from bundle_spec.internal import user_path
 from coreml_model_kit.defaults import FIRST_VERSION
 from coreml_model_kit.jobs import new_bundle, require_converter
+from coreml_model_kit.llm_names import HEAD, LM_HEAD, MAX_CONTEXT, Role
 from gemma_ru_coreml import contract
-from gemma_ru_coreml.contract import Compression, HeadWeights, Layout, PrefillChunks, Role
+from gemma_ru_coreml.contract import Compression, HeadWeights, Layout, PrefillChunks
 from gemma_ru_coreml.runtime.document import read_corpus
 from gemma_ru_coreml.runtime.prompt import read_prompt
 from gemma_ru_coreml.upstream import ADAPTER, CHECKPOINT, GOLDEN_TEXT
@@ -18,10 +19,8 @@ from mlprogram import InputError
 from mlprogram.types import StrPath
 
 if TYPE_CHECKING:
+    from coreml_model_kit.checkpoint import Weights
     from gemma_ru_coreml.converter.app_files import Contents
-    from gemma_ru_coreml.converter.checkpoint import Weights
-
-_STATE_WIDTH_STEP = 32
 
 _log = logging.getLogger(__name__)
 
@@ -69,7 +68,7 @@ def build(
 
     from gemma_ru_coreml.converter import prune, sidecars
     from gemma_ru_coreml.converter.app_files import Contents, write_documents
-    from gemma_ru_coreml.converter.checkpoint import Weights
+    from gemma_ru_coreml.converter.checkpoint import open_weights
     from gemma_ru_coreml.converter.config import Config
     from gemma_ru_coreml.converter.relations import declare_relations
     from gemma_ru_coreml.converter.tokenizer import Vocabulary
@@ -81,7 +80,7 @@ def build(
         config = Config.read(source.folder)
         if context > (most := config.max_position_embeddings):
             raise InputError(f"--context: expected at most {most} for this model, found {context}.")
-        weights = Weights(source.folder, config, tuning.folder if tuning else None)
+        weights = open_weights(source.folder, config, tuning.folder if tuning else None)
         vocabulary = Vocabulary(source.folder, config.vocab_size)
         if keep_ids is not None:
             kept = prune.read_kept(vocabulary, user_path(keep_ids))
@@ -100,8 +99,7 @@ def build(
             _log.info("Writing the tokenizer and the tables, for %d tokens", len(kept))
             vocabulary.write_pruned(draft, kept.tolist())
             sidecars.write_id_maps(draft, kept, config.vocab_size)
-            sidecars.write_embeddings(draft, weights, kept, layout)
-            sidecars.write_rope(draft, config, context)
+            sidecars.write_tables(draft, weights, config, kept, layout)
             for index in range(contract.CHUNKS):
                 _write_chunk(draft, weights, contents, index)
             _write_head(draft, weights, contents)
@@ -120,7 +118,7 @@ def _check_layout(layout: Layout) -> None:
         if value not in get_args(kind):
             raise InputError(f"--{flag}: expected {' or '.join(get_args(kind))}, found {value!r}.")
     sizes = (
-        ("context", layout.context, contract.MAX_CONTEXT),
+        ("context", layout.context, MAX_CONTEXT),
         ("prefill-length", layout.prefill_length, layout.context),
     )
     for flag, size, most in sizes:
@@ -129,6 +127,8 @@ def _check_layout(layout: Layout) -> None:
 
 
 def _give_notices(contents: "Contents", *, is_tuned: bool) -> None:
+    from coreml_model_kit.converter import check_head_size
+
     if not is_tuned:
         _log.warning("No --adapter: %s for proofreading.", contract.NOT_FINE_TUNED)
     if (length := len(contents.vocabulary.encode([contents.prompt]))) >= contents.layout.context:
@@ -138,17 +138,13 @@ def _give_notices(contents: "Contents", *, is_tuned: bool) -> None:
             length,
         )
     for width in contents.config.head_dim.values():
-        if width % _STATE_WIDTH_STEP:  # https://github.com/apple/coremltools/issues/2631
-            _log.warning(
-                "A state will be %d wide. The Neural Engine needs a multiple of %d.",
-                width,
-                _STATE_WIDTH_STEP,
-            )
+        check_head_size(width)
 
 
 def _write_chunk(draft: Draft, weights: "Weights", contents: "Contents", index: int) -> None:
     """Its weights are compressed once for both packages, and are all that is in memory."""
     from coreml_model_kit.converter import save_package
+    from gemma_ru_coreml.converter.checkpoint import chunk_weights
     from gemma_ru_coreml.converter.chunk import Chunk
     from gemma_ru_coreml.converter.gemma4 import Gemma4
 
@@ -158,7 +154,7 @@ def _write_chunk(draft: Draft, weights: "Weights", contents: "Contents", index: 
     if chunk.is_stateful or layout.prefill_chunks == "all":
         roles.append("prefill")
     _log.info("Writing chunk %d: layers %d to %d", index + 1, chunk.layers[0], chunk.layers[-1])
-    model = Gemma4(config, weights.chunk(chunk.layers, layout.compression))
+    model = Gemma4(config, chunk_weights(weights, config, chunk.layers, layout.compression))
     for role in roles:
         path = layout.chunk_path(role, index)
         # The passes would only merge a few index vectors, and would take most of the build's time.
@@ -168,14 +164,17 @@ def _write_chunk(draft: Draft, weights: "Weights", contents: "Contents", index: 
 
 
 def _write_head(draft: Draft, weights: "Weights", contents: "Contents") -> None:
-    from coreml_model_kit.converter import save_package
-    from gemma_ru_coreml.converter.head import head
+    from coreml_model_kit.converter import head_function, head_weight, save_package
 
     path, form = contents.layout.head_path, contents.layout.head
     _log.info("Writing the head")
-    rows = weights.rows(contract.LM_HEAD, contents.kept)
-    save_package(draft.path(path), head(rows, form), optimize=False)
-    _declare(draft, contract.HEAD, path, contract.HEAD, "none" if form == "fp16" else form)
+    rows = weights.rows(LM_HEAD, contents.kept)
+    save_package(
+        draft.path(path),
+        head_function(head_weight(rows, {"int4": 4, "int8": 8, "fp16": 16}[form])),
+        optimize=False,
+    )
+    _declare(draft, HEAD, path, HEAD, "none" if form == "fp16" else form)
 
 
 def _declare(draft: Draft, name: str, path: str, role: str, compression: str) -> None:

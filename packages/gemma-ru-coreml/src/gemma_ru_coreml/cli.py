@@ -19,8 +19,9 @@ from bundle_spec.console import (
     JsonOption,
 )
 from coreml_model_kit.cli import choose_input, commands
+from coreml_model_kit.llm_names import Prefill
 from gemma_ru_coreml import contract
-from gemma_ru_coreml.contract import Compression, Flagger, HeadWeights, Prefill, PrefillChunks
+from gemma_ru_coreml.contract import Compression, Flagger, HeadWeights, PrefillChunks
 from mlprogram import InputError
 
 if TYPE_CHECKING:
@@ -252,7 +253,7 @@ def benchmark(
     """Measure load time, memory, and tokens a second."""
     from gemma_ru_coreml.benchmark import benchmark
 
-    result = benchmark(bundle, tokens=tokens, runs=runs, engine=engine, compute_units=compute_units)
+    result = benchmark(bundle, tokens, runs, engine, compute_units)
     if as_json:
         console.print_json(result)
     else:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Literal
 
+from coreml_model_kit.llm_names import Role
 from mlprogram import ComputeUnits
 
 NAME = "gemma-ru-coreml"
@@ -16,19 +17,11 @@ OLD_TO_NEW = "pruned_vocab/old2new.npy"
 NEW_TO_OLD = "pruned_vocab/new2old.npy"
 
 CHUNKS = 4
-HEAD = "head"
 COMPUTE_UNITS: ComputeUnits = "cpuAndNeuralEngine"
 
 TOKEN_EMBEDDING = "token_embedding"
 PER_LAYER_EMBEDDING = "per_layer_embedding"
 PER_LAYER_INPUTS = "per_layer_inputs"
-HIDDEN = "hidden_states"
-HIDDEN_OUT = "hidden_states_out"
-POSITION = "position"
-LOGITS = "logits"
-
-MASKED = -1e4
-"""What a mask holds for a key that a token must not see. It holds 0 for the others."""
 
 TABLES = {TOKEN_EMBEDDING: "embed_tokens", PER_LAYER_EMBEDDING: "embed_tokens_per_layer"}
 """The inputs that are rows of a table, with that table's name in the checkpoint."""
@@ -44,7 +37,6 @@ TEXT_SLOT = "{text}"
 DEFAULT_PROMPT = f"Исправь опечатки. Ответь только исправленным текстом.\n\n{TEXT_SLOT}"
 
 DEFAULT_CONTEXT = 2048
-MAX_CONTEXT = 16384  # the longest axis that most Neural Engines take
 DEFAULT_PREFILL_LENGTH = 512
 DEFAULT_VOCAB_SIZE = 49_344
 DEFAULT_POSITIONS = 48  # that `verify` compares
@@ -53,45 +45,11 @@ DEFAULT_TOKENS = 16  # that `benchmark` times
 # How checkpoints and adapters name their tensors: from the whole model, or from the text one.
 TEXT_PREFIXES = ("model.language_model.", "model.")
 TOWERS = ("model.vision_tower.", "model.audio_tower.", "model.embed_vision.", "model.embed_audio.")
-LM_HEAD = "lm_head.weight"
-ADAPTER_PREFIX = "base_model.model."
 
-Role = Literal["decode", "prefill"]
 Compression = Literal["pal8", "none"]
 HeadWeights = Literal["int4", "int8", "fp16"]
 PrefillChunks = Literal["all", "stateful"]
-Prefill = Literal["auto", "always", "never"]
 Flagger = Literal["dictionary", "oracle"]
-
-
-@dataclass(frozen=True)
-class Attention:
-    """One kind of layer, and the names of the tensors that each kind has for itself."""
-
-    name: Literal["sliding", "full"]
-
-    @property
-    def layer_type(self) -> str:
-        return f"{self.name}_attention"
-
-    @property
-    def mask(self) -> str:
-        return f"mask_{self.name}"
-
-    @property
-    def rotation(self) -> tuple[str, str]:
-        return f"cos_{self.name}", f"sin_{self.name}"
-
-    @property
-    def cache(self) -> str:
-        return f"kv_cache_{self.name}"
-
-    @property
-    def shared(self) -> tuple[str, str]:
-        return f"shared_keys_{self.name}", f"shared_values_{self.name}"
-
-
-SLIDING, FULL = KINDS = Attention("sliding"), Attention("full")
 
 
 def graph_name(role: Role, index: int) -> str:
@@ -129,15 +87,6 @@ class Layout:
         return {"values": f"{stem}_q8.bin", "scales": f"{stem}_scales.bin"}
 
 
-def rope_path(tensor: str) -> str:
-    return f"sidecars/{tensor}.npy"
-
-
 def text_name(stored: str) -> str:
     """A checkpoint's name for a tensor, less the text model's prefix."""
     return next((stored.removeprefix(p) for p in TEXT_PREFIXES if stored.startswith(p)), stored)
-
-
-def input_for(output: str) -> str:
-    """The input of later graphs that an output feeds."""
-    return HIDDEN if output == HIDDEN_OUT else output

@@ -3,7 +3,7 @@
 import gc
 import itertools
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -12,28 +12,31 @@ from typing import Any
 
 import numpy as np
 
-from bundle_spec import Probe, Session
+from bundle_spec import Session
 from bundle_spec.internal import ComputeUnitsChoice, cosine
 from bundle_spec.spec import Comparison
 from coreml_model_kit.jobs import (
+    PROBE_TOKENS,
     Bound,
     Evidence,
     LogitParity,
     Verification,
+    after_prefill,
+    by_blocks,
+    by_steps,
     compare,
+    make_probes,
     precision_of,
     require_extra,
     run_verification,
 )
+from coreml_model_kit.llm_names import HEAD
+from coreml_model_kit.runtime import LONGEST_TOKEN, Decoder, Tokenizer
 from gemma_ru_coreml import contract, stand_in, upstream
-from gemma_ru_coreml.contract import HEAD, graph_name
-from gemma_ru_coreml.runtime.bundle import read_config
-from gemma_ru_coreml.runtime.decoder import Chain, Decoder, block_starts
+from gemma_ru_coreml.contract import graph_name
+from gemma_ru_coreml.runtime.bundle import open_decoder, read_config
 from gemma_ru_coreml.runtime.document import read_document
-from gemma_ru_coreml.runtime.inputs import Inputs
-from gemma_ru_coreml.runtime.probes import PROBE_TOKENS, make_probes
 from gemma_ru_coreml.runtime.prompt import answer_ids, request_ids
-from gemma_ru_coreml.runtime.tokenizer import LONGEST_TOKEN, Tokenizer
 from gemma_ru_coreml.upstream import ADAPTER, CHECKPOINT
 from mlprogram import Engine, InputError
 from mlprogram.types import Array, StrPath
@@ -113,21 +116,21 @@ def _compare(
     expected = _run_upstream(session, tokenizer, ids, checkpoint, adapter)
     gc.collect()  # peft's wrappers refer to each other, and would keep upstream in memory
 
-    decoder = Decoder(session, config, "never")
+    decoder = open_decoder(session, "never")
     judge = partial(_judge, session, decoder, expected)
-    comparisons = []
-    if (blocks := Chain(session, config, "prefill")).is_whole():
+    comparisons, blocks = [], decoder.blocks
+    if blocks and len(blocks.chunks) == contract.CHUNKS and blocks.is_on_disk(blocks.chunks):
         _log.info("Comparing the prefill chain")
-        comparisons.append(judge("prefill chain", _by_blocks(session, config, ids, positions)))
-        for graph in set(blocks.graphs) - set(blocks.stateful):  # nothing runs them again
-            session.release(graph)
+        spread = np.linspace(0, len(ids) - 1, positions).astype(int).tolist()
+        comparisons.append(judge("prefill chain", by_blocks(blocks, ids, spread)))
+        for stage in set(blocks.chunks) - set(blocks.stateful):  # nothing runs them again
+            session.release(stage.graph)
 
     _log.info("Comparing single steps")
-    steps = {p: decoder.hidden(ids[: p + 1]) for p in range(min(positions, len(ids)))}
-    comparisons.append(judge("steps", steps))
-    if decoder.can_prefill:
+    comparisons.append(judge("steps", by_steps(decoder, ids, range(positions))))
+    if blocks:
         _log.info("Comparing steps after prefill")
-        rows = _after_prefill(Decoder(session, config, "always"), ids, borders)
+        rows = after_prefill(open_decoder(session, "always"), ids, borders, _AROUND_A_BORDER)
         comparisons.append(judge("prefill, then steps", rows))
 
     record = partial(compare, reference=expected.name, engine=session.model(HEAD).engine)
@@ -137,8 +140,7 @@ def _compare(
     if expected.golden is not None:
         figures = _golden_figures(decoder, expected.golden, expected.golden_logits)
         comparisons.append(record("recorded ids", figures, dict.fromkeys(figures, exact)))
-    probes: list[Probe] = make_probes(session, config, ids, expected.hidden, expected.uncapped)
-    return comparisons, probes
+    return comparisons, make_probes(decoder, ids, expected.hidden, expected.uncapped)
 
 
 def _sample(tokenizer: Tokenizer, config: Mapping[str, Any], text: str | None, n: int) -> list[int]:
@@ -223,28 +225,6 @@ def _golden_figures(decoder: Decoder, ids: list[int], logits: Array) -> dict[str
         chosen = decoder.logits(ids[:position]).argmax()
         ours.append(abs(row[recorded] - row[chosen]) <= _GOLDEN_TIE)
     return {"upstream": float(np.mean(theirs)), "bundle": float(np.mean(ours))}
-
-
-def _by_blocks(
-    session: Session, config: dict[str, Any], ids: list[int], count: int
-) -> dict[int, Array]:
-    """Hidden states at `count` positions across the text, from all four prefill packages."""
-    chain, inputs = Chain(session, config, "prefill"), Inputs(session, config)
-    length, rows = config["prefill"]["length"], dict[int, Array]()
-    for start in block_starts(0, len(ids), length, config["context_length"]):
-        block = inputs.for_block(ids[start : start + length], start, length)
-        rows.update(enumerate(chain.run(chain.graphs, block), start))
-    return {p: rows[p] for p in np.linspace(0, len(ids) - 1, count).astype(int).tolist()}
-
-
-def _after_prefill(decoder: Decoder, ids: list[int], borders: Iterable[int]) -> dict[int, Array]:
-    """The whole text from an empty cache; then, rewinding, steps across each border."""
-    rows = {len(ids) - 1: decoder.hidden(ids)}
-    decoder.reset()
-    for border in sorted(set(borders)):
-        around = range(max(border - _AROUND_A_BORDER, 0), min(border + _AROUND_A_BORDER, len(ids)))
-        rows |= {position: decoder.hidden(ids[: position + 1]) for position in around}
-    return rows
 
 
 def _judge(

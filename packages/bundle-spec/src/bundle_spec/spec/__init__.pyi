@@ -6,6 +6,7 @@ from .manifest import MANIFEST as MANIFEST
 from .manifest import Comparison as Comparison
 from .manifest import Dimension as Dimension
 from .manifest import Figure as Figure
+from .manifest import Function as Function
 from .manifest import License as License
 from .manifest import Link as Link
 from .manifest import Manifest as Manifest

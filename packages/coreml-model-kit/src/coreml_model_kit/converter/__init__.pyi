@@ -1,7 +1,5 @@
-from .compression.forms import Quantized as Quantized
 from .compression.forms import Weight as Weight
 from .compression.forms import to_fp16 as to_fp16
-from .compression.linear import quantize as quantize
 from .compression.palette import palettize as palettize
 from .graph import layers as layers
 from .graph.builder import scope as scope
@@ -17,6 +15,15 @@ from .graph.tensor import constant as constant
 from .graph.tensor import index_vector as index_vector
 from .graph.tensor import op as op
 from .graph.tensor import where as where
+from .llm.chunks import check_head_size as check_head_size
+from .llm.chunks import store as store
+from .llm.head import head_function as head_function
+from .llm.head import head_weight as head_weight
+from .llm.links import axes as axes
+from .llm.links import link_outputs as link_outputs
+from .llm.links import link_states as link_states
+from .llm.tables import write_rope as write_rope
+from .llm.tables import write_table as write_table
 from .notices import NOTICE as NOTICE
 from .notices import write_apache_license as write_apache_license
 from .notices import write_notice as write_notice

@@ -10,6 +10,13 @@ from .evaluate_speech import Evaluation as Evaluation
 from .evaluate_speech import evaluate_speech as evaluate_speech
 from .extras import require_converter as require_converter
 from .extras import require_extra as require_extra
+from .llm.benchmark import Benchmark as Benchmark
+from .llm.benchmark import benchmark_decoder as benchmark_decoder
+from .llm.probes import PROBE_TOKENS as PROBE_TOKENS
+from .llm.probes import make_probes as make_probes
+from .llm.routes import after_prefill as after_prefill
+from .llm.routes import by_blocks as by_blocks
+from .llm.routes import by_steps as by_steps
 from .parity import NEAR_TIE as NEAR_TIE
 from .parity import Bound as Bound
 from .parity import LogitParity as LogitParity

@@ -1,5 +1,11 @@
 from .app_config import read_checked_json as read_checked_json
 from .files import replacing as replacing
+from .llm.decoder import Decoder as Decoder
+from .llm.generate import Generator as Generator
+from .llm.generate import Options as Options
+from .llm.generate import Reply as Reply
+from .llm.generate import Stream as Stream
+from .llm.inputs import Host as Host
 from .sampling import Sampler as Sampler
 from .sampling import seeded as seeded
 from .speech.audio import AudioError as AudioError
@@ -21,3 +27,6 @@ from .text.plain_text import to_plain_text as to_plain_text
 from .text.sentences import Span as Span
 from .text.sentences import pack as pack
 from .text.sentences import split_sentences as split_sentences
+from .text.tokenizer import LONGEST_TOKEN as LONGEST_TOKEN
+from .text.tokenizer import Tokenizer as Tokenizer
+from .text.tokenizer import require_unicode as require_unicode

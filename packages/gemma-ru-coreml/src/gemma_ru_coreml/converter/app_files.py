@@ -6,9 +6,10 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from bundle_spec import Draft
-from coreml_model_kit.converter import write_apache_license
+from coreml_model_kit.converter import layers, write_apache_license
+from coreml_model_kit.llm_names import KINDS, Role, rope_path
 from gemma_ru_coreml import contract
-from gemma_ru_coreml.contract import KINDS, Layout, Role, graph_name
+from gemma_ru_coreml.contract import Layout, graph_name
 from gemma_ru_coreml.converter.config import Config
 from gemma_ru_coreml.converter.tokenizer import Vocabulary
 from mlprogram.types import Array
@@ -50,10 +51,10 @@ def _model_config(draft: Draft, contents: Contents) -> dict[str, Any]:
         return [
             {
                 "path": layout.chunk_path(role, index),
-                "layers": [layers[0], layers[-1]],
+                "layers": [span[0], span[-1]],
                 "states": sorted(graph["functions"]["main"]["states"]),
             }
-            for index, layers in enumerate(config.chunks())
+            for index, span in enumerate(config.chunks())
             if (graph := graphs.get(graph_name(role, index)))
         ]
 
@@ -69,13 +70,13 @@ def _model_config(draft: Draft, contents: Contents) -> dict[str, Any]:
         "num_hidden_layers": len(config.kinds),
         "per_layer_dim": config.hidden_size_per_layer_input,
         "final_logit_softcapping": config.final_logit_softcapping,
-        "mask_value": contract.MASKED,
+        "mask_value": layers.MASKED,
         "bos_token_id": tokenizer.token_to_id(contract.BEGIN),
         "stop_token_ids": contents.kept.searchsorted(vocabulary.stop_ids).tolist(),
         "sampling": vocabulary.sampling,
         "tokenizer": contract.TOKENIZER_FOLDER,
         "embeddings": {tensor: layout.table_paths(tensor) for tensor in contract.TABLES},
-        "rope": {tensor: contract.rope_path(tensor) for kind in KINDS for tensor in kind.rotation},
+        "rope": {tensor: rope_path(tensor) for kind in KINDS for tensor in kind.rotation},
         "decode": {"chunks": chunks("decode")},
         "head": {"path": layout.head_path},
         "prefill": {

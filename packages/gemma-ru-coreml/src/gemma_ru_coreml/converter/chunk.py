@@ -1,15 +1,12 @@
-"""One chunk of layers. Decode and prefill differ only in T, so their states are the same.
-
-Every cache spans the whole context, and the window is in the mask. A ring would be smaller, but
-a block would evict keys that its own first rows need, and nothing could be rewound.
-"""
+"""One chunk of layers. Decode and prefill differ only in T, so their states are the same."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from coreml_model_kit.converter import Function, Input, State, Tensor
+from coreml_model_kit.converter import Function, Input, State, Tensor, store
+from coreml_model_kit.llm_names import HIDDEN, HIDDEN_OUT, KINDS, POSITION, Attention
 from gemma_ru_coreml import contract
-from gemma_ru_coreml.contract import HIDDEN, KINDS, PER_LAYER_INPUTS, POSITION, Attention
+from gemma_ru_coreml.contract import PER_LAYER_INPUTS
 from gemma_ru_coreml.converter.config import Config
 from gemma_ru_coreml.converter.gemma4 import Gemma4, KeysAndValues, LayerInputs
 from mlprogram.types import Shape
@@ -69,10 +66,9 @@ class Chunk:
         if self.is_stateful:
             rows = slice(inputs[POSITION], inputs[POSITION] + tokens)
 
-        def store(layer: int, k: Tensor, v: Tensor) -> KeysAndValues:
+        def cache(layer: int, k: Tensor, v: Tensor) -> KeysAndValues:
             kind = config.kinds[layer]
-            state, slot = states[kind.cache], 2 * self._layers_of(kind).index(layer)
-            keys, values = (_write(state, slot + i, rows, new) for i, new in enumerate((k, v)))
+            keys, values = store(states[kind.cache], self._layers_of(kind).index(layer), rows, k, v)
             if layer == config.producer(kind) and kind in config.kinds[config.first_shared :]:
                 outputs.update(zip(kind.shared, (keys, values), strict=True))
             return keys, values
@@ -80,17 +76,17 @@ class Chunk:
         for layer in self.layers:
             kind = config.kinds[layer]
             (cos, sin), (keys, values) = kind.rotation, kind.shared
-            around = LayerInputs(
+            given = LayerInputs(
                 mask=inputs[kind.mask],
                 cos=inputs[cos],
                 sin=inputs[sin],
                 per_layer_inputs=per_layer_inputs,
-                store=store,
+                store=cache,
                 shared=None if self.is_stateful else (inputs[keys], inputs[values]),
             )
-            h = model.layer(layer, h, around)
+            h = model.layer(layer, h, given)
         is_last = self.layers.stop == len(config.kinds)
-        return {contract.HIDDEN_OUT: model.final_norm(h) if is_last else h, **outputs}
+        return {HIDDEN_OUT: model.final_norm(h) if is_last else h, **outputs}
 
     def _kinds(self) -> list[Attention]:
         return [kind for kind in KINDS if self._layers_of(kind)]
@@ -100,9 +96,3 @@ class Chunk:
 
     def _cache_shape(self, kind: Attention) -> Shape:
         return self.config.num_key_value_heads, self.context, self.config.head_dim[kind]
-
-
-def _write(state: State, slot: int, rows: slice, new: Tensor) -> Tensor:
-    """Put `new` [1, kv heads, T, size] into a slot, and return the whole slot."""
-    whole = slice(slot, slot + 1)
-    return state.write(state.read().updated((whole, slice(None), rows), new))[whole]

@@ -8,7 +8,8 @@ from typing import Any
 
 from coreml_model_kit.checkpoint import Fields, read_config
 from coreml_model_kit.errors import CheckpointError
-from gemma_ru_coreml.contract import CHUNKS, FULL, KINDS, SLIDING, Attention
+from coreml_model_kit.llm_names import FULL, KINDS, SLIDING, Attention
+from gemma_ru_coreml.contract import CHUNKS
 from mlprogram.types import Shape
 
 _NORMS = (

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coreml_model_kit.converter import Tensor, Weight, constant, layers, op, scope
+from coreml_model_kit.converter import Tensor, Weight, constant, layers, scope
 from gemma_ru_coreml.converter.config import Config
 
 KeysAndValues = tuple[Tensor, Tensor]
@@ -43,11 +43,11 @@ class Gemma4:
             inputs = (projected + per_layer.reshape(*shape) * width**0.5) * 0.5**0.5
             return tokens * self.config.hidden_size**0.5, inputs.transpose(0, 2, 1, 3)
 
-    def layer(self, layer: int, h: Tensor, around: LayerInputs) -> Tensor:
+    def layer(self, layer: int, h: Tensor, given: LayerInputs) -> Tensor:
         """h: [1, T, hidden] -> the same."""
         name = f"layers.{layer}"
         with scope(f"{name}.self_attn"):
-            y = self._attention(layer, self._norm(f"{name}.input_layernorm", h), around)
+            y = self._attention(layer, self._norm(f"{name}.input_layernorm", h), given)
             h = h + self._norm(f"{name}.post_attention_layernorm", y)
         with scope(f"{name}.mlp"):
             x = self._norm(f"{name}.pre_feedforward_layernorm", h)
@@ -55,7 +55,7 @@ class Gemma4:
             y = self._linear(f"{name}.mlp.down_proj", y)
             h = h + self._norm(f"{name}.post_feedforward_layernorm", y)
         with scope(f"{name}.per_layer"):
-            y = self._gate(f"{name}.per_layer_input_gate", h) * around.per_layer_inputs[:, layer]
+            y = self._gate(f"{name}.per_layer_input_gate", h) * given.per_layer_inputs[:, layer]
             y = self._linear(f"{name}.per_layer_projection", y)
             h = h + self._norm(f"{name}.post_per_layer_input_norm", y)
             return h * constant(self.weights[f"{name}.layer_scalar"])
@@ -64,31 +64,24 @@ class Gemma4:
         with scope("norm"):
             return self._norm("norm", h)
 
-    def _attention(self, layer: int, x: Tensor, around: LayerInputs) -> Tensor:
+    def _attention(self, layer: int, x: Tensor, given: LayerInputs) -> Tensor:
         name = f"layers.{layer}.self_attn"
         heads, groups = self.config.num_attention_heads, self.config.num_key_value_heads
 
         def rotated(part: str, count: int) -> Tensor:
             split = layers.split_heads(self._linear(f"{name}.{part}_proj", x), count)
-            return layers.rope(self._norm(f"{name}.{part}_norm", split), around.cos, around.sin)
+            return layers.rope(self._norm(f"{name}.{part}_norm", split), given.cos, given.sin)
 
         q = rotated("q", heads)  # [1, heads, T, size]
-        if around.shared is None:
+        if given.shared is None:
             v = layers.split_heads(self._linear(f"{name}.v_proj", x), groups)
             v = layers.rms_norm(v, None, self.config.rms_norm_eps)
-            k, v = around.store(layer, rotated("k", groups), v)
+            k, v = given.store(layer, rotated("k", groups), v)
         else:
-            k, v = around.shared  # [1, kv heads, context, size]
+            k, v = given.shared  # [1, kv heads, context, size]
 
-        # Heads that share keys become rows of one product, so the cache is never repeated.
         # Gemma 4 does not scale the scores.
-        context, size = k.shape[2:]
-        scores = op("matmul", x=q.reshape(1, groups, -1, size), y=k, transpose_y=True)
-        weights = op("softmax", x=scores.reshape(1, heads, -1, context) + around.mask, axis=-1)
-        y = weights.reshape(1, groups, -1, context) @ v
-        if x.shape[1] == 1:  # one token's heads are in order already
-            return self._linear(f"{name}.o_proj", y.reshape(1, 1, -1))
-        return self._linear(f"{name}.o_proj", layers.merge_heads(y.reshape(1, heads, -1, size)))
+        return self._linear(f"{name}.o_proj", layers.grouped_attention(q, k, v, given.mask))
 
     def _gate(self, name: str, x: Tensor) -> Tensor:
         return layers.gelu(self._linear(name, x), tanh=True)

@@ -10,14 +10,14 @@ import torch
 import transformers
 from transformers.initialization import no_init_weights
 
-from coreml_model_kit.checkpoint import Tensors, read_config, require_file
+from coreml_model_kit.checkpoint import ADAPTER_PREFIX, Tensors, read_config, require_file
 from coreml_model_kit.errors import CheckpointError
-from gemma_ru_coreml.contract import ADAPTER_PREFIX, LM_HEAD, TABLES, text_name
+from coreml_model_kit.llm_names import LM_HEAD, TOKENS
+from gemma_ru_coreml.contract import TABLES, text_name
 from mlprogram.types import Array
 
 NAME = f"transformers {transformers.__version__} Gemma4ForCausalLM in float32"
 
-_TOKENS = "embed_tokens.weight"
 _BY_TOKEN = (*(f"{table}.weight" for table in TABLES.values()), LM_HEAD)
 _ROWS_AT_ONCE = 2048
 
@@ -75,8 +75,8 @@ def _load(model: Any, kept: Array, folder: Path, adapter: Path | None) -> None:
         return {text_name(k.removeprefix(ADAPTER_PREFIX)): (tensors, k) for k in tensors.shapes}
 
     stored = by_name(Tensors(folder))
-    if _TOKENS in stored:
-        stored.setdefault(LM_HEAD, stored[_TOKENS])
+    if TOKENS in stored:
+        stored.setdefault(LM_HEAD, stored[TOKENS])
     if adapter is not None:  # what it has of `modules_to_save` is under the plain names
         stored |= by_name(Tensors(adapter, "adapter_model"))
     for key, target in model.state_dict().items():

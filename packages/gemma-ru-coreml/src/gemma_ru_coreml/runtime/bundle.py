@@ -7,7 +7,8 @@ import mlprogram
 from bundle_spec import BundleError, Session
 from bundle_spec.internal import ComputeUnitsChoice, locate
 from bundle_spec.spec import MANIFEST
-from coreml_model_kit.runtime import read_checked_json
+from coreml_model_kit.llm_names import FULL, SLIDING, Prefill
+from coreml_model_kit.runtime import Decoder, Host, read_checked_json
 from gemma_ru_coreml import contract
 from mlprogram.types import StrPath
 
@@ -27,6 +28,20 @@ def read_config(session: Session) -> dict[str, Any]:
     if contract.NAME not in session.manifest.get("tools", {}):
         _refuse(session.path, session.manifest["files"])
     return read_checked_json(session.file(contract.CONFIG), contract.CONFIG_SCHEMA)
+
+
+def open_decoder(session: Session, prefill: Prefill = "auto") -> Decoder:
+    config = read_config(session)
+    host = Host(
+        embeddings={name: paths["values"] for name, paths in config["embeddings"].items()},
+        rope=config["rope"],
+        windows={FULL.mask: None, SLIDING.mask: config["sliding_window"]},
+        mask_value=config["mask_value"],
+        vocabulary=config["vocab_size"],
+        min_prefill=config["prefill"]["min_tokens"],
+        logit_cap=config["final_logit_softcapping"],
+    )
+    return Decoder(session, host, prefill)
 
 
 def _refuse(where: object, files: Collection[str]) -> NoReturn:

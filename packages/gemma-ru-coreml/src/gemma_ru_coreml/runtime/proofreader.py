@@ -5,11 +5,9 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from coreml_model_kit.runtime import Span, split_sentences
+from coreml_model_kit.runtime import LONGEST_TOKEN, Generator, Span, split_sentences
 from gemma_ru_coreml.runtime.edits import Edit, apply_edits, filter_edits
-from gemma_ru_coreml.runtime.generation import Generator
 from gemma_ru_coreml.runtime.prompt import answer_ids, request_ids
-from gemma_ru_coreml.runtime.tokenizer import LONGEST_TOKEN
 from mlprogram import InputError
 
 _SENTENCES_PER_NOTICE = 20
@@ -41,7 +39,7 @@ def proofread(generator: Generator, prompt: str, text: str, flags: Sequence[Span
     for number, (sentence, own_flags) in enumerate(sentences, 1):
         # The decoder still has the instruction, which each request begins with.
         ids, limit = _request(generator, prompt, text, sentence)
-        reply = generator.reply(ids, lambda logits: int(logits.argmax()), limit)
+        reply = generator.generate(ids, temperature=0, max_tokens=limit).finish()
         is_whole = reply.stop_reason == "end"
         if filtered := filter_edits(text, sentence, own_flags, reply.text) if is_whole else None:
             kept += filtered.kept

@@ -30,7 +30,7 @@ def rotary(positions: Tensor, size: int, base: float) -> tuple[Tensor, Tensor]:
 
     In fp32: the codec's positions pass 2048, where fp16 stops counting, after five seconds.
     """
-    frequencies = np.tile(base ** (-np.arange(0, size, 2) / size), 2)
+    frequencies = np.tile(layers.rope_frequencies(size, base), 2)
     angles = positions.astype("fp32").reshape(-1, 1) * frequencies
     return op("cos", x=angles), op("sin", x=angles)
 

@@ -54,13 +54,13 @@ class Attention:
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, masks: Sequence[Tensor]) -> Tensor:
         config, length = self.config, x.shape[-1]
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        qk = _project(x, self.qk_proj).reshape(1, heads + kv_heads, config.head_dim, length)
+        qk = layers.project(x, self.qk_proj).reshape(1, heads + kv_heads, config.head_dim, length)
         qk = layers.rms_norm(qk, self.qk_norm, config.rms_norm_eps, axis=2)
         q, k = _split(layers.rope(qk, cos, sin, axis=2), [heads, kv_heads], axis=1)
-        v = _project(x, self.v_proj).reshape(1, kv_heads, config.head_dim, length)
+        v = layers.project(x, self.v_proj).reshape(1, kv_heads, config.head_dim, length)
         k, v = (concat([each] * (heads // kv_heads), axis=1) for each in (k, v))
         mixed = block_diagonal_attention(q, k, v, masks)
-        return _project(mixed.reshape(1, heads * config.head_dim, 1, length), self.o_proj)
+        return layers.project(mixed.reshape(1, heads * config.head_dim, 1, length), self.o_proj)
 
 
 def block_diagonal_attention(q: Tensor, k: Tensor, v: Tensor, masks: Sequence[Tensor]) -> Tensor:
@@ -85,8 +85,8 @@ class MLP:
         self.down_proj = _projection(tensors, f"{prefix}.down_proj", width, inner)
 
     def __call__(self, x: Tensor) -> Tensor:
-        gate = op("silu", x=_project(x, self.gate_proj))
-        return _project(gate * _project(x, self.up_proj), self.down_proj)
+        gate = op("silu", x=layers.project(x, self.gate_proj))
+        return layers.project(gate * layers.project(x, self.up_proj), self.down_proj)
 
 
 class Norm:
@@ -170,10 +170,9 @@ class Step:
 
     def _rotary(self, length: int) -> tuple[Tensor, Tensor]:
         """Each [1, 1, size, positions]. Only distances matter, so one count serves both runs."""
-        size = self.config.head_dim
-        frequencies = self.config.rope_theta ** -(np.arange(0, size, 2) / size)
-        angles = np.outer(np.tile(frequencies, 2), np.arange(length))[None, None]
-        cos, sin = (constant(table(angles).astype(np.float16)) for table in (np.cos, np.sin))
+        frequencies = layers.rope_frequencies(self.config.head_dim, self.config.rope_theta)
+        tables = layers.rope_tables(frequencies, length)
+        cos, sin = (constant(table.T[None, None].astype(np.float16, order="C")) for table in tables)
         return cos, sin
 
     def _guided_logits(self, x: Tensor, bucket: Bucket) -> Tensor:
@@ -185,7 +184,7 @@ class Step:
         x = self.norm(x)  # first: on older chips, slicing the last axis overflows above 4094
         conditional = x[..., bucket.cond - bucket.target : bucket.cond]
         guided = conditional + (conditional - x[..., bucket.cond :]) * contract.GUIDANCE_SCALE
-        logits = _project(guided, self.audio_heads)
+        logits = layers.project(guided, self.audio_heads)
         return logits.reshape(1, -1, self.config.audio_vocab_size, bucket.target)
 
 
@@ -208,10 +207,6 @@ def _matrix(tensors: Tensors, name: str, rows: int, columns: int) -> Array:
 
 def _projection(tensors: Tensors, name: str, outputs: int, inputs: int) -> Array:
     return _matrix(tensors, name, outputs, inputs)[..., None, None]
-
-
-def _project(x: Tensor, weight: Array) -> Tensor:
-    return op("conv", x=x, weight=constant(weight))
 
 
 def _split(x: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:

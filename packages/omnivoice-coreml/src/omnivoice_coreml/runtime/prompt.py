@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bundle_spec import BundleError
-from bundle_spec.internal import read_text
 from coreml_model_kit.jobs import require_extra
-from coreml_model_kit.runtime import Speller, require_speakable, to_plain_text
+from coreml_model_kit.runtime import Speller, Tokenizer, require_speakable, to_plain_text
 from omnivoice_coreml import contract
 from omnivoice_coreml.runtime.style import HAN
 
@@ -59,31 +58,20 @@ def join_texts(transcript: str | None, text: str) -> str:
 
 class Prompter:
     def __init__(self, path: Path, special_tokens: dict[str, int]) -> None:
-        from tokenizers import Tokenizer
-
-        source = read_text(path)
-        try:
-            self._tokenizer = Tokenizer.from_str(source)
-        except Exception as error:  # tokenizers raises bare Exceptions
-            raise BundleError(f"{path}: not a tokenizer ({error}). Download it again.") from error
+        self._tokenizer = Tokenizer(path)
+        self._tokenizer.reserve(self._tokenizer.added)
         for token in contract.SPECIAL_TOKENS:
-            if special_tokens[token] != (known := self._tokenizer.token_to_id(token)):
+            if special_tokens[token] != (known := self._tokenizer.marker(token)):
                 raise BundleError(
                     f"{path.with_name(contract.CONFIG)}#/special_tokens: expected {token} to be "
                     f"{known}, as in {path.name}; found {special_tokens[token]}."
                 )
         self._special = special_tokens
-        # A tag is tokenized apart from its neighbours, as in training. A control token that a
-        # user typed is cut after its first character, so that it stays text.
-        typed = [token.content for token in self._tokenizer.get_added_tokens_decoder().values()]
-        cuts = [rf"\[(?:{'|'.join(NONVERBAL_TAGS)})\]"]
-        cuts += [f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in typed]
-        self._cuts = re.compile(f"({'|'.join(cuts)})")
 
     def encode(self, text: str) -> list[int]:
-        pieces = filter(None, self._cuts.split(text))
-        encode = self._tokenizer.encode
-        return [id for piece in pieces for id in encode(piece, add_special_tokens=False).ids]
+        """A tag is tokenized apart from its neighbours, as in training."""
+        pieces = re.split(rf"(\[(?:{'|'.join(NONVERBAL_TAGS)})\])", text)
+        return [id for piece in pieces for id in self._tokenizer.encode(piece)]
 
     def ids(self, text: str, style: Style, transcript: str | None = None) -> list[int]:
         """Every text position. With a `transcript`, the voice's codes are to follow."""

@@ -24,6 +24,11 @@ def linear(x: Tensor, weight: Weight, bias: Array | None = None) -> Tensor:
     return op("linear", x=x, weight=constant(weight), bias=None if bias is None else x.like(bias))
 
 
+def project(x: Tensor, weight: Weight) -> Tensor:
+    """A 1x1 convolution. x: [1, in, 1, time], weight: [out, in, 1, 1] -> [1, out, 1, time]."""
+    return op("conv", x=x, weight=constant(weight))
+
+
 def embedding(table: Weight, ids: Tensor) -> Tensor:
     """table: [rows, width], ids: [...] -> [..., width]."""
     return constant(table).take(ids)
@@ -78,6 +83,19 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *, scale: float) ->
     return op("softmax", x=scores + mask, axis=-1) @ v
 
 
+def grouped_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """q: [1, heads, T, size], scaled; k, v: [1, groups, keys, size] -> [1, T, heads * size].
+
+    Heads that share keys become rows of one product, so the cache is never repeated.
+    """
+    (_, heads, tokens, size), (_, groups, keys, _) = q.shape, k.shape
+    scores = op("matmul", x=q.reshape(1, groups, -1, size), y=k, transpose_y=True)
+    weights = op("softmax", x=scores.reshape(1, heads, -1, keys) + mask, axis=-1)
+    y = weights.reshape(1, groups, -1, keys) @ v
+    # One token's heads are in order already.
+    return y.reshape(1, 1, -1) if tokens == 1 else merge_heads(y.reshape(1, heads, -1, size))
+
+
 def causal_mask(queries: Tensor, keys: Tensor, dtype: DType = "fp16") -> Tensor:
     """From int32 positions [queries] and [keys], an additive mask [queries, keys]."""
     is_later = keys.reshape(1, -1) > queries.reshape(-1, 1)
@@ -89,6 +107,17 @@ def arange(length: "Tensor | int") -> Tensor:
     if isinstance(length, int):
         return constant(np.arange(length, dtype=NUMPY_DTYPES["int32"]))
     return op("range_1d", start=0, end=length[0], step=1)
+
+
+def rope_frequencies(size: int, theta: float) -> Array:
+    """[size / 2]: how far each pair turns from one position to the next, in radians."""
+    return theta ** -(np.arange(0, size, 2) / size)
+
+
+def rope_tables(frequencies: Array, positions: int) -> tuple[Array, Array]:
+    """cos and sin for `rope`, each [positions, size]."""
+    angles = np.outer(np.arange(positions), np.tile(frequencies, 2))
+    return np.cos(angles), np.sin(angles)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, axis: int = -1) -> Tensor:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from coreml_model_kit.converter.graph.tensor import Tensor, op
+from coreml_model_kit.converter.graph.tensor import Index, Tensor, op
 
 
 class State:
@@ -20,6 +20,10 @@ class State:
         written = op("coreml_update_state", state=self._variable, value=value.astype("fp16"))
         self._value = written
         return written
+
+    def update(self, index: tuple[Index, ...], rows: Tensor) -> Tensor:
+        """Write `rows` at `index`, and return the whole state as written."""
+        return self.write(self.read().updated(index, rows.astype("fp16")))
 
 
 class KVCache:
@@ -40,5 +44,4 @@ class KVCache:
 
     def _write(self, state: State, layer: int, rows: Tensor) -> Tensor:
         index = (layer, slice(None), slice(None), self._rows)
-        cache = state.write(state.read().updated(index, rows.astype("fp16")))
-        return cache[layer].astype(rows.dtype)
+        return state.update(index, rows)[layer].astype(rows.dtype)

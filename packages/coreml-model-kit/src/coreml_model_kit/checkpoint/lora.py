@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from bundle_spec.internal import read_json
-from coreml_model_kit.checkpoint import Tensors, require_file
+from coreml_model_kit.checkpoint.config import require_file
+from coreml_model_kit.checkpoint.tensors import Tensors
 from coreml_model_kit.errors import CheckpointError
-from gemma_ru_coreml.contract import ADAPTER_PREFIX, LM_HEAD, TOWERS, text_name
 from mlprogram.types import Array, Shape
+
+ADAPTER_PREFIX = "base_model.model."
 
 # Variants whose update is not scale x B x A, or that change the base weights in another way.
 _REFUSED = (
@@ -45,9 +47,15 @@ class _Update:
 
 
 class Adapter:
-    """`shapes` has the model's tensors, and `dead` those that upstream stores but never reads."""
+    """`shapes` has the model's tensors.
 
-    def __init__(self, folder: Path, shapes: Mapping[str, Shape], dead: Collection[str]) -> None:
+    `name_of` turns a path in upstream's model into a key of `shapes`, or into None for a part of
+    the model that text never passes through.
+    """
+
+    def __init__(
+        self, folder: Path, shapes: Mapping[str, Shape], name_of: Callable[[str], str | None]
+    ) -> None:
         self._path = require_file(folder / "adapter_config.json")
         self._settings = _read_settings(self._path)
         self._tensors = tensors = Tensors(folder, "adapter_model")
@@ -56,16 +64,15 @@ class Adapter:
         self._replacements: dict[str, str] = {}
         idle = []
         for key in tensors.shapes:
-            path = _PART.sub(".weight", key.removeprefix(ADAPTER_PREFIX))
-            name = text_name(path)
-            if name in dead or path.startswith(TOWERS):
+            name = name_of(_PART.sub(".weight", key.removeprefix(ADAPTER_PREFIX)))
+            if name is None:
                 idle.append(key)
             elif name not in shapes or name in self._updates:
                 continue
             elif not _PART.search(key):  # from `modules_to_save`
                 tensors.read(key, shapes[name], slice(1))
                 self._replacements[name] = key
-            elif len(shapes[name]) == 2 and not name.startswith(("embed_", LM_HEAD)):
+            elif len(shapes[name]) == 2 and not name.startswith(("embed_", "lm_head.")):
                 self._updates[name] = self._read_update(_PART.sub("", key), shapes[name])
         if idle:
             _log.warning(

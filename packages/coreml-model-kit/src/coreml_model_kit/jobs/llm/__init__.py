@@ -1,0 +1,1 @@
+"""The halves of verify and benchmark that every chunked language model shares."""

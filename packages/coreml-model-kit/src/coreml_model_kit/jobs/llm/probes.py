@@ -1,0 +1,78 @@
+"""The calls that `verify` leaves in a bundle, for anyone to replay on a device."""
+
+from collections.abc import Sequence
+
+from bundle_spec import Probe
+from bundle_spec.internal import Output, Tolerance, cosine
+from coreml_model_kit.llm_names import HIDDEN_OUT, LOGITS
+from coreml_model_kit.runtime.llm.chain import Chain, Stage
+from coreml_model_kit.runtime.llm.decoder import Decoder
+from mlprogram.types import Array
+
+PROBE_TOKENS = 6
+
+# A device rounds otherwise than the engine that recorded a probe, and one row is a small sample.
+_LEAST_SLACK = 0.01
+_MARGIN = 3
+
+_Expected = dict[str, tuple[Array, Tolerance]]
+
+
+def make_probes(decoder: Decoder, ids: Sequence[int], hidden: Array, logits: Array) -> list[Probe]:
+    """`hidden` and `logits`, without any cap, are upstream's rows for the first of `ids`."""
+    *prompt, last = ids = ids[:PROBE_TOKENS]
+    steps, blocks, position = decoder.steps, decoder.blocks, len(prompt)
+    assert steps.head
+    found = decoder.hidden(ids)
+    checks = {
+        steps.chunks[-1]: _expect(HIDDEN_OUT, found, hidden[position]),
+        steps.head: _expect(LOGITS, steps.logits(found[None])[0], logits[position]),
+    }
+
+    def probe(name: str, description: str, chain: Chain) -> Probe:
+        result = Probe(name, description)
+        for start in range(0, position, chain.tokens):
+            _add(result, chain, chain.stateful, prompt[start : start + chain.tokens], start, {}, {})
+        handed = {} if chain is steps else dict(zip(steps.stateful, chain.stateful, strict=True))
+        _add(
+            result,
+            steps,
+            list(dict.fromkeys([*steps.chunks, *checks])),
+            [last],
+            position,
+            checks,
+            handed,
+        )
+        return result
+
+    probes = [probe("steps", "A short prompt by single steps, and the logits after it.", steps)]
+    if blocks:
+        description = "The same prompt by prefill, with its states handed to decode."
+        probes.append(probe("prefill", description, blocks))
+    return probes
+
+
+def _expect(tensor: str, found: Array, expected: Array) -> _Expected:
+    slack = max(_LEAST_SLACK, _MARGIN * (1 - cosine(found, expected)))
+    return {tensor: (expected[None, None], Tolerance(min_cosine=round(1 - slack, 4)))}
+
+
+def _add(
+    probe: Probe,
+    chain: Chain,
+    stages: Sequence[Stage],
+    ids: Sequence[int],
+    start: int,
+    checks: dict[Stage, _Expected],
+    handed: dict[Stage, Stage],
+) -> None:
+    given, calls = chain.inputs(ids, start), dict[Stage, int]()
+    for stage in stages:
+        fed = {name: Output(calls[each], out) for name, (each, out) in chain.feeds[stage].items()}
+        calls[stage] = probe.call(
+            stage.graph,
+            {name: (given | fed)[name] for name in chain.signature(stage)["inputs"]},
+            state=stage.graph if stage in chain.stateful else None,
+            state_from=handed[stage].graph if stage in handed else None,
+            expected=checks.get(stage),
+        )

@@ -1,0 +1,53 @@
+"""The names that every language model's converter, runtime and command line agree on."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+HEAD = "head"  # a graph, and its role
+HIDDEN = "hidden_states"
+HIDDEN_OUT = "hidden_states_out"
+POSITION = "position"
+LOGITS = "logits"
+
+# In a checkpoint.
+TOKENS = "embed_tokens.weight"
+LM_HEAD = "lm_head.weight"
+
+MAX_CONTEXT = 16384  # the longest axis that most Neural Engines take
+
+Role = Literal["decode", "prefill"]
+Prefill = Literal["auto", "always", "never"]
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One kind of layer, and the names of the tensors that each kind has for itself."""
+
+    name: Literal["sliding", "full"]
+
+    @property
+    def layer_type(self) -> str:
+        return f"{self.name}_attention"
+
+    @property
+    def mask(self) -> str:
+        return f"mask_{self.name}"
+
+    @property
+    def rotation(self) -> tuple[str, str]:
+        return f"cos_{self.name}", f"sin_{self.name}"
+
+    @property
+    def cache(self) -> str:
+        return f"kv_cache_{self.name}"
+
+    @property
+    def shared(self) -> tuple[str, str]:
+        return f"shared_keys_{self.name}", f"shared_values_{self.name}"
+
+
+SLIDING, FULL = KINDS = Attention("sliding"), Attention("full")
+
+
+def rope_path(tensor: str) -> str:
+    return f"sidecars/{tensor}.npy"

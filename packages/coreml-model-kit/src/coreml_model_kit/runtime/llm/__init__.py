@@ -1,0 +1,1 @@
+"""Running a language model that is cut into chunks, each with its own cache."""

@@ -1,0 +1,105 @@
+"""Logits after a sequence of ids, computing as little as the graphs allow."""
+
+from collections.abc import Sequence
+from typing import get_args
+
+import numpy as np
+
+from bundle_spec import BundleError, Session
+from coreml_model_kit.llm_names import Prefill
+from coreml_model_kit.runtime.llm.chain import Chain, read_chains
+from coreml_model_kit.runtime.llm.inputs import Host
+from mlprogram import Error, InputError
+from mlprogram.types import Array
+
+
+class Decoder:
+    """Keeps the cache for the prefix that a sequence shares with the last one.
+
+    `steps` takes one token a call, and `blocks`, if this copy has its packages, takes many. A token
+    whose logits are not wanted goes only through the chunks that have state.
+    """
+
+    def __init__(self, session: Session, host: Host, prefill: Prefill = "auto") -> None:
+        if prefill not in get_args(Prefill):
+            raise InputError(f"Expected prefill auto, always or never; found {prefill!r}.")
+        self.session, self.host = session, host
+        chains = read_chains(session, host)
+        steps = [each for each in chains if each.tokens == 1 and each.head]
+        blocks = [each for each in chains if each.tokens > 1 and each.is_on_disk(each.stateful)]
+        if not steps:
+            raise BundleError(f"{session.path}: no links lead to a head. Build it again.")
+        if prefill == "always" and not blocks:
+            raise BundleError(f"{session.path}: this copy has no prefill packages.")
+        self.steps: Chain = steps[0]
+        self.blocks: Chain | None = blocks[0] if blocks else None
+        self.context = self.steps.context
+        self.computed_tokens = 0
+        self._cached: list[int] = []
+        self._shortest_block = {"always": 1, "auto": host.min_prefill}.get(prefill)
+
+    def logits(self, ids: Sequence[int]) -> Array:
+        """[vocabulary], for the token after `ids`."""
+        return self.head(self.hidden(ids))
+
+    def hidden(self, ids: Sequence[int]) -> Array:
+        """[hidden], after the final norm, for the last of `ids`."""
+        self._check_length(ids)
+        self.cache(ids[:-1])
+        hidden = self.steps.run(self.steps.chunks, ids[-1:], len(self._cached))
+        self._note(ids[-1:])
+        return hidden[0]
+
+    def head(self, hidden: Array) -> Array:
+        """[hidden] -> [vocabulary]."""
+        logits, cap = self.steps.logits(hidden[None])[0], self.host.logit_cap
+        if not np.isfinite(logits).all():
+            self.reset()
+            raise Error("The model's logits are not finite. Try other --compute-units.")
+        return cap * np.tanh(logits / cap) if cap else logits
+
+    def cache(self, ids: Sequence[int]) -> None:
+        """Make the decode states hold exactly these tokens."""
+        self._check_length(ids)
+        pairs = enumerate(zip(self._cached, ids, strict=False))
+        differing = (position for position, (old, new) in pairs if old != new)
+        # First, so that an interrupted call leaves nothing stale.
+        del self._cached[next(differing, len(ids)) :]
+
+        missing = len(ids) - len(self._cached)
+        if self.blocks and self._shortest_block and missing >= self._shortest_block:
+            tail = missing % self.blocks.tokens
+            self._prefill(self.blocks, ids[: len(ids) - (tail < self._shortest_block) * tail])
+        for id in ids[len(self._cached) :]:
+            self.steps.run(self.steps.stateful, [id], len(self._cached))
+            self._note([id])
+
+    def reset(self) -> None:
+        """Forget what is cached."""
+        self._cached.clear()
+        for chain in filter(None, (self.steps, self.blocks)):
+            chain.forget()
+
+    def _prefill(self, blocks: Chain, ids: Sequence[int]) -> None:
+        if done := len(self._cached):
+            blocks.take_states(self.steps)
+        for start in block_starts(done, len(ids), blocks):
+            blocks.run(blocks.stateful, ids[start : start + blocks.tokens], start)
+        self.steps.take_states(blocks)
+        self._note(ids[done:])
+
+    def _note(self, ids: Sequence[int]) -> None:
+        self._cached += ids
+        self.computed_tokens += len(ids)
+
+    def _check_length(self, ids: Sequence[int]) -> None:
+        if len(ids) > self.context:
+            raise InputError(
+                f"Expected at most {self.context} tokens, this bundle's context; found {len(ids)}."
+            )
+
+
+def block_starts(first: int, end: int, blocks: Chain) -> list[int]:
+    """Blocks that cover `first` to `end`. One that would pass the context starts earlier."""
+    last = blocks.context - blocks.tokens
+    return [min(start, last) for start in range(first, end, blocks.tokens)]

@@ -1,0 +1,158 @@
+"""A reply, token by token."""
+
+import codecs
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Generator as Coroutine
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, TypedDict, TypeVar
+
+from coreml_model_kit.runtime.llm.decoder import Decoder
+from coreml_model_kit.runtime.sampling import Sampler, seeded
+from coreml_model_kit.runtime.text.tokenizer import LONGEST_TOKEN, Tokenizer
+from mlprogram import InputError
+from mlprogram.types import Array
+
+StopReason = Literal["end", "stop", "length", "context"]
+_R = TypeVar("_R")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """`stop_reason` is "end" if the model finished, "stop" at a stop string, "length" at the token
+    limit, and "context" if the context is full. `tokens` counts what was generated, without the
+    token that ends a turn."""
+
+    text: str
+    stop_reason: StopReason
+    prompt_tokens: int
+    tokens: int
+
+
+class Options(TypedDict, total=False):
+    """How a reply is drawn. The sampling defaults to upstream's; a `temperature` of 0 is greedy.
+
+    `repetition_penalty` divides the logit of each token of the prompt and the reply, as in
+    transformers. The other two are OpenAI's: they are taken from the logits of the reply's tokens,
+    once and for each use. A `stop` string ends the reply, and is left out of it.
+    """
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float
+    frequency_penalty: float
+    stop: Sequence[str]
+
+
+class Stream(Iterator[str], Generic[_R]):
+    """Each step computes one token, and gives the text that it completes, which may be empty.
+
+    Stop iterating to abandon it: nothing runs in between. Once it has ended, `reply` has the whole.
+    """
+
+    def __init__(self, pieces: Coroutine[str, None, _R]) -> None:
+        self.reply: _R | None = None
+        self._pieces = self._noting_reply(pieces)
+
+    def __next__(self) -> str:
+        return next(self._pieces)
+
+    def finish(self, on_text: Callable[[str], object] | None = None) -> _R:
+        """Run to the end, and call `on_text` with each piece that has any text."""
+        for piece in self:
+            if on_text and piece:
+                on_text(piece)
+        assert self.reply is not None
+        return self.reply
+
+    def _noting_reply(self, pieces: Coroutine[str, None, _R]) -> Iterator[str]:
+        self.reply = yield from pieces
+
+
+@dataclass(frozen=True)
+class Generator:
+    """`sampling` has the defaults for a `Sampler`, and `shown` the markers that become text."""
+
+    decoder: Decoder
+    tokenizer: Tokenizer
+    stop_ids: Collection[int]
+    sampling: Mapping[str, Any]
+    shown: Mapping[int, bytes] = field(default_factory=dict)
+
+    def fit(self, characters: int, encode: Callable[[], list[int]]) -> list[int]:
+        """A conversation's ids, if a reply fits after them. One far too long is not encoded."""
+        context = self.decoder.context
+        ids = encode() if characters <= context * LONGEST_TOKEN else None
+        if ids is None or len(ids) >= context:
+            raise InputError(
+                f"The conversation takes {len(ids) if ids else f'more than {context}'} tokens, "
+                f"which leaves no room for a reply in the context of {context}. "
+                "Shorten it, or build with a larger --context."
+            )
+        return ids
+
+    def generate(
+        self,
+        prompt: Sequence[int],
+        *,
+        seed: int = 0,
+        max_tokens: int | None = None,
+        presence_penalty: float = 0,
+        frequency_penalty: float = 0,
+        stop: Sequence[str] = (),
+        constrain: Callable[[Array, Sequence[int]], None] | None = None,
+        **sampling: Any,
+    ) -> Stream[Reply]:
+        """The options are checked at once. `constrain` bans logits, given the reply so far."""
+        stops = [stop] if isinstance(stop, str) else list(stop)
+        if max_tokens is not None and max_tokens < 1:
+            raise InputError(f"Expected a token limit of at least 1, found {max_tokens}.")
+        if not math.isfinite(presence_penalty + frequency_penalty) or not all(stops):
+            raise InputError("Expected finite penalties, and no empty stop string.")
+        defaults = {name: self.sampling[name] for name in self.sampling.keys() & vars(Sampler())}
+        given = {name: value for name, value in sampling.items() if value is not None}
+        sampler, random = Sampler(**defaults | given), seeded(seed)
+
+        def choose(reply: list[int]) -> int:
+            ids = [*prompt, *reply]
+            logits = self.decoder.logits(ids)[: self.tokenizer.size].copy()  # not the spare rows
+            for id, count in Counter(reply).items():
+                logits[id] -= presence_penalty + frequency_penalty * count
+            if constrain:
+                constrain(logits, reply)
+            return sampler.draw(logits, random, ids)
+
+        return Stream(self._pieces(len(prompt), choose, max_tokens, stops))
+
+    def _pieces(
+        self, prompt: int, choose: Callable[[list[int]], int], limit: int | None, stops: list[str]
+    ) -> Coroutine[str, None, Reply]:
+        characters = codecs.getincrementaldecoder("utf-8")("replace")
+        ids, text, held = list[int](), "", ""
+        reason: StopReason | None = None
+        while reason is None:
+            if (token := choose(ids)) in self.stop_ids:
+                reason, data = "end", b""
+            else:
+                ids.append(token)
+                data = self.shown.get(token) or self.tokenizer.to_bytes([token])
+                is_full = prompt + len(ids) > self.decoder.context
+                reason = "length" if len(ids) == limit else "context" if is_full else None
+            held += characters.decode(data, final=reason == "end")
+            if found := [index for each in stops if (index := held.find(each)) >= 0]:
+                reason, held = "stop", held[: min(found)]
+            end = len(held) if reason else before_any_start(held, stops)
+            piece, held = held[:end], held[end:]
+            text += piece
+            yield piece
+        return Reply(text=text, stop_reason=reason, prompt_tokens=prompt, tokens=len(ids))
+
+
+def before_any_start(text: str, strings: Collection[str]) -> int:
+    """The length of `text` without an ending that may yet become one of `strings`."""
+    ends = range(max(len(text) - max(map(len, strings), default=0), 0), len(text))
+    return next((i for i in ends if any(s.startswith(text[i:]) for s in strings)), len(text))

@@ -1,0 +1,42 @@
+"""What the host prepares for a call: embedding rows, RoPE rows and masks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bundle_spec import Session
+from coreml_model_kit.llm_names import POSITION
+from mlprogram.types import Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Host:
+    """What an app's config tells it to do around the graphs. Each key is the name of an input."""
+
+    embeddings: Mapping[str, str]  # a sidecar with a row for each id
+    rope: Mapping[str, str]  # a sidecar with a row for each position
+    windows: Mapping[str, int | None]  # of a mask: how many keys a token sees, or None for all
+    mask_value: float
+    vocabulary: int
+    min_prefill: int  # fewer new tokens than this go one by one
+    logit_cap: float | None = None
+
+    def inputs(
+        self, session: Session, ids: Sequence[int], start: int, length: int, context: int
+    ) -> dict[str, Array]:
+        """For `ids` at `start`, padded on the right to `length`.
+
+        A pad is an ordinary token at a later position: no real token sees it, and its own row of
+        each mask is never empty.
+        """
+        rows, positions = np.pad(ids, (0, length - len(ids))), np.arange(start, start + length)
+        inputs: dict[str, Array] = {POSITION: np.array([start], np.int32)}
+        for name, path in self.embeddings.items():
+            inputs[name] = session.read_rows(path, rows)[None]  # [1, length, width]
+        for name, path in self.rope.items():
+            inputs[name] = session.read_rows(path, positions)[None, None]  # [1, 1, length, size]
+        age = (positions[:, None] - np.arange(context))[None, None]  # [1, 1, length, context]
+        for name, window in self.windows.items():
+            inputs[name] = np.float32(self.mask_value) * ((age < 0) | (age >= (window or context)))
+        return inputs
