@@ -1,13 +1,17 @@
 """A program starts with few imports, and Ctrl-C among them is as quiet as it is later."""
 
 import importlib
-import inspect
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from manual_pages import MODULES
+from manual_pages import MODULES, ROOT
 
+STUBS = sorted(ROOT.glob("packages/*/src/*/internal.pyi")) + sorted(
+    ROOT.glob("packages/*/src/*/*/*.pyi")
+)
 each_program = pytest.mark.parametrize("package", MODULES.values())
 
 INTERRUPTED = """
@@ -69,16 +73,19 @@ def test_ctrl_c_during_an_import_prints_nothing(package, module, how, arguments)
 
 @pytest.mark.parametrize("package", ["mlprogram", *MODULES.values()])
 def test_a_type_checker_sees_the_names_that_a_program_gets(package):
-    module, checked = importlib.import_module(package), {}
-    source = inspect.getsource(module).partition("export_lazily(")[0]
-    exec(source.replace("TYPE_CHECKING = False", "TYPE_CHECKING = True"), checked)
-    assert sorted(module._homes) == sorted(module.__all__)
-    assert all(getattr(module, name) is checked[name] for name in module.__all__)
+    module = importlib.import_module(package)
+    stub = Path(module.__file__).with_suffix(".pyi").read_text()
+    assert sorted(re.findall(r" as (\w+)", stub)) == module.__all__
+    assert all(hasattr(module, name) for name in module.__all__)
+
+
+@pytest.mark.parametrize("stub", STUBS, ids=lambda stub: str(stub).partition("/src/")[2])
+def test_every_name_that_siblings_may_import_is_there(stub):
+    door = str(stub.with_suffix("")).partition("/src/")[2].removesuffix("/__init__")
+    module = importlib.import_module(door.replace("/", "."))
+    assert all(hasattr(module, name) for name in module.__all__)
 
 
 def test_a_submodule_does_not_hide_the_function_of_its_name():
-    script = (
-        "import zenz_coreml.build, bundle_spec.checks.replay; from zenz_coreml import *;"
-        "print(build.__module__, bundle_spec.checks.replay.__module__, 'validate' in dir(bundle_spec))"
-    )
-    assert python("-c", script).stdout == "zenz_coreml.build bundle_spec.checks.replay True\n"
+    script = "import zenz_coreml.build; from zenz_coreml import *; print(build.__module__)"
+    assert python("-c", script).stdout == "zenz_coreml.build\n"

@@ -14,6 +14,7 @@ import pytest
 import mlprogram
 from bundle_spec import BundleError, console
 from bundle_spec.checks.metrics import agreement, cosine, kl_divergence, max_error, snr_db
+from bundle_spec.console.options import parse_compute_units, parse_encoding
 
 MAIN = [sys.executable, "-c", "from bundle_spec.cli import app; app()"]
 
@@ -97,16 +98,16 @@ def test_each_program_gives_its_version_and_a_help_that_imports_little(program):
 
 @pytest.mark.parametrize("name", ["klingon", "base64", ""])
 def test_an_encoding_must_be_one_of_text(name):
-    assert console.parse_encoding("Windows-1252") == "Windows-1252"
+    assert parse_encoding("Windows-1252") == "Windows-1252"
     with pytest.raises(mlprogram.InputError, match=f"--encoding: .* found '{name}'"):
-        console.parse_encoding(name)
+        parse_encoding(name)
 
 
 def test_compute_units_are_parsed_for_all_or_by_role():
-    assert console.parse_compute_units("") == {}
-    assert console.parse_compute_units("all, head=cpuOnly") == {"*": "all", "head": "cpuOnly"}
+    assert parse_compute_units("") == {}
+    assert parse_compute_units("all, head=cpuOnly") == {"*": "all", "head": "cpuOnly"}
     with pytest.raises(mlprogram.InputError, match="found 'ane'"):
-        console.parse_compute_units("head=ane")
+        parse_compute_units("head=ane")
 
 
 def test_a_table_lines_up_wide_letters(capsys):

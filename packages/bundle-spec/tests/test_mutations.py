@@ -9,7 +9,7 @@ from bundle_edits import load, put, rehash, rules
 from bundle_mutations import MUTATIONS
 
 from bundle_spec import validate
-from bundle_spec.spec import files as measure
+from bundle_spec.spec import models
 from bundle_spec.spec.rules import VALIDATE
 
 
@@ -51,7 +51,7 @@ def test_a_fault_breaks_its_rule_with_old_hashes_and_with_new(subject, name):
     "name", ["weights cut in the last blob", "weight record damaged", "model cut off"]
 )
 def test_a_program_too_large_to_decode_still_has_its_weights_checked(subject, monkeypatch, name):
-    monkeypatch.setattr(measure, "MAX_DECODED_BYTES", 0)
+    monkeypatch.setattr(models, "MAX_DECODED_BYTES", 0)
     assert validate(subject) == []
     MUTATIONS[name].apply(subject, random.Random(name))
     assert "graph-damaged" in rules(validate(subject))

@@ -136,11 +136,12 @@ def test_one_writer_at_a_time(root, second):
 KILLER = """
 import itertools, os, shutil, sys
 from pathlib import Path
-from bundle_spec import create, edit, folders
+from bundle_spec import create, edit
+from bundle_spec.writing import atomic
 
 base, mode = Path(sys.argv[1]), sys.argv[2]
 if mode == "two renames":
-    folders._exchange = lambda *_: False
+    atomic._exchange = lambda *_: False
 
 def write(root):
     with edit(root) if mode == "edit" else create(root, name="toy", version="2.0.0") as draft:

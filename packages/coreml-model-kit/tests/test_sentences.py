@@ -2,8 +2,7 @@ from collections import Counter
 
 import pytest
 import regex
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from coreml_model_kit.runtime.text import sentences
 from coreml_model_kit.runtime.text.sentences import pack, split_sentences

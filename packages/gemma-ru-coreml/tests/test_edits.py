@@ -5,8 +5,7 @@ import unicodedata
 
 import pytest
 import regex
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from coreml_model_kit.runtime.text.sentences import Span
 from gemma_ru_coreml.evaluate import find_corrections

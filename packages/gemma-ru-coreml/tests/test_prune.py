@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 import tokenizers
 from gemma_support import change_json, script
-from hypothesis import example, given
-from hypothesis import strategies as st
+from hypothesis import example, given, strategies as st
 
 import gemma_ru_coreml
 from bundle_spec import Draft

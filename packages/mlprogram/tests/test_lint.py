@@ -4,8 +4,7 @@ import shutil
 from contextlib import suppress
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from lint_cases import CASES, EDGE_CASTS, EMBED, between_products, in_fp32, relu, stateful
 from lint_graphs import Graph, mb, project, tensor, types, weights
 

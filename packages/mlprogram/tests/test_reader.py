@@ -9,8 +9,7 @@ import sys
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from tiny_programs import MODEL, WEIGHTS, ct, editing, mb, noise, save, state, tensor
 
 import mlprogram

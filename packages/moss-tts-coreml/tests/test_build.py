@@ -12,6 +12,7 @@ from sentencepiece import SentencePieceProcessor
 import bundle_spec
 import moss_tts_coreml
 from bundle_spec.console import has_errors
+from bundle_spec.spec.files import hash_file
 from coreml_model_kit.errors import CheckpointError
 from moss_tts_coreml.checkpoint import read_codec_weights, read_configs, read_speech_weights
 

@@ -5,8 +5,7 @@ import unicodedata
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from omnivoice_support import HOP, MASK, RATE, bursts, change_json, write_voice
 
 import mlprogram
@@ -189,7 +188,7 @@ def test_a_typed_control_token_stays_text(prompter, settings):
         ("", {}, "nothing to speak"),
         (" \n ... ", {}, "nothing to speak"),
         ("a" * 1_000_001, {}, "at most 1,000,000"),
-        ("Hi", {"voice": "Ritta"}, "no voice 'Ritta'. Near matches: rita"),
+        ("Hi", {"voice": "Ritta"}, "no voice 'Ritta'.* Near matches: rita"),
         ("Hi", {"voice": ""}, "no voice ''"),
         ("Hi", {"language": "portugese"}, r"Near matches: pt \(portuguese\)"),
         ("Hi", {"language": "pt-BR"}, r"Near matches: pt \("),

@@ -138,7 +138,7 @@ class TestLargeResidual:
     def test_slicing_it_before_the_norm_overflows(self, planted, tmp_path, monkeypatch):
         def sliced_first(self, x, bucket):
             window = self.norm(x[..., bucket.cond :])
-            return step._project(window, self.audio_heads).reshape(1, 8, -1, bucket.target)
+            return step.layers.project(window, self.audio_heads).reshape(1, 8, -1, bucket.target)
 
         monkeypatch.setattr(step.Step, "_guided_logits", sliced_first)
         _, trace = run(self.save(planted, tmp_path), "numpy-fp16", self.CODES)

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from omnivoice_support import HOP, MASK, RATE, bursts, voice_document
 
 from bundle_spec import Session

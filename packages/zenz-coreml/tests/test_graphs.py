@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from zenz_support import CONTEXT, VOCABULARY, random_ids, upstream_logits
 
 from bundle_spec import Session

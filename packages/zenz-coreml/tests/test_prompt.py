@@ -3,8 +3,7 @@ import logging
 import shutil
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from zenz_support import write_random_checkpoint
 
 import zenz_coreml

@@ -1,17 +1,13 @@
-from .checks.diff import Diff as Diff
-from .checks.diff import diff as diff
+from .checks.diff import Diff as Diff, diff as diff
 from .checks.lint import lint as lint
 from .checks.replay import replay as replay
 from .checks.validate import validate as validate
 from .errors import BundleError as BundleError
-from .hub.pull import Pull as Pull
-from .hub.pull import pull as pull
-from .publish.push import Push as Push
-from .publish.push import push as push
+from .hub.pull import Pull as Pull, pull as pull
+from .publish.push import Push as Push, push as push
 from .session import Session as Session
 from .writing.compile import compile_bundle as compile_bundle
 from .writing.draft import Draft as Draft
 from .writing.init import init as init
 from .writing.probe import Probe as Probe
-from .writing.transaction import create as create
-from .writing.transaction import edit as edit
+from .writing.transaction import create as create, edit as edit

@@ -1,10 +1,10 @@
 """The program's entry point."""
 
-from bundle_spec.console.launch import launch
+from bundle_spec.console.launch import run_program
 
 
 def main(arguments: list[str] | None = None) -> None:
-    launch("bundle_spec.cli", arguments)
+    run_program("bundle_spec.cli", arguments)
 
 
 if __name__ == "__main__":

@@ -1,28 +1,34 @@
-from .checks.metrics import agreement as agreement
-from .checks.metrics import cosine as cosine
-from .checks.metrics import kl_divergence as kl_divergence
-from .checks.metrics import log_softmax as log_softmax
-from .checks.metrics import snr_db as snr_db
+from .checks.metrics import (
+    agreement as agreement,
+    cosine as cosine,
+    kl_divergence as kl_divergence,
+    log_softmax as log_softmax,
+    snr_db as snr_db,
+)
 from .checks.report import write_report as write_report
 from .errors import FileError as FileError
 from .hub.locate import locate as locate
-from .hub.remote import DEFAULT_BRANCH as DEFAULT_BRANCH
-from .hub.remote import explain as explain
+from .hub.remote import DEFAULT_BRANCH as DEFAULT_BRANCH, explain as explain
 from .paths import user_path as user_path
 from .session import ComputeUnitsChoice as ComputeUnitsChoice
-from .strict_json import format_json as format_json
-from .strict_json import parse_json as parse_json
-from .strict_json import read_json as read_json
-from .text_files import MARK as MARK
-from .text_files import MAX_BYTES as MAX_BYTES
-from .text_files import decode as decode
-from .text_files import iter_lines as iter_lines
-from .text_files import name_of as name_of
-from .text_files import read_bytes as read_bytes
-from .text_files import read_text as read_text
-from .text_files import refuse_pointer as refuse_pointer
+from .strict_json import (
+    format_json as format_json,
+    parse_json as parse_json,
+    read_json as read_json,
+)
+from .text_files import (
+    MARK as MARK,
+    MAX_BYTES as MAX_BYTES,
+    decode as decode,
+    iter_lines as iter_lines,
+    name_of as name_of,
+    read_bytes as read_bytes,
+    read_text as read_text,
+    refuse_pointer as refuse_pointer,
+)
 from .writing.compile import compile_graphs as compile_graphs
-from .writing.ownership import existing_bundle as existing_bundle
-from .writing.ownership import require_same_bundle as require_same_bundle
-from .writing.probe import Output as Output
-from .writing.probe import Tolerance as Tolerance
+from .writing.ownership import (
+    existing_bundle as existing_bundle,
+    require_same_bundle as require_same_bundle,
+)
+from .writing.probe import Output as Output, Tolerance as Tolerance

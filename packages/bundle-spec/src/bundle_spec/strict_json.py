@@ -7,19 +7,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from bundle_spec.errors import FileError
-from bundle_spec.text_files import (
-    MAX_BYTES,
-    name_of,
-    read_text,
-)
+from bundle_spec.text_files import MAX_BYTES, name_of, read_text
 
 MAX_DEPTH = 64
-
-_NOT_JSON = {
-    ("//", "/*", "#"): "a comment",
-    ("```",): "a Markdown fence",
-    ("'", "“", "«"): "the wrong kind of quotes",
-}
 
 
 def read_json(
@@ -54,7 +44,7 @@ def parse_json(text: str, where: str) -> Any:
         too_deep = _is_too_deep(value)
     except json.JSONDecodeError as error:
         place = f"{where}, line {error.lineno}, column {error.colno}"
-        raise FileError(f"{place}: not valid JSON ({_cause(error)}).") from error
+        raise FileError(f"{place}: not valid JSON ({error.msg}).") from error
     except ValueError as error:
         raise FileError(f"{where}: a number is too large.") from error
     except RecursionError:
@@ -62,16 +52,6 @@ def parse_json(text: str, where: str) -> Any:
     if too_deep:
         raise FileError(f"{where}: expected at most {MAX_DEPTH} levels of nesting, found more.")
     return value
-
-
-def _cause(error: json.JSONDecodeError) -> str:
-    """The parser says what it expected, which seldom tells a person what to take out."""
-    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
-    if not before and not rest:
-        return "it is empty"
-    if before.endswith(",") and rest.startswith(("]", "}")):
-        return "a trailing comma"
-    return next((name for start, name in _NOT_JSON.items() if rest.startswith(start)), error.msg)
 
 
 def _is_too_deep(value: Any) -> bool:

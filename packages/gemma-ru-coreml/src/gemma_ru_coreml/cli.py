@@ -1,11 +1,10 @@
 """`gemma-ru-coreml`: argument parsing and printing only."""
 
 import logging
-import re
 import sys
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, Unpack
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -18,14 +17,14 @@ from bundle_spec.console import (
     EngineOption,
     JsonOption,
 )
-from coreml_model_kit.cli import choose_input, commands
+from coreml_model_kit.cli import chat as chatting, choose_input, commands
+from coreml_model_kit.defaults import FIRST_VERSION
 from coreml_model_kit.llm_names import Prefill
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.contract import Compression, Flagger, HeadWeights, PrefillChunks
 from mlprogram import InputError
 
 if TYPE_CHECKING:
-    from coreml_model_kit.jobs import Verification
     from gemma_ru_coreml import Proofreading
     from gemma_ru_coreml.runtime.document import Document
 
@@ -34,21 +33,14 @@ app = console.App(
 )
 
 TextArgument = Annotated[str | None, typer.Argument(help="Default: --file, or else stdin.")]
-FileOption = Annotated[Path | None, typer.Option(help="Read the text from this file.")]
-PrefillOption = Annotated[
-    Prefill, typer.Option(help="Whether a prompt goes in blocks. auto: if it is long.")
-]
 _MOST_NOTICES = 10
-_CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")
 _log = logging.getLogger(__name__)
 
 
 @app.command()
-@commands.builds
 def build(
-    adapter: Annotated[
-        str | None, typer.Option(metavar="DIR_OR_HUB_ID", help="A PEFT LoRA to merge.")
-    ] = None,
+    out: commands.OutOption,
+    adapter: chatting.AdapterOption = None,
     prompt_file: Annotated[
         Path | None, typer.Option(help="The wording that it was trained with, around {text}.")
     ] = None,
@@ -81,47 +73,40 @@ def build(
     head: Annotated[
         HeadWeights | None, typer.Option(help="Default: int4, or fp16 without compression.")
     ] = None,
-    **shared: Unpack[commands.Building],
-) -> Path:
+    checkpoint: commands.CheckpointOption = None,
+    stand_in: commands.StandInOption = False,
+    version: commands.VersionOption = FIRST_VERSION,
+    as_json: JsonOption = False,
+) -> None:
     """Convert a checkpoint into a bundle."""
-    return gemma_ru_coreml.build(
-        adapter=adapter,
-        prompt_file=prompt_file,
-        vocab_size=_parse_size(vocab_size),
-        corpus=corpus,
-        encoding=encoding,
-        keep_ids=keep_ids,
-        context=context,
-        prefill_length=prefill_length,
-        prefill_chunks=prefill_chunks,
-        compression=compression,
-        head=head,
-        **shared,
-    )
+    commands.run_build(gemma_ru_coreml.build, **locals() | {"vocab_size": _parse_size(vocab_size)})
 
 
 @app.command()
-@commands.verifies
 def verify(
+    bundle: BundleArgument,
     adapter: commands.SourceOption = None,
     text: Annotated[Path | None, typer.Option(metavar="FILE", help="Compare on this text.")] = None,
     positions: Annotated[
         int, typer.Option(help="Single steps to compare.")
     ] = contract.DEFAULT_POSITIONS,
     encoding: EncodingOption = None,
-    **shared: Unpack[commands.Verifying],
-) -> "Verification":
+    checkpoint: commands.SourceOption = None,
+    record: commands.RecordOption = True,
+    report: commands.ReportOption = None,
+    engine: EngineOption = "auto",
+    compute_units: ComputeUnitsOption = None,
+    as_json: JsonOption = False,
+) -> None:
     """Compare every package with transformers."""
-    return gemma_ru_coreml.verify(
-        adapter=adapter, text=text, encoding=encoding, positions=positions, **shared
-    )
+    commands.run_verify(gemma_ru_coreml.verify, **locals())
 
 
 @app.command()
 def proofread(
     bundle: BundleArgument,
     text: TextArgument = None,
-    file: FileOption = None,
+    file: chatting.FileOption = None,
     flag: Annotated[
         list[str] | None,
         typer.Option(
@@ -134,7 +119,7 @@ def proofread(
     ] = None,
     diff: Annotated[bool, typer.Option("--diff", help="Print a unified diff.")] = False,
     encoding: EncodingOption = None,
-    prefill: PrefillOption = "auto",
+    prefill: chatting.PrefillOption = "auto",
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,
     as_json: JsonOption = False,
@@ -171,46 +156,38 @@ def proofread(
 @app.command()
 def chat(
     bundle: BundleArgument,
-    text: Annotated[
-        str | None, typer.Argument(help="Default: --file, stdin, or a conversation in a terminal.")
-    ] = None,
-    file: FileOption = None,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(help="Default: what the context holds.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
-    top_k: Annotated[int | None, typer.Option(help="0 keeps every token.")] = None,
-    top_p: Annotated[float | None, typer.Option(help="These three default to upstream's.")] = None,
-    seed: Annotated[int, typer.Option(help="The same seed gives the same reply.")] = 0,
+    text: chatting.TextArgument = None,
+    file: chatting.FileOption = None,
+    system: chatting.SystemOption = None,
+    max_tokens: chatting.MaxTokensOption = None,
+    temperature: chatting.TemperatureOption = None,
+    top_k: chatting.TopKOption = None,
+    top_p: chatting.TopPOption = None,
+    repetition_penalty: chatting.PenaltyOption = None,
+    stop: chatting.StopOption = None,
+    seed: chatting.SeedOption = 0,
     encoding: EncodingOption = None,
-    prefill: PrefillOption = "auto",
+    prefill: chatting.PrefillOption = "auto",
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Talk to the model, and stream its reply."""
-    from gemma_ru_coreml import Message
-
-    pipeline = _open(bundle, prefill, engine, compute_units)
-    is_conversation = text is None and file is None and sys.stdin.isatty()
-    messages = [Message(role="system", content=system)] if system else []
-    for said in _typed_lines() if is_conversation else [_read(text, file, encoding).normalized]:
-        messages.append(Message(role="user", content=said))
-        reply = pipeline.chat(
-            messages,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            seed=seed,
-            on_text=None if as_json else _stream,
-        )
-        messages.append(Message(role="assistant", content=reply.text))
-        if as_json:
-            console.print_json(reply, indent=None)
-        else:
-            print()
-        if reply.stop_reason != "end":
-            _log.warning("The reply was cut short (%s).", reply.stop_reason)
+    reply = partial(
+        _open(bundle, prefill, engine, compute_units).chat,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        repetition_penalty=repetition_penalty,
+        stop=stop or (),
+        seed=seed,
+    )
+    messages = [{"role": "system", "content": system}] if system else []
+    is_typed = chatting.is_conversation(text, file)
+    for said in chatting.typed_lines() if is_typed else [_read(text, file, encoding).normalized]:
+        messages.append({"role": "user", "content": said})
+        chatting.answer(reply, messages, as_json=as_json)
 
 
 @app.command()
@@ -223,7 +200,7 @@ def evaluate(
     ] = "dictionary",
     limit: Annotated[int | None, typer.Option(min=1, help="Only the first lines.")] = None,
     encoding: EncodingOption = None,
-    prefill: PrefillOption = "auto",
+    prefill: chatting.PrefillOption = "auto",
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,
     as_json: JsonOption = False,
@@ -244,8 +221,8 @@ def evaluate(
 @app.command()
 def benchmark(
     bundle: BundleArgument,
-    tokens: Annotated[int, typer.Option(min=1, help="Steps to time.")] = contract.DEFAULT_TOKENS,
-    runs: Annotated[int, typer.Option(min=1, help="Prefill blocks to time.")] = 3,
+    tokens: chatting.TokensOption = contract.DEFAULT_TOKENS,
+    runs: chatting.RunsOption = 3,
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,
     as_json: JsonOption = False,
@@ -253,12 +230,9 @@ def benchmark(
     """Measure load time, memory, and tokens a second."""
     from gemma_ru_coreml.benchmark import benchmark
 
-    result = benchmark(bundle, tokens, runs, engine, compute_units)
-    if as_json:
-        console.print_json(result)
-    else:
-        print(result.machine)
-        commands.print_records([result.timings])
+    chatting.print_benchmark(
+        benchmark(bundle, tokens, runs, engine, compute_units), as_json=as_json
+    )
 
 
 def _open(
@@ -293,17 +267,3 @@ def _give_notices(text: str, result: "Proofreading") -> None:
         _log.info("Line %d: dropped the edit «%s» → «%s».", line, edit.original, edit.replacement)
     if max(len(result.skipped), len(result.dropped)) > _MOST_NOTICES:
         _log.info("There are more of these. --json lists them all.")
-
-
-def _typed_lines() -> Iterator[str]:
-    while True:
-        print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
-            return
-        if line.strip():
-            yield line
-
-
-def _stream(piece: str) -> None:
-    """The model's text stays text: it cannot send the terminal a command."""
-    print(_CONTROL.sub(lambda found: console.printable(found[0]), piece), end="", flush=True)

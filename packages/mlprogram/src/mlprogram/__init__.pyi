@@ -1,24 +1,21 @@
-from .analysis.costs import Cost as Cost
-from .analysis.costs import count_cost as count_cost
-from .analysis.lint import Assessment as Assessment
-from .analysis.lint import Waiver as Waiver
-from .analysis.lint import assess as assess
-from .analysis.lint import lint as lint
+from .analysis.costs import Cost as Cost, count_cost as count_cost
+from .analysis.lint import (
+    Assessment as Assessment,
+    Waiver as Waiver,
+    assess as assess,
+    lint as lint,
+)
 from .engines import load as load
-from .engines.base import Model as Model
-from .engines.base import State as State
-from .engines.coreml.placement import Placement as Placement
-from .engines.coreml.placement import read_placement as read_placement
-from .errors import Error as Error
-from .errors import InputError as InputError
-from .errors import PackageError as PackageError
-from .errors import UnsupportedError as UnsupportedError
-from .findings import Finding as Finding
-from .findings import Peak as Peak
+from .engines.base import Model as Model, State as State
+from .engines.coreml.placement import Placement as Placement, read_placement as read_placement
+from .errors import (
+    Error as Error,
+    InputError as InputError,
+    PackageError as PackageError,
+    UnsupportedError as UnsupportedError,
+)
+from .findings import Finding as Finding, Peak as Peak
 from .reader.describe import describe as describe
-from .reader.signature import Description as Description
-from .reader.signature import Feature as Feature
-from .reader.signature import Signature as Signature
+from .reader.signature import Description as Description, Feature as Feature, Signature as Signature
 from .trace import Trace as Trace
-from .types import ComputeUnits as ComputeUnits
-from .types import Engine as Engine
+from .types import ComputeUnits as ComputeUnits, Engine as Engine

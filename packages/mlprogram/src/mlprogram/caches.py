@@ -1,17 +1,10 @@
-"""Where things are kept between runs."""
+"""Where an engine keeps what it compiles: packages on a Mac, and kernels on Linux."""
 
 import os
-import sys
 from pathlib import Path
 
-
-def user_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+import platformdirs
 
 
 def compiled_cache() -> Path:
-    """For what an engine compiles: packages on a Mac, and kernels on Linux."""
-    if chosen := os.environ.get("MLPROGRAM_CACHE"):
-        return Path(chosen)
-    root = Path.home() / "Library/Caches" if sys.platform == "darwin" else user_cache()
-    return root / "mlprogram"
+    return Path(os.environ.get("MLPROGRAM_CACHE") or platformdirs.user_cache_path("mlprogram"))

@@ -1,4 +1,4 @@
-"""What a check has to say about a package or a bundle."""
+"""What a check has to say about a package or a bundle, and what a trace saw of an op."""
 
 import math
 from dataclasses import dataclass

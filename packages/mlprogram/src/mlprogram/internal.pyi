@@ -1,20 +1,24 @@
 from .analysis.lint.registry import CHECKS as CHECKS
-from .caches import user_cache as user_cache
 from .engines import uses_core_ml as uses_core_ml
-from .engines.coreml.compiler import compile_package as compile_package
-from .engines.coreml.compiler import require_macos as require_macos
+from .engines.coreml.compiler import (
+    compile_package as compile_package,
+    require_macos as require_macos,
+)
 from .engines.coreml.model import COMPUTE_UNIT_NAMES as COMPUTE_UNIT_NAMES
 from .findings import Severity as Severity
-from .reader.files import LFS_POINTER as LFS_POINTER
-from .reader.files import refuse_broken_link as refuse_broken_link
+from .reader.files import LFS_POINTER as LFS_POINTER, refuse_broken_link as refuse_broken_link
 from .reader.mlmodelc import is_compiled as is_compiled
-from .reader.mlpackage import wire as wire
 from .reader.mlpackage.package import Package as Package
-from .report import Markup as Markup
-from .report import table as table
-from .report import tag as tag
-from .report import trace_sections as trace_sections
-from .report import verdict as verdict
-from .report import write_page as write_page
-from .toolchain import import_coremltools as import_coremltools
-from .toolchain import keeping_interrupts as keeping_interrupts
+from .reader.mlpackage.wire import wire_fields as wire_fields
+from .report import (
+    Markup as Markup,
+    table as table,
+    tag as tag,
+    trace_sections as trace_sections,
+    verdict as verdict,
+    write_page as write_page,
+)
+from .toolchain import (
+    import_coremltools as import_coremltools,
+    keeping_interrupts as keeping_interrupts,
+)

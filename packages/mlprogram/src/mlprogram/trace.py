@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlprogram.findings import Finding, Peak, Rule
+from mlprogram.report import trace_sections, write_page
 from mlprogram.types import StrPath
 
 
@@ -84,9 +85,7 @@ class Trace:
 
     def write_html(self, path: StrPath, *, title: str = "fp16 trace") -> None:
         """Write one self-contained page with the faults, and each op's headroom."""
-        from mlprogram import report
-
-        report.write_page(path, title, report.trace_sections(self))
+        write_page(path, title, trace_sections(self.faults, self.peaks))
 
     def _gauges_for(self, site: Site, fresh: Mapping[str, Gauge]) -> dict[str, Gauge]:
         """A function's gauges by tensor. One that is loaded again goes on with those it had."""

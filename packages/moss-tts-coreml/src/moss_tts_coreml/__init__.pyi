@@ -1,7 +1,5 @@
 from .build import build as build
 from .runtime.generation import LimitError as LimitError
 from .runtime.pipeline import Pipeline as Pipeline
-from .runtime.results import Chunk as Chunk
-from .runtime.results import Report as Report
-from .runtime.results import Speech as Speech
+from .runtime.results import Chunk as Chunk, Report as Report, Speech as Speech
 from .verify import verify as verify

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Unpack
+from typing import Annotated
 
 import typer
 
@@ -10,11 +10,9 @@ import moss_tts_coreml
 from bundle_spec import console
 from bundle_spec.console import BundleArgument, ComputeUnitsOption, EngineOption, JsonOption
 from coreml_model_kit.cli import commands, speech
+from coreml_model_kit.defaults import DEFAULT_WHISPER, FIRST_VERSION
 from mlprogram import InputError
 from moss_tts_coreml.contract import ComputeUnitName, Decoding
-
-if TYPE_CHECKING:
-    from coreml_model_kit.jobs import Evaluation, Verification
 
 app = console.App(
     "MOSS-TTS-Nano, streaming speech with voice cloning, as a Core ML bundle.",
@@ -32,23 +30,34 @@ ComputeUnitOption = Annotated[
 
 
 @app.command()
-@commands.builds
-def build(codec: commands.CheckpointOption = None, **shared: Unpack[commands.Building]) -> Path:
+def build(
+    out: commands.OutOption,
+    codec: commands.CheckpointOption = None,
+    checkpoint: commands.CheckpointOption = None,
+    stand_in: commands.StandInOption = False,
+    version: commands.VersionOption = FIRST_VERSION,
+    as_json: JsonOption = False,
+) -> None:
     """Convert the speech model and its codec into a bundle."""
-    return moss_tts_coreml.build(codec=codec, **shared)
+    commands.run_build(moss_tts_coreml.build, **locals())
 
 
 @app.command()
-@commands.verifies
 def verify(
+    bundle: BundleArgument,
     codec: commands.SourceOption = None,
     frames: Annotated[
         int | None, typer.Option(help="Frames of audio. Default: past the codec's longest window.")
     ] = None,
-    **shared: Unpack[commands.Verifying],
-) -> "Verification":
+    checkpoint: commands.SourceOption = None,
+    record: commands.RecordOption = True,
+    report: commands.ReportOption = None,
+    engine: EngineOption = "auto",
+    compute_units: ComputeUnitsOption = None,
+    as_json: JsonOption = False,
+) -> None:
     """Compare every package with an uncached torch model."""
-    return moss_tts_coreml.verify(codec=codec, frames=frames, **shared)
+    commands.run_verify(moss_tts_coreml.verify, **locals())
 
 
 @app.command()
@@ -125,14 +134,23 @@ def speak(
 
 
 @app.command()
-@speech.evaluates
 def evaluate(
-    reference: ReferenceOption = None, **shared: Unpack[speech.Evaluating]
-) -> "Evaluation":
+    bundle: BundleArgument,
+    reference: ReferenceOption = None,
+    seed: speech.SeedOption = 0,
+    whisper: speech.WhisperOption = DEFAULT_WHISPER,
+    transcribe: speech.TranscribeOption = True,
+    samples: speech.SamplesOption = None,
+    record: commands.RecordOption = False,
+    engine: EngineOption = "auto",
+    compute_units: ComputeUnitsOption = None,
+    as_json: JsonOption = False,
+) -> None:
     """Speak fixed sentences, look for silence and droning, and measure the word error rate."""
+    options = dict(locals())
     from moss_tts_coreml.evaluate import evaluate
 
-    return evaluate(reference=reference, **shared)
+    speech.run_evaluate(evaluate, **options)
 
 
 @app.command()

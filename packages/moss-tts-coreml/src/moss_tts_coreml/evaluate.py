@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bundle_spec.internal import ComputeUnitsChoice
 from coreml_model_kit.defaults import DEFAULT_WHISPER
-from coreml_model_kit.jobs import Case, Evaluation, evaluate_speech
+from coreml_model_kit.jobs import Case, Evaluation, evaluate_samples
 from coreml_model_kit.runtime import AudioError, Speech, SpeechError, write_audio
 from mlprogram import Engine
 from mlprogram.types import StrPath
@@ -52,7 +52,7 @@ def evaluate(
                 raise SpeechError("The greeting is too quiet to clone.") from error
 
     cases = [Case("hello", _GREETING, speak), Case("voice-clone", _CLONED, clone)]
-    return evaluate_speech(
+    return evaluate_samples(
         pipeline._session,
         [*cases, Case("long", _LONG, speak)],
         distribution=contract.NAME,

@@ -1,10 +1,10 @@
 """The program's entry point."""
 
-from bundle_spec.console import launch
+from bundle_spec.console import run_program
 
 
 def main(arguments: list[str] | None = None) -> None:
-    launch("omnivoice_coreml.cli", arguments)
+    run_program("omnivoice_coreml.cli", arguments)
 
 
 if __name__ == "__main__":

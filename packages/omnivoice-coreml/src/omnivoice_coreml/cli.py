@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Unpack
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,11 +10,11 @@ import omnivoice_coreml
 from bundle_spec import console
 from bundle_spec.console import BundleArgument, ComputeUnitsOption, EngineOption, JsonOption
 from coreml_model_kit.cli import commands, speech
+from coreml_model_kit.defaults import DEFAULT_WHISPER, FIRST_VERSION
 from mlprogram import InputError
 from omnivoice_coreml.contract import DEFAULT_QUALITY, DEFAULT_STEPS
 
 if TYPE_CHECKING:
-    from coreml_model_kit.jobs import Evaluation, Verification
     from omnivoice_coreml.runtime.voices import Voice
 
 app = console.App(
@@ -35,8 +35,8 @@ ReplaceOption = Annotated[bool, typer.Option("--replace", help="Replace a voice 
 
 
 @app.command()
-@commands.builds
 def build(
+    out: commands.OutOption,
     buckets: Annotated[
         str | None,
         typer.Option(
@@ -52,34 +52,39 @@ def build(
         str | None,
         typer.Option(metavar="BUNDLE", help="Import the voices of a bundle, a folder or a file."),
     ] = None,
-    license_file: Annotated[
+    license_files: Annotated[
         list[Path] | None,
-        typer.Option(metavar="FILE", help="Meta's or Boson's licence text. May be repeated."),
+        typer.Option(
+            "--license-file",
+            metavar="FILE",
+            help="Meta's or Boson's licence text. May be repeated.",
+        ),
     ] = None,
-    **shared: Unpack[commands.Building],
-) -> Path:
+    checkpoint: commands.CheckpointOption = None,
+    stand_in: commands.StandInOption = False,
+    version: commands.VersionOption = FIRST_VERSION,
+    as_json: JsonOption = False,
+) -> None:
     """Convert a checkpoint into a bundle."""
-    try:
-        targets = None if buckets is None else [int(each) for each in buckets.split(",")]
-    except ValueError:
-        raise InputError(f"--buckets: expected numbers like 64,128; found {buckets!r}.") from None
-    return omnivoice_coreml.build(
-        buckets=targets,
-        longest_voice=longest_voice,
-        voices=voices,
-        license_files=license_file or (),
-        **shared,
+    commands.run_build(
+        omnivoice_coreml.build,
+        **locals() | {"buckets": _parse_buckets(buckets), "license_files": license_files or ()},
     )
 
 
 @app.command()
-@commands.verifies
 def verify(
+    bundle: BundleArgument,
     steps: Annotated[int, typer.Option(help="Steps to compare in each bucket.")] = DEFAULT_STEPS,
-    **shared: Unpack[commands.Verifying],
-) -> "Verification":
+    checkpoint: commands.SourceOption = None,
+    record: commands.RecordOption = True,
+    report: commands.ReportOption = None,
+    engine: EngineOption = "auto",
+    compute_units: ComputeUnitsOption = None,
+    as_json: JsonOption = False,
+) -> None:
     """Compare every function with transformers."""
-    return omnivoice_coreml.verify(steps=steps, **shared)
+    commands.run_verify(omnivoice_coreml.verify, **locals())
 
 
 @app.command()
@@ -134,14 +139,23 @@ def speak(
 
 
 @app.command()
-@speech.evaluates
 def evaluate(
-    quality: QualityOption = DEFAULT_QUALITY, **shared: Unpack[speech.Evaluating]
-) -> "Evaluation":
+    bundle: BundleArgument,
+    quality: QualityOption = DEFAULT_QUALITY,
+    seed: speech.SeedOption = 0,
+    whisper: speech.WhisperOption = DEFAULT_WHISPER,
+    transcribe: speech.TranscribeOption = True,
+    samples: speech.SamplesOption = None,
+    record: commands.RecordOption = False,
+    engine: EngineOption = "auto",
+    compute_units: ComputeUnitsOption = None,
+    as_json: JsonOption = False,
+) -> None:
     """Speak fixed sentences, check for silence and droning, and measure the word error rate."""
+    options = dict(locals())
     from omnivoice_coreml.evaluate import evaluate
 
-    return evaluate(quality=quality, **shared)
+    speech.run_evaluate(evaluate, **options)
 
 
 @app.command()
@@ -260,3 +274,10 @@ def _print_voices(voices: Iterable["Voice"], as_json: bool) -> None:
         console.print_json(rows)
     elif rows:
         console.print_table(list(rows[0]), [list(row.values()) for row in rows])
+
+
+def _parse_buckets(text: str | None) -> list[int] | None:
+    try:
+        return None if text is None else [int(each) for each in text.split(",")]
+    except ValueError:
+        raise InputError(f"--buckets: expected numbers like 64,128; found {text!r}.") from None

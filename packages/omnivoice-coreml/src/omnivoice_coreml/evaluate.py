@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bundle_spec.internal import ComputeUnitsChoice
 from coreml_model_kit.defaults import DEFAULT_WHISPER
-from coreml_model_kit.jobs import Case, Evaluation, evaluate_speech
+from coreml_model_kit.jobs import Case, Evaluation, evaluate_samples
 from mlprogram import Engine
 from mlprogram.types import StrPath
 from omnivoice_coreml import contract
@@ -42,6 +42,6 @@ def evaluate(
         Case("long", _LONG, speak),  # too long for one bucket
         *(Case(f"voice-{name}", _SHORT, partial(speak, voice=name)) for name in pipeline.voices),
     ]
-    return evaluate_speech(
+    return evaluate_samples(
         session, cases, distribution=contract.NAME, whisper=whisper, record=record, samples=samples
     )

@@ -112,7 +112,6 @@ def _compare(session: Session, *, checkpoint: StrPath | None, steps: int) -> Evi
 
     require_graphs(session)
     settings = Settings.read(session.path)
-    prompter = Prompter(session.file(contract.TOKENIZER), settings.special_tokens)
     with CHECKPOINT.reopen(session.manifest, checkpoint) as source:
         upstream, upstream_codec = model.Model(source.folder), codec.Codec(source.folder)
     if (highest := max(settings.special_tokens.values())) >= upstream.vocab_size:
@@ -120,6 +119,7 @@ def _compare(session: Session, *, checkpoint: StrPath | None, steps: int) -> Evi
             f"{source.folder}: expected a vocab_size above {highest}, found {upstream.vocab_size}. "
             "The bundle was not built from this checkpoint."
         )
+    prompter = Prompter(session.file(contract.TOKENIZER), settings.special_tokens)
     engine = session.model(DECODER).engine
     bounds = THRESHOLDS[precision_of(engine)]
 

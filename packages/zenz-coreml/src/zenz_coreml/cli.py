@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Unpack
+from typing import Annotated
 
 import typer
 
@@ -18,6 +18,7 @@ from bundle_spec.console import (
 )
 from bundle_spec.internal import iter_lines, name_of, read_text
 from coreml_model_kit.cli import choose_input, commands
+from coreml_model_kit.defaults import FIRST_VERSION
 from mlprogram import InputError
 from zenz_coreml.contract import (
     DEFAULT_CONTEXT,
@@ -26,9 +27,6 @@ from zenz_coreml.contract import (
     Shapes,
     VariantName,
 )
-
-if TYPE_CHECKING:
-    from coreml_model_kit.jobs import Verification
 
 app = console.App(
     "zenz, the kana-kanji converter, as a Core ML bundle.", "coreml_model_kit", "zenz_coreml"
@@ -42,8 +40,8 @@ _log = logging.getLogger(__name__)
 
 
 @app.command()
-@commands.builds
 def build(
+    out: commands.OutOption,
     context: Annotated[
         int, typer.Option(help="Tokens of prompt and output together.")
     ] = DEFAULT_CONTEXT,
@@ -52,22 +50,30 @@ def build(
         typer.Option(help="fixed: one token a call, for devices that refuse ranges with state."),
     ] = "range",
     only: Annotated[VariantName | None, typer.Option(help="Build one variant.")] = None,
-    **shared: Unpack[commands.Building],
-) -> Path:
+    checkpoint: commands.CheckpointOption = None,
+    stand_in: commands.StandInOption = False,
+    version: commands.VersionOption = FIRST_VERSION,
+    as_json: JsonOption = False,
+) -> None:
     """Convert a checkpoint into a bundle."""
-    return zenz_coreml.build(context=context, shapes=shapes, only=only, **shared)
+    commands.run_build(zenz_coreml.build, **locals())
 
 
 @app.command()
-@commands.verifies
 def verify(
+    bundle: BundleArgument,
     text: Annotated[Path | None, typer.Option(metavar="FILE", help="Compare on this text.")] = None,
     positions: Annotated[int, typer.Option(help="Rows of logits to compare.")] = DEFAULT_POSITIONS,
     encoding: EncodingOption = None,
-    **shared: Unpack[commands.Verifying],
-) -> "Verification":
+    checkpoint: commands.SourceOption = None,
+    record: commands.RecordOption = True,
+    report: commands.ReportOption = None,
+    engine: EngineOption = "auto",
+    compute_units: ComputeUnitsOption = None,
+    as_json: JsonOption = False,
+) -> None:
     """Compare every package with transformers."""
-    return zenz_coreml.verify(text=text, encoding=encoding, positions=positions, **shared)
+    commands.run_verify(zenz_coreml.verify, **locals())
 
 
 @app.command()

@@ -15,7 +15,7 @@ def write_report(
 ) -> None:
     """Write one self-contained HTML page. Without a `trace` it has the parity table alone."""
     untraced = tag("footer", "For faults and headroom, run again with --engine numpy-fp16.")
-    traced = [untraced] if trace is None else trace_sections(trace)
+    traced = [untraced] if trace is None else trace_sections(trace.faults, trace.peaks)
     write_page(user_path(path), title, [*_parity_sections(comparisons), *traced])
 
 

@@ -1,7 +1,6 @@
 """`coreml-bundle`: argument parsing and printing only."""
 
-from bundle_spec.cli import contract, device, publish
-from bundle_spec.cli import replay as replaying
+from bundle_spec.cli import contract, device, publish, replay as replaying
 from bundle_spec.console import App
 
 app = App("Check, inspect and publish bundles of Core ML packages.")

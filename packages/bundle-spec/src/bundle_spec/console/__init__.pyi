@@ -1,13 +1,17 @@
 from .app import App as App
-from .launch import launch as launch
-from .options import BundleArgument as BundleArgument
-from .options import ComputeUnitsOption as ComputeUnitsOption
-from .options import EncodingOption as EncodingOption
-from .options import EngineOption as EngineOption
-from .options import JsonOption as JsonOption
-from .output import finish as finish
-from .output import has_errors as has_errors
-from .output import print_findings as print_findings
-from .output import print_json as print_json
-from .output import print_table as print_table
-from .output import printable as printable
+from .launch import run_program as run_program
+from .options import (
+    BundleArgument as BundleArgument,
+    ComputeUnitsOption as ComputeUnitsOption,
+    EncodingOption as EncodingOption,
+    EngineOption as EngineOption,
+    JsonOption as JsonOption,
+)
+from .output import (
+    finish as finish,
+    has_errors as has_errors,
+    print_findings as print_findings,
+    print_json as print_json,
+    print_table as print_table,
+    printable as printable,
+)

@@ -3,7 +3,7 @@
 import sys
 
 
-def launch(cli: str, arguments: list[str] | None) -> None:
+def run_program(cli: str, arguments: list[str] | None) -> None:
     """Run the `app` of the module `cli`, by default on the process's arguments."""
     sys.unraisablehook = _interrupt_again
     try:

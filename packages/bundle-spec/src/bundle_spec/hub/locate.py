@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from bundle_spec.errors import BundleError
-from bundle_spec.hub.pull import Screen, cached_copy
+from bundle_spec.hub.pull import FileListCheck, cached_copy
 from bundle_spec.hub.remote import is_address
 from bundle_spec.paths import user_path
 from bundle_spec.spec.manifest import MANIFEST, model_folder
@@ -28,7 +28,7 @@ def require_model(where: object, files: Collection[str]) -> None:
         )
 
 
-def locate(bundle: StrPath, *, undeclared: Screen = require_manifest) -> Path:
+def locate(bundle: StrPath, *, undeclared: FileListCheck = require_manifest) -> Path:
     """A folder as it is, or for `owner/name[@revision]` a copy in the cache.
 
     `undeclared` can refuse a repository that has no `bundle.json`, before anything is downloaded.

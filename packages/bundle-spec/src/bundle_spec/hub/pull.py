@@ -44,7 +44,7 @@ _log = logging.getLogger(__name__)
 
 _KEPT_SECONDS = 7 * 24 * 3600  # a program that is still running may load from an older copy
 
-Screen = Callable[[object, Collection[str]], None]
+FileListCheck = Callable[[object, Collection[str]], None]
 """Given a repository's name and its files' paths, it raises if they are not worth a download."""
 
 
@@ -73,7 +73,7 @@ def pull(address: str, *, out: StrPath | None = None, variant: str | None = None
         return _pull(remote, commit, variant, root, older=root)
 
 
-def cached_copy(address: str, undeclared: Screen) -> Path:
+def cached_copy(address: str, undeclared: FileListCheck) -> Path:
     """An up-to-date copy in the cache, or the last one there if the Hub cannot be asked."""
     repository, revision = parse_address(address)
     revision = revision or DEFAULT_BRANCH

@@ -13,13 +13,7 @@ from bundle_spec.checks.lint import lint
 from bundle_spec.checks.validate import validate
 from bundle_spec.errors import BundleError, FileError, HubError
 from bundle_spec.hub.locate import locate
-from bundle_spec.hub.remote import (
-    DEFAULT_BRANCH,
-    Remote,
-    RemoteFile,
-    is_commit,
-    parse_address,
-)
+from bundle_spec.hub.remote import DEFAULT_BRANCH, Remote, RemoteFile, is_commit, parse_address
 from bundle_spec.publish import gates
 from bundle_spec.publish.card import update_card
 from bundle_spec.spec.files import is_listable

@@ -1,26 +1,29 @@
-from . import manifest as manifest
-from . import schema as schema
-from . import signatures as signatures
+from . import schema as schema, signatures as signatures
 from .files import hash_file as hash_file
-from .manifest import MANIFEST as MANIFEST
-from .manifest import Comparison as Comparison
-from .manifest import Dimension as Dimension
-from .manifest import Figure as Figure
-from .manifest import Function as Function
-from .manifest import License as License
-from .manifest import Link as Link
-from .manifest import Manifest as Manifest
-from .manifest import Place as Place
-from .manifest import Precision as Precision
-from .manifest import Scales as Scales
-from .manifest import Source as Source
-from .manifest import Tensor as Tensor
-from .manifest import Variant as Variant
-from .manifest import Waiver as Waiver
-from .manifest import read_manifest as read_manifest
+from .manifest import (
+    MANIFEST as MANIFEST,
+    Bucket as Bucket,
+    Comparison as Comparison,
+    Dimension as Dimension,
+    Figure as Figure,
+    Function as Function,
+    License as License,
+    Link as Link,
+    Manifest as Manifest,
+    Place as Place,
+    Precision as Precision,
+    Scales as Scales,
+    Source as Source,
+    Tensor as Tensor,
+    Variant as Variant,
+    Waiver as Waiver,
+    read_manifest as read_manifest,
+)
 from .schema import violations as violations
 from .sidecars import write_array as write_array
-from .signatures import Kind as Kind
-from .signatures import boxes as boxes
-from .signatures import each_feature as each_feature
-from .signatures import function_of as function_of
+from .signatures import (
+    Kind as Kind,
+    boxes as boxes,
+    each_feature as each_feature,
+    function_of as function_of,
+)

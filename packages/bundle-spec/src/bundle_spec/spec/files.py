@@ -10,12 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from bundle_spec.errors import BundleError
-from bundle_spec.spec.manifest import (
-    CARD,
-    MANIFEST,
-    File,
-    fold,
-)
+from bundle_spec.spec.manifest import CARD, MANIFEST, File, fold
 
 # Version control, download caches, Finder and Python leave these. The model card is for people.
 _IGNORED_NAMES = {".git", ".gitattributes", ".cache", ".ds_store", "__pycache__"}

@@ -3,11 +3,7 @@
 from pathlib import Path
 
 import mlprogram
-from bundle_spec.spec.manifest import (
-    Feature,
-    Function,
-    Manifest,
-)
+from bundle_spec.spec.manifest import Feature, Function, Manifest
 from mlprogram.internal import Package, is_compiled
 
 # Decoding every op takes about half a second for each MiB of program.

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from bundle_spec.errors import FileError
 from bundle_spec.strict_json import parse_json
 from bundle_spec.text_files import decode, read_bytes
-from mlprogram.internal import wire
+from mlprogram.internal import wire_fields
 
 TokenizerFormat = Literal["huggingface", "sentencepiece"]
 
@@ -53,5 +53,5 @@ def _from_json(path: Path) -> dict[str, Any]:
 
 def _from_sentencepiece(path: Path) -> dict[str, int]:
     """Field 1 of the model holds the pieces in order, and field 1 of a piece holds its text."""
-    pieces = (piece for number, piece in wire.fields(read_bytes(path)) if number == 1)
-    return {dict(wire.fields(piece))[1].decode(): index for index, piece in enumerate(pieces)}
+    pieces = (piece for number, piece in wire_fields(read_bytes(path)) if number == 1)
+    return {dict(wire_fields(piece))[1].decode(): index for index, piece in enumerate(pieces)}

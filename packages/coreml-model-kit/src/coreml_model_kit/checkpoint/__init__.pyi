@@ -1,11 +1,9 @@
-from .config import Fields as Fields
-from .config import read_config as read_config
-from .config import require_file as require_file
-from .lora import ADAPTER_PREFIX as ADAPTER_PREFIX
-from .lora import Adapter as Adapter
-from .random import default_spread as default_spread
-from .random import write_random_safetensors as write_random_safetensors
+from .config import Fields as Fields, read_config as read_config, require_file as require_file
+from .lora import ADAPTER_PREFIX as ADAPTER_PREFIX, Adapter as Adapter
+from .random import (
+    default_spread as default_spread,
+    write_random_safetensors as write_random_safetensors,
+)
 from .tensors import Tensors as Tensors
-from .upstream import Checkpoint as Checkpoint
-from .upstream import Upstream as Upstream
+from .upstream import Checkpoint as Checkpoint, Upstream as Upstream
 from .weights import Weights as Weights

@@ -12,10 +12,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from platformdirs.unix import Unix
+
 from bundle_spec.internal import DEFAULT_BRANCH, explain, read_text, user_path
 from bundle_spec.spec import Manifest, Source, hash_file
 from coreml_model_kit.errors import CheckpointError
-from mlprogram.internal import user_cache
 from mlprogram.types import StrPath
 
 STAND_IN = "stand-in"
@@ -164,4 +165,5 @@ def _has_mark(path: Path) -> bool:
 
 
 def _note(digest: str) -> Path:
-    return user_cache() / "coreml-model-kit" / "sources" / digest
+    # Not ~/Library/Caches, which macOS may empty.
+    return Unix("coreml-model-kit").user_cache_path / "sources" / digest

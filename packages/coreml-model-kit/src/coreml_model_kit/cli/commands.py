@@ -1,26 +1,21 @@
 """The options and printing that every model's commands share.
 
-Nothing here imports a job or NumPy before a command runs, so `--help` answers at once.
+Nothing here imports a job or NumPy before a command runs, so `--help` answers at once. A
+command's options have the names of its job's arguments, so it hands them on with `**locals()`.
 """
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from bundle_spec import console
-from bundle_spec.console import ComputeUnitsOption, EngineOption, JsonOption
 from bundle_spec.spec import Figure, read_manifest
-from coreml_model_kit.defaults import FIRST_VERSION
 
 if TYPE_CHECKING:
     from coreml_model_kit.jobs.verify import Verification
-
-Command = Callable[..., None]
 
 CheckpointOption = Annotated[
     str | None,
@@ -33,52 +28,20 @@ SourceOption = Annotated[
     typer.Option(metavar="DIR_OR_HUB_ID", help="Default: what the bundle was built from."),
 ]
 RecordOption = Annotated[bool, typer.Option(help="Store the result in the bundle.")]
+OutOption = Annotated[Path, typer.Option(metavar="DIR", help="Where to write the bundle.")]
+StandInOption = Annotated[
+    bool, typer.Option("--stand-in", help="Build from a toy checkpoint, with no download.")
+]
+VersionOption = Annotated[str, typer.Option("--bundle-version", help="The bundle's own version.")]
+ReportOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE.html", help="Write a page with parity, faults and fp16 headroom."),
+]
 
 
-def shared_half(shared: Command) -> Callable[[Callable[..., object]], Command]:
-    """Makes a decorator that completes a model's half of a command with `shared`.
-
-    The command has the options of both. `shared` gets the model's half as its first argument, with
-    that half's own options filled in, and passes it the rest as keywords.
-    """
-
-    def complete(own: Callable[..., object]) -> Command:
-        *own_options, _ = inspect.signature(own).parameters.values()
-        _, *shared_options = inspect.signature(shared).parameters.values()
-
-        def command(**options: Any) -> None:
-            shared(partial(own, **{o.name: options.pop(o.name) for o in own_options}), **options)
-
-        joined = [o.replace(kind=o.KEYWORD_ONLY) for o in (*own_options, *shared_options)]
-        joined.sort(key=lambda option: option.default is not option.empty)
-        command.__signature__ = inspect.Signature(joined)  # type: ignore[attr-defined]
-        command.__name__, command.__doc__ = own.__name__, own.__doc__
-        return command
-
-    return complete
-
-
-class Building(TypedDict):
-    out: Path
-    checkpoint: str | None
-    stand_in: bool
-    version: str
-
-
-@shared_half
-def builds(
-    build: Callable[..., Path],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write the bundle.")],
-    checkpoint: CheckpointOption = None,
-    stand_in: Annotated[
-        bool, typer.Option("--stand-in", help="Build from a toy checkpoint, with no download.")
-    ] = False,
-    version: Annotated[
-        str, typer.Option("--bundle-version", help="The bundle's own version.")
-    ] = FIRST_VERSION,
-    as_json: JsonOption = False,
-) -> None:
-    bundle = build(out=out, checkpoint=checkpoint, stand_in=stand_in, version=version)
+def run_build(build: Callable[..., Path], **options: Any) -> None:
+    as_json = options.pop("as_json")
+    bundle = build(**options)
     manifest = read_manifest(bundle)
     size = sum(entry["size"] for entry in manifest["files"].values())
     graphs = list(manifest["graphs"])
@@ -92,39 +55,8 @@ def builds(
         print(f"{bundle}: {kind} of {size / 1e6:,.1f} MB, with {', '.join(graphs)}")
 
 
-class Verifying(TypedDict):
-    bundle: str
-    checkpoint: str | None
-    record: bool
-    report: Path | None
-    engine: EngineOption
-    compute_units: ComputeUnitsOption
-
-
-@shared_half
-def verifies(
-    verify: Callable[..., "Verification"],
-    bundle: console.BundleArgument,
-    checkpoint: SourceOption = None,
-    record: RecordOption = True,
-    report: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE.html", help="Write a page with parity, faults and fp16 headroom."
-        ),
-    ] = None,
-    engine: EngineOption = "auto",
-    compute_units: ComputeUnitsOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    result = verify(
-        bundle=bundle,
-        checkpoint=checkpoint,
-        record=record,
-        report=report,
-        engine=engine,
-        compute_units=compute_units,
-    )
+def run_verify(verify: Callable[..., "Verification"], *, as_json: bool, **options: Any) -> None:
+    result = verify(**options)
     if as_json:
         console.print_json(result)
     else:

@@ -2,14 +2,11 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from bundle_spec import console
-from bundle_spec.console import ComputeUnitsOption, EngineOption, JsonOption
-from coreml_model_kit.cli import commands
-from coreml_model_kit.defaults import DEFAULT_WHISPER
 
 if TYPE_CHECKING:
     from coreml_model_kit.jobs.evaluate_speech import Evaluation
@@ -26,49 +23,27 @@ OutputOption = Annotated[
     ),
 ]
 SeedOption = Annotated[int, typer.Option(help="Another seed gives another take.")]
+WhisperOption = Annotated[
+    str, typer.Option(metavar="DIR_OR_HUB_ID", help="The Whisper model that transcribes.")
+]
+TranscribeOption = Annotated[
+    bool, typer.Option(help="Measure the word error rate. Needs the verify extra.")
+]
+SamplesOption = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Where the audio goes. Default: ./samples, unless recording."),
+]
 
 
-class Evaluating(TypedDict):
-    bundle: str
-    seed: int
-    whisper: str | None
-    samples: Path | None
-    record: bool
-    engine: EngineOption
-    compute_units: ComputeUnitsOption
-
-
-@commands.shared_half
-def evaluates(
+def run_evaluate(
     evaluate: Callable[..., "Evaluation"],
-    bundle: console.BundleArgument,
-    seed: SeedOption = 0,
-    whisper: Annotated[
-        str, typer.Option(metavar="DIR_OR_HUB_ID", help="The Whisper model that transcribes.")
-    ] = DEFAULT_WHISPER,
-    transcribe: Annotated[
-        bool, typer.Option(help="Measure the word error rate. Needs the verify extra.")
-    ] = True,
-    samples: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR", help="Where the audio goes. Default: ./samples, unless recording."
-        ),
-    ] = None,
-    record: commands.RecordOption = False,
-    engine: EngineOption = "auto",
-    compute_units: ComputeUnitsOption = None,
-    as_json: JsonOption = False,
+    *,
+    whisper: str,
+    transcribe: bool,
+    as_json: bool,
+    **options: Any,
 ) -> None:
-    result = evaluate(
-        bundle=bundle,
-        seed=seed,
-        whisper=whisper if transcribe else None,
-        samples=samples,
-        record=record,
-        engine=engine,
-        compute_units=compute_units,
-    )
+    result = evaluate(whisper=whisper if transcribe else None, **options)
     if as_json:
         console.print_json(result)
     else:

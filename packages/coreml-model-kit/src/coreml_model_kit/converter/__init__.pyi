@@ -1,29 +1,28 @@
-from .compression.forms import Weight as Weight
-from .compression.forms import to_fp16 as to_fp16
+from .compression.forms import Weight as Weight, to_fp16 as to_fp16
 from .compression.palette import palettize as palettize
 from .graph import layers as layers
 from .graph.builder import scope as scope
-from .graph.package import Function as Function
-from .graph.package import Input as Input
-from .graph.package import Range as Range
-from .graph.package import save_package as save_package
-from .graph.state import KVCache as KVCache
-from .graph.state import State as State
-from .graph.tensor import Tensor as Tensor
-from .graph.tensor import concat as concat
-from .graph.tensor import constant as constant
-from .graph.tensor import index_vector as index_vector
-from .graph.tensor import op as op
-from .graph.tensor import where as where
-from .llm.chunks import check_head_size as check_head_size
-from .llm.chunks import store as store
-from .llm.head import head_function as head_function
-from .llm.head import head_weight as head_weight
-from .llm.links import axes as axes
-from .llm.links import link_outputs as link_outputs
-from .llm.links import link_states as link_states
-from .llm.tables import write_rope as write_rope
-from .llm.tables import write_table as write_table
-from .notices import NOTICE as NOTICE
-from .notices import write_apache_license as write_apache_license
-from .notices import write_notice as write_notice
+from .graph.package import (
+    Function as Function,
+    Input as Input,
+    Range as Range,
+    save_package as save_package,
+)
+from .graph.state import KVCache as KVCache, State as State
+from .graph.tensor import (
+    Tensor as Tensor,
+    concat as concat,
+    constant as constant,
+    index_vector as index_vector,
+    op as op,
+    where as where,
+)
+from .llm.chunks import check_head_size as check_head_size, store as store
+from .llm.head import head_function as head_function, head_weight as head_weight
+from .llm.links import axes as axes, link_outputs as link_outputs, link_states as link_states
+from .llm.tables import write_rope as write_rope, write_table as write_table
+from .notices import (
+    NOTICE as NOTICE,
+    write_apache_license as write_apache_license,
+    write_notice as write_notice,
+)

@@ -1,27 +1,29 @@
-from .benchmark import Measurement as Measurement
-from .benchmark import describe_machine as describe_machine
-from .benchmark import in_fresh_process as in_fresh_process
-from .benchmark import peak_memory_mib as peak_memory_mib
-from .benchmark import timed as timed
-from .build import new_bundle as new_bundle
-from .build import require_compiled as require_compiled
-from .evaluate_speech import Case as Case
-from .evaluate_speech import Evaluation as Evaluation
-from .evaluate_speech import evaluate_speech as evaluate_speech
-from .extras import require_converter as require_converter
-from .extras import require_extra as require_extra
-from .llm.benchmark import Benchmark as Benchmark
-from .llm.benchmark import benchmark_decoder as benchmark_decoder
-from .llm.probes import PROBE_TOKENS as PROBE_TOKENS
-from .llm.probes import make_probes as make_probes
-from .llm.routes import after_prefill as after_prefill
-from .llm.routes import by_blocks as by_blocks
-from .llm.routes import by_steps as by_steps
-from .parity import NEAR_TIE as NEAR_TIE
-from .parity import Bound as Bound
-from .parity import LogitParity as LogitParity
-from .parity import compare as compare
-from .parity import precision_of as precision_of
-from .verify import Evidence as Evidence
-from .verify import Verification as Verification
-from .verify import run_verification as run_verification
+from .benchmark import (
+    Measurement as Measurement,
+    describe_machine as describe_machine,
+    in_fresh_process as in_fresh_process,
+    peak_memory_mib as peak_memory_mib,
+    timed as timed,
+)
+from .build import new_bundle as new_bundle, require_compiled as require_compiled
+from .evaluate_speech import (
+    Case as Case,
+    Evaluation as Evaluation,
+    evaluate_samples as evaluate_samples,
+)
+from .extras import require_converter as require_converter, require_extra as require_extra
+from .llm.benchmark import Benchmark as Benchmark, benchmark_decoder as benchmark_decoder
+from .llm.probes import PROBE_TOKENS as PROBE_TOKENS, make_probes as make_probes
+from .llm.routes import after_prefill as after_prefill, by_blocks as by_blocks, by_steps as by_steps
+from .parity import (
+    NEAR_TIE as NEAR_TIE,
+    Bound as Bound,
+    LogitParity as LogitParity,
+    compare as compare,
+    precision_of as precision_of,
+)
+from .verify import (
+    Evidence as Evidence,
+    Verification as Verification,
+    run_verification as run_verification,
+)

@@ -65,7 +65,7 @@ class Evaluation:
     samples: tuple[Sample, ...]
 
 
-def evaluate_speech(
+def evaluate_samples(
     session: Session,
     cases: Sequence[Case],
     *,

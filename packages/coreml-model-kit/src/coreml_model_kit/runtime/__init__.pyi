@@ -1,32 +1,37 @@
 from .app_config import read_checked_json as read_checked_json
 from .files import replacing as replacing
 from .llm.decoder import Decoder as Decoder
-from .llm.generate import Generator as Generator
-from .llm.generate import Options as Options
-from .llm.generate import Reply as Reply
-from .llm.generate import Stream as Stream
+from .llm.generate import (
+    Generator as Generator,
+    Options as Options,
+    Reply as Reply,
+    Stream as Stream,
+)
 from .llm.inputs import Host as Host
-from .sampling import Sampler as Sampler
-from .sampling import seeded as seeded
-from .speech.audio import AudioError as AudioError
-from .speech.audio import read_audio as read_audio
-from .speech.audio import warn_if_cut_off as warn_if_cut_off
-from .speech.audio import write_audio as write_audio
-from .speech.stream import Chunk as Chunk
-from .speech.stream import Recorder as Recorder
-from .speech.stream import Report as Report
-from .speech.stream import Speech as Speech
-from .speech.stream import SpeechError as SpeechError
-from .speech.stream import require_finite as require_finite
-from .text.numbers import PHRASE as PHRASE
-from .text.numbers import Speller as Speller
-from .text.numbers import is_one_phrase as is_one_phrase
-from .text.plain_text import is_speakable as is_speakable
-from .text.plain_text import require_speakable as require_speakable
-from .text.plain_text import to_plain_text as to_plain_text
-from .text.sentences import Span as Span
-from .text.sentences import pack as pack
-from .text.sentences import split_sentences as split_sentences
-from .text.tokenizer import LONGEST_TOKEN as LONGEST_TOKEN
-from .text.tokenizer import Tokenizer as Tokenizer
-from .text.tokenizer import require_unicode as require_unicode
+from .sampling import Sampler as Sampler, seeded as seeded
+from .speech.audio import (
+    AudioError as AudioError,
+    read_audio as read_audio,
+    warn_if_cut_off as warn_if_cut_off,
+    write_audio as write_audio,
+)
+from .speech.stream import (
+    Chunk as Chunk,
+    Recorder as Recorder,
+    Report as Report,
+    Speech as Speech,
+    SpeechError as SpeechError,
+    require_finite as require_finite,
+)
+from .text.numbers import PHRASE as PHRASE, Speller as Speller, is_one_phrase as is_one_phrase
+from .text.plain_text import (
+    is_speakable as is_speakable,
+    require_speakable as require_speakable,
+    to_plain_text as to_plain_text,
+)
+from .text.sentences import Span as Span, pack as pack, split_sentences as split_sentences
+from .text.tokenizer import (
+    LONGEST_TOKEN as LONGEST_TOKEN,
+    Tokenizer as Tokenizer,
+    require_unicode as require_unicode,
+)

@@ -6,14 +6,7 @@ from typing import Unpack
 
 from bundle_spec.internal import ComputeUnitsChoice
 from coreml_model_kit.llm_names import Prefill
-from coreml_model_kit.runtime import (
-    Generator,
-    Options,
-    Reply,
-    Stream,
-    Tokenizer,
-    require_unicode,
-)
+from coreml_model_kit.runtime import Generator, Options, Reply, Stream, Tokenizer, require_unicode
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.runtime.bundle import open_bundle, open_decoder, read_config
 from gemma_ru_coreml.runtime.flags import Flag, resolve_flags

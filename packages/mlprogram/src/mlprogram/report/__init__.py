@@ -9,7 +9,6 @@ from pathlib import Path
 
 from mlprogram.findings import Finding, Peak
 from mlprogram.report.plot import headroom_plot
-from mlprogram.trace import Trace
 from mlprogram.types import StrPath
 
 _TIGHTEST = 5
@@ -55,8 +54,7 @@ def write_page(path: StrPath, title: str, sections: Iterable[Markup]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def trace_sections(trace: Trace) -> Iterator[Markup]:
-    faults, peaks = trace.faults, trace.peaks
+def trace_sections(faults: list[Finding], peaks: list[Peak]) -> Iterator[Markup]:
     yield tag("h2", "Faults")
     if faults:
         yield from _fault_sections(faults)

@@ -7,10 +7,7 @@ from bundle_spec import Draft
 from coreml_model_kit.converter import write_apache_license
 from moss_tts_coreml import contract
 from moss_tts_coreml.architecture import CodecConfig, SpeechConfig
-from moss_tts_coreml.contract import (
-    Sizes,
-    Token,
-)
+from moss_tts_coreml.contract import Sizes, Token
 from moss_tts_coreml.converter.relations import declare_relations
 from moss_tts_coreml.converter.wheels import pack_wheel
 

@@ -1,7 +1,7 @@
 """The graphs and sizes that `bundle.json` states, for a validator to hold the files to."""
 
 from bundle_spec import Draft
-from bundle_spec.spec import Dimension, Place, Waiver, manifest
+from bundle_spec.spec import Bucket as DeclaredBucket, Dimension, Place, Waiver
 from omnivoice_coreml import contract
 from omnivoice_coreml.contract import CONFIG, DECODER, STEP, Bucket
 from omnivoice_coreml.converter.app_files import Contents
@@ -44,7 +44,7 @@ def declare_graphs(draft: Draft, contents: Contents) -> None:
     )
 
 
-def _step_bucket(index: int, bucket: Bucket) -> manifest.Bucket:
+def _step_bucket(index: int, bucket: Bucket) -> DeclaredBucket:
     cond, target = (
         Place(file=CONFIG, pointer=f"/step_buckets/{index}/{key}") for key in ("cond", "target")
     )
@@ -57,10 +57,10 @@ def _step_bucket(index: int, bucket: Bucket) -> manifest.Bucket:
         "target": Dimension(value=bucket.target, places=[target, *outputs]),
         "positions": Dimension(value=bucket.length, places=inputs),
     }
-    return manifest.Bucket(graph=STEP, function=bucket.function, dimensions=dimensions)
+    return DeclaredBucket(graph=STEP, function=bucket.function, dimensions=dimensions)
 
 
-def _decoder_bucket(index: int, frames: int, contents: Contents) -> manifest.Bucket:
+def _decoder_bucket(index: int, frames: int, contents: Contents) -> DeclaredBucket:
     listed = Place(file=CONFIG, pointer=f"/decoder_frames/{index}")
     inputs = _axes(DECODER, 2, contract.CODES) + _axes(DECODER, 1, contract.FRAME_MASK)
     samples = frames * contents.codec.samples_per_frame
@@ -69,7 +69,7 @@ def _decoder_bucket(index: int, frames: int, contents: Contents) -> manifest.Buc
         "samples": Dimension(value=samples, places=_axes(DECODER, 1, contract.AUDIO)),
     }
     function = contract.decoder_function(frames)
-    return manifest.Bucket(graph=DECODER, function=function, dimensions=dimensions)
+    return DeclaredBucket(graph=DECODER, function=function, dimensions=dimensions)
 
 
 def _axes(graph: str, axis: int, *tensors: str) -> list[Place]:

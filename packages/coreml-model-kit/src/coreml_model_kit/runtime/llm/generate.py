@@ -3,8 +3,14 @@
 import codecs
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from collections.abc import Generator as Coroutine
+from collections.abc import (
+    Callable,
+    Collection,
+    Generator as Coroutine,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypedDict, TypeVar
 
@@ -28,6 +34,11 @@ class Reply:
     stop_reason: StopReason
     prompt_tokens: int
     tokens: int
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """This turn, to append to the conversation."""
+        return {"role": "assistant", "content": self.text}
 
 
 class Options(TypedDict, total=False):

@@ -18,7 +18,7 @@ from mlprogram.types import Array
 Operand = str | Array
 """A variable's name, or a constant's value."""
 
-Hold = Callable[[Op, str, Constant], Array]
+ConstantReader = Callable[[Op, str, Constant], Array]
 """How an engine holds the constant that is given for one parameter of an op."""
 
 
@@ -42,18 +42,21 @@ class Plan:
     outputs: tuple[Operand, ...]
 
 
-def make_plan(function: Function, where: str, hold: Hold | None = None) -> Plan:
+def make_plan(function: Function, where: str, read_constant: ConstantReader | None = None) -> Plan:
     check_support(function, where)
     try:
         with np.errstate(all="ignore"):
-            constants = find_constants(function, halves=hold is not None)
-            return _plan(function.body, constants, function.opset, hold)
+            constants = find_constants(function, halves=read_constant is not None)
+            return _plan(function.body, constants, function.opset, read_constant)
     except ops.FAILURES as error:
         raise damaged(where, f"a constant cannot be read: {ops.explain(error)}") from error
 
 
 def _plan(
-    block: Block, constants: Mapping[str, Constant], opset: int, hold: Hold | None = None
+    block: Block,
+    constants: Mapping[str, Constant],
+    opset: int,
+    read_constant: ConstantReader | None = None,
 ) -> Plan:
     def operand(argument: Argument, read: Callable[[Constant], Array] = materialize) -> Operand:
         source = constants.get(argument, argument) if isinstance(argument, str) else argument
@@ -67,7 +70,7 @@ def _plan(
         handler = ops.HANDLERS.get(op.type)
         fixed, direct, variable = {}, [], {}
         for name, arguments in op.inputs.items():
-            read = partial(hold, op, name) if hold else materialize
+            read = partial(read_constant, op, name) if read_constant else materialize
             operands = tuple(operand(each, read) for each in arguments)
             if handler and not any(isinstance(each, str) for each in operands):
                 fixed[name] = handler.convert(name, operands)

@@ -34,7 +34,7 @@ class OnnxModel(NumpyModel):
     def make_plan(self) -> Plan:
         if not kernels.library():
             return super().make_plan()
-        return weights.for_numpy(make_plan(self.program, str(self.path), weights.hold))
+        return weights.for_numpy(make_plan(self.program, str(self.path), weights.read_constant))
 
     def _predict(self, inputs: dict[str, Any], state: BufferState | None) -> dict[str, Any]:
         try:

@@ -20,7 +20,7 @@ NARROW = {"conv": "weight", "gather": "x", "linear": "weight"}
 """The one operand of each op that may be narrow. A table is, as it is often a head's weight too."""
 
 
-def hold(op: Op, parameter: str, constant: Constant) -> Array:
+def read_constant(op: Op, parameter: str, constant: Constant) -> Array:
     if NARROW.get(op.type) != parameter:
         return materialize(constant)
     if constant.type.dtype == "float16":

@@ -1,4 +1,7 @@
-"""Protobuf's wire format, for messages that are too large to parse or have no classes here."""
+"""Protobuf's wire format, for messages that are too large to parse or have no classes here.
+
+protobuf's own parser copies each level of unknown fields, and took seven times the memory for this.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -30,7 +33,7 @@ def _prune(message: bytes, way: Sequence[int]) -> bytes:
     return b"".join(parts)
 
 
-def fields(message: bytes) -> Iterator[tuple[int, bytes]]:
+def wire_fields(message: bytes) -> Iterator[tuple[int, bytes]]:
     """Each field's number and bytes. Raises ValueError if the message is cut off or malformed."""
     return ((number, message[body:end]) for number, _, body, end in _spans(message))
 
