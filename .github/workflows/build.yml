@@ -6,7 +6,7 @@ on:
       model:
         description: The bundle to build and verify
         type: choice
-        options: [zenz, moss-tts, gemma-ru, omnivoice]
+        options: [zenz, moss-tts, gemma-ru, omnivoice, llm]
       version:
         description: The bundle's version
         default: 1.0.0

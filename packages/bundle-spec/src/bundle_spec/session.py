@@ -28,7 +28,10 @@ from mlprogram.types import Array, StrPath
 _log = logging.getLogger(__name__)
 
 ComputeUnitsChoice = ComputeUnits | Mapping[str, ComputeUnits] | None
-"""Compute units for every graph, or by role ("*" for the rest). None takes the manifest's."""
+"""Compute units for every graph, or by role ("*" for the rest). None takes the manifest's.
+
+A function's name, up to any underscore, counts as a role too, and comes before its graph's.
+"""
 
 
 class Session:
@@ -59,7 +62,9 @@ class Session:
         self._models: dict[tuple[str, str], mlprogram.Model] = {}
         self._sidecars: dict[str, Array] = {}
 
-        roles = {graph["role"] for graph in self.manifest["graphs"].values()}
+        graphs = self.manifest["graphs"].values()
+        roles = {graph["role"] for graph in graphs}
+        roles |= {_role_of(f) for graph in graphs for f in graph["functions"] if f != "main"}
         if unknown := sorted(set(self._units) - roles - {"*"}):
             known = ", ".join(sorted(roles))
             raise BundleError(f"{self.path}: no graph has the role {unknown[0]!r}. Roles: {known}.")
@@ -76,9 +81,10 @@ class Session:
         entry = self.manifest["graphs"].get(graph)
         return entry is not None and any(self.file(p).is_dir() for p in entry["formats"].values())
 
-    def compute_units(self, graph: str) -> ComputeUnits:
+    def compute_units(self, graph: str, function: str | None = None) -> ComputeUnits:
         entry = self._graph(graph)
-        return self._units.get(entry["role"]) or self._units.get("*") or entry["compute_units"]
+        roles = (_role_of(function or entry["default_function"]), entry["role"], "*")
+        return next(filter(None, map(self._units.get, roles)), entry["compute_units"])
 
     def model(self, graph: str, function: str | None = None) -> mlprogram.Model:
         key = (graph, function or self._graph(graph)["default_function"])
@@ -86,7 +92,7 @@ class Session:
         if model is None:
             while self._max_loaded and len(self._models) >= self._max_loaded:
                 del self._models[next(iter(self._models))]
-            units = self.compute_units(graph)
+            units = self.compute_units(*key)
             model = mlprogram.load(self.model_path(graph), key[1], self._engine, units, self.trace)
         self._models[key] = model  # the most recently used comes last
         return model
@@ -98,9 +104,11 @@ class Session:
         paths = [self.file(relative) for _, relative in formats]
         return next((path for path in paths if path.is_dir()), paths[0])
 
-    def release(self, graph: str | None = None) -> None:
-        """Unload one graph, or all. Its memory is freed once the caller drops its states too."""
-        self._models = {k: m for k, m in self._models.items() if graph not in (None, k[0])}
+    def release(self, graph: str | None = None, function: str | None = None) -> None:
+        """Unload one function, one graph, or all. Memory is freed once their states are dropped."""
+        for key in list(self._models):
+            if graph in (None, key[0]) and function in (None, key[1]):
+                del self._models[key]
 
     def hand_over(
         self, source: str, state: mlprogram.State, target: str, into: mlprogram.State
@@ -157,6 +165,10 @@ class Session:
             known = ", ".join(self.manifest["graphs"])
             raise BundleError(f"{self.path}: no graph {graph!r}. It has: {known}.")
         return self.manifest["graphs"][graph]
+
+
+def _role_of(function: str) -> str:
+    return function.partition("_")[0]
 
 
 def _open_manifest(root: Path, layout: Callable[[Draft], None] | None) -> Manifest:

@@ -8,12 +8,13 @@ HIDDEN = "hidden_states"
 HIDDEN_OUT = "hidden_states_out"
 POSITION = "position"
 LOGITS = "logits"
+CACHE = "kv_cache"
 
 # In a checkpoint.
 TOKENS = "embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
 
-MAX_CONTEXT = 16384  # the longest axis that most Neural Engines take
+MAX_AXIS = 16384  # the longest that most Neural Engines take
 
 Role = Literal["decode", "prefill"]
 Prefill = Literal["auto", "always", "never"]
@@ -39,7 +40,7 @@ class Attention:
 
     @property
     def cache(self) -> str:
-        return f"kv_cache_{self.name}"
+        return f"{CACHE}_{self.name}"
 
     @property
     def shared(self) -> tuple[str, str]:

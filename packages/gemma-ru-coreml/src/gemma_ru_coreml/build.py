@@ -9,7 +9,7 @@ from bundle_spec import Draft
 from bundle_spec.internal import user_path
 from coreml_model_kit.defaults import FIRST_VERSION
 from coreml_model_kit.jobs import new_bundle, require_converter
-from coreml_model_kit.llm_names import HEAD, LM_HEAD, MAX_CONTEXT, Role
+from coreml_model_kit.llm_names import HEAD, LM_HEAD, MAX_AXIS, Role
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.contract import Compression, HeadWeights, Layout, PrefillChunks
 from gemma_ru_coreml.runtime.document import read_corpus
@@ -118,7 +118,7 @@ def _check_layout(layout: Layout) -> None:
         if value not in get_args(kind):
             raise InputError(f"--{flag}: expected {' or '.join(get_args(kind))}, found {value!r}.")
     sizes = (
-        ("context", layout.context, MAX_CONTEXT),
+        ("context", layout.context, MAX_AXIS),
         ("prefill-length", layout.prefill_length, layout.context),
     )
     for flag, size, most in sizes:

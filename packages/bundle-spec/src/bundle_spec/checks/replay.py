@@ -62,10 +62,16 @@ def run_probes(session: Session, *, repeats: int = 1) -> Outcome:
     # Emulated values stay right where a device's would not, so a traced fault fails the run too.
     faults = list(session.trace.faults) if session.trace else []
     engines = {graph: engine for player in players for graph, engine in player.engines.items()}
+    units = {graph: session.compute_units(graph) for graph in engines}
+    for call in (call for player in players for call in player.calls):
+        # A graph counts as run on the Neural Engine only if each of its functions was.
+        used = session.compute_units(call["graph"], call.get("function"))
+        if units.get(call["graph"]) == "cpuAndNeuralEngine":
+            units[call["graph"]] = used
     run = Replay(
         digest=replay_digest(session.manifest),
         engine=", ".join(sorted(set(engines.values()))),
-        compute_units={graph: session.compute_units(graph) for graph in engines},
+        compute_units=units,
         os=_os(),
         chip=_chip(),
         repeats=repeats,
@@ -101,7 +107,7 @@ class _Player:
         self.comparisons: dict[str, Comparison] = {}
         self._session = session
         self._path = path
-        self._calls = probe["calls"]
+        self.calls = probe["calls"]
         self._data = session.file(probe["data"]).read_bytes()
 
     def repeat(self, repeats: int) -> Finding | None:
@@ -116,7 +122,7 @@ class _Player:
     def _play(self, when: str) -> Iterator[Finding]:
         states: dict[str, tuple[str, mlprogram.Model, mlprogram.State]] = {}
         outputs: list[dict[str, Array]] = []
-        for index, call in enumerate(self._calls):
+        for index, call in enumerate(self.calls):
             graph, label, state = call["graph"], call.get("state"), None
             if label in states:
                 _, model, state = states[label]  # the session may have unloaded this model since

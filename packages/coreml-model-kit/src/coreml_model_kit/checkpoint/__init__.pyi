@@ -1,9 +1,14 @@
-from .config import Fields as Fields, read_config as read_config, require_file as require_file
+from .config import (
+    Fields as Fields,
+    read_config as read_config,
+    read_optional as read_optional,
+    require_file as require_file,
+)
 from .lora import ADAPTER_PREFIX as ADAPTER_PREFIX, Adapter as Adapter
 from .random import (
     default_spread as default_spread,
     write_random_safetensors as write_random_safetensors,
 )
 from .tensors import Tensors as Tensors
-from .upstream import Checkpoint as Checkpoint, Upstream as Upstream
+from .upstream import LICENSE_FILES as LICENSE_FILES, Checkpoint as Checkpoint, Upstream as Upstream
 from .weights import Weights as Weights

@@ -86,3 +86,11 @@ def read_config(folder: Path, *model_types: str) -> dict[str, Any]:
             "This is a checkpoint of another architecture."
         )
     return config
+
+
+def read_optional(path: Path) -> dict[str, Any]:
+    """A JSON object that a checkpoint may lack."""
+    values = read_json(path) if path.exists() else {}
+    if not isinstance(values, dict):
+        raise CheckpointError(f"{path}: expected a JSON object.")
+    return values

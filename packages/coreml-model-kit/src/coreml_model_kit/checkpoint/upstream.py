@@ -20,6 +20,7 @@ from coreml_model_kit.errors import CheckpointError
 from mlprogram.types import StrPath
 
 STAND_IN = "stand-in"
+LICENSE_FILES = ("README.md", "LICEN[CS]E*", "USE_POLICY*", "NOTICE*")
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?")
 _SNAPSHOT = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})$")

@@ -62,7 +62,9 @@ def answer(chat: Callable[..., "Reply"], messages: list[Any], *, as_json: bool) 
     if as_json:
         console.print_json(reply, indent=None)
     else:
-        print()
+        print(end="\n" * bool(reply.text or "tool_calls" not in reply.message))
+        for call in reply.message.get("tool_calls", ()):
+            console.print_json(call["function"], indent=None)
     if reply.stop_reason in ("length", "context"):
         _log.warning("The reply was cut short (%s).", reply.stop_reason)
 

@@ -1,4 +1,5 @@
 from .compression.forms import Weight as Weight, to_fp16 as to_fp16
+from .compression.linear import quantize as quantize
 from .compression.palette import palettize as palettize
 from .graph import layers as layers
 from .graph.builder import scope as scope
@@ -20,9 +21,13 @@ from .graph.tensor import (
 from .llm.chunks import check_head_size as check_head_size, store as store
 from .llm.head import head_function as head_function, head_weight as head_weight
 from .llm.links import axes as axes, link_outputs as link_outputs, link_states as link_states
+from .llm.packages import Chains as Chains, Layout as Layout, write_packages as write_packages
+from .llm.rope import read_rope as read_rope
 from .llm.tables import write_rope as write_rope, write_table as write_table
 from .notices import (
     NOTICE as NOTICE,
+    carry_license as carry_license,
+    stated_license as stated_license,
     write_apache_license as write_apache_license,
     write_notice as write_notice,
 )

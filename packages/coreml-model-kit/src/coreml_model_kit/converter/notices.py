@@ -1,12 +1,19 @@
 """The licence files that a bundle carries."""
 
+import logging
+import re
 from importlib import metadata
+from pathlib import Path
 
 from bundle_spec import Draft
+from bundle_spec.internal import read_text
 from bundle_spec.spec import License
+from coreml_model_kit.checkpoint.upstream import LICENSE_FILES
 from coreml_model_kit.errors import InstallError
 
 NOTICE = "NOTICE"
+
+_log = logging.getLogger(__name__)
 
 
 def write_notice(draft: Draft, credit: str, changes: str) -> None:
@@ -14,6 +21,13 @@ def write_notice(draft: Draft, credit: str, changes: str) -> None:
     sources = ", ".join(source["location"] for source in draft.manifest["sources"].values())
     text = f"{credit}\n\nConverted from: {sources}\nChanges: converted to Core ML, {changes}.\n"
     draft.write_text(NOTICE, text)
+
+
+def stated_license(folder: Path) -> str:
+    """The licence that a checkpoint's model card states, by the Hub's name for it."""
+    card = read_text(folder / "README.md") if (folder / "README.md").is_file() else ""
+    stated = dict(re.findall(r"^(license(?:_name)?): *['\"]?([\w.-]+)", card, re.M)[::-1])
+    return stated.get("license_name") or stated.get("license", "NOASSERTION")
 
 
 def write_apache_license(draft: Draft, credit: str, changes: str) -> None:
@@ -25,3 +39,23 @@ def write_apache_license(draft: Draft, credit: str, changes: str) -> None:
     write_notice(draft, credit, changes)
     files = ["LICENSE", NOTICE]
     draft.manifest["licenses"] = [License(id="Apache-2.0", files=files, credit=credit)]
+
+
+def carry_license(draft: Draft, folder: Path, changes: str, text: str | None = None) -> None:
+    """For any checkpoint: its own licence files, with `text` as the LICENSE if that is given."""
+    source, name = draft.manifest["sources"]["checkpoint"]["location"], stated_license(folder)
+    credit = f"{source}, under the licence that its model card states: {name}."
+    paths = (path for glob in LICENSE_FILES for path in sorted(folder.glob(glob)) if path.is_file())
+    files = {path.name: read_text(path) for path in paths if path.name != "README.md"}
+    files |= {"LICENSE": text} if text else {}
+    theirs = "".join(f"\n\n{files.pop(each).strip()}" for each in list(files) if NOTICE in each)
+    if name == "apache-2.0" and not files:
+        write_apache_license(draft, credit, changes)
+    else:
+        for relative, content in files.items():
+            draft.write_text(relative, content)
+        terms = License(id=name, files=[*(files or ["LICENSE"]), NOTICE], credit=credit)
+        draft.manifest["licenses"] = [terms]
+        if not files:
+            _log.warning("The licence's text (%s) is missing. To push, give --license-file.", name)
+    write_notice(draft, credit + theirs, changes)

@@ -14,7 +14,13 @@ from .evaluate_speech import (
 from .extras import require_converter as require_converter, require_extra as require_extra
 from .llm.benchmark import Benchmark as Benchmark, benchmark_decoder as benchmark_decoder
 from .llm.probes import PROBE_TOKENS as PROBE_TOKENS, make_probes as make_probes
-from .llm.routes import after_prefill as after_prefill, by_blocks as by_blocks, by_steps as by_steps
+from .llm.routes import (
+    after_prefill as after_prefill,
+    by_blocks as by_blocks,
+    by_steps as by_steps,
+    plan_routes as plan_routes,
+    take_route as take_route,
+)
 from .parity import (
     NEAR_TIE as NEAR_TIE,
     Bound as Bound,

@@ -1,5 +1,6 @@
 from .app_config import read_checked_json as read_checked_json
 from .files import replacing as replacing
+from .llm.chat import Chat as Chat
 from .llm.decoder import Decoder as Decoder
 from .llm.generate import (
     Generator as Generator,
@@ -8,6 +9,8 @@ from .llm.generate import (
     Stream as Stream,
 )
 from .llm.inputs import Host as Host
+from .llm.messages import ChatReply as ChatReply, ToolCall as ToolCall
+from .llm.vocabulary import TEMPLATES as TEMPLATES, Vocabulary as Vocabulary
 from .sampling import Sampler as Sampler, seeded as seeded
 from .speech.audio import (
     AudioError as AudioError,

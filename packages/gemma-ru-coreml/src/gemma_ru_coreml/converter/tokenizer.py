@@ -9,8 +9,8 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from bundle_spec import Draft
-from bundle_spec.internal import read_json, read_text
-from coreml_model_kit.checkpoint import require_file
+from bundle_spec.internal import read_text
+from coreml_model_kit.checkpoint import read_optional, require_file
 from coreml_model_kit.errors import CheckpointError
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.contract import BEGIN, BYTE_TOKENS, TOKENIZER_FOLDER, TURN_END, TURN_START
@@ -47,8 +47,8 @@ class Vocabulary:
             if piece not in self.ids:
                 raise CheckpointError(f"{path}: it lacks the token {piece}, which Gemma 4 has.")
 
-        self._settings = self._optional("tokenizer_config.json")
-        generation = self._optional("generation_config.json")
+        self._settings = read_optional(folder / "tokenizer_config.json")
+        generation = read_optional(folder / "generation_config.json")
         self.sampling = {
             key: default if generation.get(key) is None else generation[key]
             for key, default in _SAMPLING.items()
@@ -112,13 +112,6 @@ class Vocabulary:
             "post_processor": _renumbered(self._saved.get("post_processor"), ids),
             "model": self._saved["model"] | {"vocab": ids, "merges": merges},
         }
-
-    def _optional(self, name: str) -> dict[str, Any]:
-        path = self._folder / name
-        values = read_json(path) if path.exists() else {}
-        if not isinstance(values, dict):
-            raise CheckpointError(f"{path}: expected a JSON object.")
-        return values
 
 
 def _named(setting: Any) -> list[str]:

@@ -32,16 +32,8 @@ def read_config(session: Session) -> dict[str, Any]:
 
 def open_decoder(session: Session, prefill: Prefill = "auto") -> Decoder:
     config = read_config(session)
-    host = Host(
-        embeddings={name: paths["values"] for name, paths in config["embeddings"].items()},
-        rope=config["rope"],
-        windows={FULL.mask: None, SLIDING.mask: config["sliding_window"]},
-        mask_value=config["mask_value"],
-        vocabulary=config["vocab_size"],
-        min_prefill=config["prefill"]["min_tokens"],
-        logit_cap=config["final_logit_softcapping"],
-    )
-    return Decoder(session, host, prefill)
+    windows = {FULL.mask: None, SLIDING.mask: config["sliding_window"]}
+    return Decoder(session, Host.of(config, windows), prefill)
 
 
 def _refuse(where: object, files: Collection[str]) -> NoReturn:

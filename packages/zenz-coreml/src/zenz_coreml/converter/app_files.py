@@ -7,10 +7,9 @@ from importlib import resources
 from typing import Any
 
 from bundle_spec import Draft
-from bundle_spec.internal import read_text
 from bundle_spec.spec import License
 from coreml_model_kit.checkpoint import Checkpoint
-from coreml_model_kit.converter import NOTICE, write_notice
+from coreml_model_kit.converter import NOTICE, stated_license, write_notice
 from zenz_coreml import contract
 from zenz_coreml.contract import Shapes, Variant
 from zenz_coreml.converter.tokenizer import Vocabulary
@@ -139,11 +138,7 @@ def _write_license(draft: Draft, checkpoint: Checkpoint, vocabulary: Vocabulary)
     if (vocabulary.tokenizer.get_vocab_size(), vocabulary.end_id) == (6000, 3):
         name, credit = "CC-BY-SA-4.0", _CREDIT
     else:
-        card = checkpoint.folder / "README.md"
-        stated = (
-            re.search(r"^license: *([\w.-]+)", read_text(card), re.M) if card.is_file() else None
-        )
-        name = stated[1] if stated else "NOASSERTION"
+        name = stated_license(checkpoint.folder)
         credit = f"{source}, under the licence that its model card states: {name}."
     write_notice(draft, credit, "with the weights rounded to fp16 or palettized")
     draft.manifest["licenses"] = [License(id=name, files=[NOTICE], credit=credit)]

@@ -14,7 +14,7 @@ from coreml_model_kit.converter.graph import layers
 from coreml_model_kit.converter.graph.builder import scope
 from coreml_model_kit.converter.graph.package import Function, Input
 from coreml_model_kit.converter.graph.state import State
-from coreml_model_kit.converter.graph.tensor import Tensor
+from coreml_model_kit.converter.graph.tensor import Tensor, concat
 from coreml_model_kit.llm_names import HIDDEN, LM_HEAD, LOGITS
 from mlprogram.types import Array
 
@@ -29,11 +29,15 @@ def head_weight(rows: Iterable[Array], bits: int) -> Weight:
     return Quantized(np.concatenate(values), np.concatenate(scales), bits)
 
 
-def head_function(weight: Weight) -> Function:
-    """[1, 1, hidden] -> [1, 1, vocabulary]."""
+def head_function(*slices: Weight, tokens: int = 1) -> Function:
+    """[1, tokens, hidden] -> [1, tokens, vocabulary], or [1, tokens, slices, rows of each]."""
 
     def forward(inputs: Mapping[str, Tensor], _: Mapping[str, State]) -> dict[str, Tensor]:
         with scope("lm_head"):
-            return {LOGITS: layers.linear(inputs[HIDDEN], weight)}
+            if len(slices) == 1:
+                return {LOGITS: layers.linear(inputs[HIDDEN], slices[0])}
+            hidden = inputs[HIDDEN].reshape(1, tokens, 1, -1)
+            return {LOGITS: concat([layers.linear(hidden, weight) for weight in slices], 2)}
 
-    return Function(inputs={HIDDEN: Input("fp16", (1, 1, weight.shape[1]))}, forward=forward)
+    shape = (1, tokens, slices[0].shape[1])
+    return Function(inputs={HIDDEN: Input("fp16", shape)}, forward=forward)

@@ -1,6 +1,9 @@
 """The calls that `verify` leaves in a bundle, for anyone to replay on a device."""
 
+import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from bundle_spec import Probe
 from bundle_spec.internal import Output, Tolerance, cosine
@@ -18,19 +21,22 @@ _MARGIN = 3
 _Expected = dict[str, tuple[Array, Tolerance]]
 
 
-def make_probes(decoder: Decoder, ids: Sequence[int], hidden: Array, logits: Array) -> list[Probe]:
+def make_probes(
+    decoder: Decoder, ids: Sequence[int], hidden: Array, logits: Array, suffix: str = ""
+) -> list[Probe]:
     """`hidden` and `logits`, without any cap, are upstream's rows for the first of `ids`."""
     *prompt, last = ids = ids[:PROBE_TOKENS]
+    decoder.cache(prompt)  # it moves to its shortest context
     steps, blocks, position = decoder.steps, decoder.blocks, len(prompt)
     assert steps.head
-    found = decoder.hidden(ids)
+    found, output = decoder.hidden(ids), steps.signature(steps.head)["outputs"][LOGITS]["shape"]
     checks = {
-        steps.chunks[-1]: _expect(HIDDEN_OUT, found, hidden[position]),
-        steps.head: _expect(LOGITS, steps.logits(found[None])[0], logits[position]),
+        steps.chunks[-1]: _expect(HIDDEN_OUT, found, hidden[position], [1, 1, len(found)]),
+        steps.head: _expect(LOGITS, steps.logits(found[None])[0], logits[position], output),
     }
 
     def probe(name: str, description: str, chain: Chain) -> Probe:
-        result = Probe(name, description)
+        result = Probe(name + suffix, description)
         for start in range(0, position, chain.tokens):
             _add(result, chain, chain.stateful, prompt[start : start + chain.tokens], start, {}, {})
         handed = {} if chain is steps else dict(zip(steps.stateful, chain.stateful, strict=True))
@@ -52,9 +58,11 @@ def make_probes(decoder: Decoder, ids: Sequence[int], hidden: Array, logits: Arr
     return probes
 
 
-def _expect(tensor: str, found: Array, expected: Array) -> _Expected:
+def _expect(tensor: str, found: Array, expected: Array, shape: list[int]) -> _Expected:
     slack = max(_LEAST_SLACK, _MARGIN * (1 - cosine(found, expected)))
-    return {tensor: (expected[None, None], Tolerance(min_cosine=round(1 - slack, 4)))}
+    # A head that is cut into slices fills the last one with copies of the last token.
+    filled = np.pad(expected, (0, math.prod(shape) - len(expected)), mode="edge")
+    return {tensor: (filled.reshape(shape), Tolerance(min_cosine=round(1 - slack, 4)))}
 
 
 def _add(
@@ -72,7 +80,12 @@ def _add(
         calls[stage] = probe.call(
             stage.graph,
             {name: (given | fed)[name] for name in chain.signature(stage)["inputs"]},
-            state=stage.graph if stage in chain.stateful else None,
-            state_from=handed[stage].graph if stage in handed else None,
+            function=None if stage.function == "main" else stage.function,
+            state=_label(stage) if stage in chain.stateful else None,
+            state_from=_label(handed[stage]) if stage in handed else None,
             expected=checks.get(stage),
         )
+
+
+def _label(stage: Stage) -> str:
+    return "_".join(stage).removesuffix("_main")

@@ -5,6 +5,8 @@ A route gives the hidden states [hidden] at some of the text's positions.
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from coreml_model_kit.runtime.llm.chain import Chain
 from coreml_model_kit.runtime.llm.decoder import Decoder, block_starts
 from mlprogram.types import Array
@@ -33,3 +35,38 @@ def after_prefill(decoder: Decoder, ids: list[int], borders: Iterable[int], reac
     decoder.reset()
     around = (p for border in sorted(set(borders)) for p in range(border - reach, border + reach))
     return rows | by_steps(decoder, ids, around)
+
+
+def plan_routes(decoder: Decoder, count: int) -> dict[str, list[int]]:
+    """The positions to compare on each route, in the order in which they are reached."""
+    *shorter, longest = decoder.contexts
+
+    def around(*borders: int | None) -> list[int]:
+        kept = sorted({border for border in borders if border and border < longest})
+        reach = max(count // 2 // max(len(kept), 1), 2)
+        return sorted({p for b in kept for p in range(max(b - reach, 0), min(b + reach, longest))})
+
+    first, block = decoder.contexts[0], decoder.blocks.tokens if decoder.blocks else 0
+    middle = min(first // 2, 3 * block or count)
+    routes = {
+        "steps": list(range(min(count, longest))),
+        "prefill, then steps": around(2 * block + block // 2, *decoder.host.windows.values())
+        if block
+        else [],
+        "change of context": around(*shorter),
+        "rewind": list(range(middle, min(middle + count, first))),
+    }
+    end = max(max(positions, default=0) for positions in routes.values())
+    routes["prefill"] = sorted({*np.linspace(0, end, count).astype(int).tolist()}) if block else []
+    return {subject: positions for subject, positions in routes.items() if positions}
+
+
+def take_route(decoder: Decoder, route: str, ids: list[int], positions: list[int]) -> Rows:
+    """One of those that `plan_routes` names."""
+    if route == "prefill":
+        blocks = Decoder(decoder.session, decoder.host, at_least=len(ids)).blocks
+        assert blocks
+        return by_blocks(blocks, ids, positions)
+    if route == "rewind":  # past other tokens, whose keys must leave no trace
+        decoder.cache(ids[: positions[0]] + ids[positions[-1] : positions[0] : -1])
+    return by_steps(decoder, ids, positions)

@@ -1,7 +1,6 @@
 """The chunks that a token goes through, as the manifest's links join them."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
@@ -20,8 +19,8 @@ class Stage(NamedTuple):
     function: str
 
 
-Feeds = Mapping[Stage, Mapping[str, tuple[Stage, str]]]
-"""For each stage, the inputs that are another stage's outputs."""
+Feed = tuple[Stage, str, Stage, str]
+"""A stage and its output, then the stage and the input that it goes to."""
 
 
 class Chain:
@@ -30,8 +29,18 @@ class Chain:
     It holds their states. Each chunk is loaded when it first has to run.
     """
 
-    def __init__(self, session: Session, host: Host, stages: list[Stage], feeds: Feeds) -> None:
-        self._session, self._host, self.feeds = session, host, feeds
+    def __init__(
+        self, session: Session, host: Host, stages: list[Stage], feeds: list[Feed]
+    ) -> None:
+        self._session, self._host = session, host
+        self.feeds = {
+            stage: {
+                name: (source, out)
+                for source, out, to, name in feeds
+                if to == stage and source in stages
+            }
+            for stage in stages
+        }
         self._states: dict[Stage, tuple[Model, State]] = {}
         graphs = session.manifest["graphs"]
         self.head = next((each for each in stages if graphs[each.graph]["role"] == HEAD), None)
@@ -72,6 +81,24 @@ class Chain:
             (_, old), (_, new) = other._held(source), self._held(target)
             self._session.hand_over(source.graph, old, target.graph, new)
 
+    def move_states(self, other: "Chain", *, keep: bool) -> None:
+        """Unload this chain, and with `keep` copy its caches to one of another context.
+
+        It goes chunk by chunk, so that no more than one is loaded twice.
+        """
+        for source, target in zip(self.stateful, other.stateful, strict=False):
+            if keep:
+                (_, old), (_, new) = self._held(source), other._held(target)
+                for name in self.signature(source)["states"]:
+                    rows = old.read_state(name)[..., : other.context, :]
+                    room = [(0, 0)] * (rows.ndim - 2) + [
+                        (0, other.context - rows.shape[-2]),
+                        (0, 0),
+                    ]
+                    new.write_state(name, np.pad(rows, room))
+            self._states.pop(source, None)
+            self._session.release(*source)
+
     def forget(self) -> None:
         self._states.clear()
 
@@ -90,22 +117,21 @@ def read_chains(session: Session, host: Host) -> list[Chain]:
     def stage(end: Tensor) -> Stage:
         return Stage(end["graph"], end.get("function") or graphs[end["graph"]]["default_function"])
 
-    feeds: dict[Stage, dict[str, tuple[Stage, str]]] = defaultdict(dict)
-    after: dict[Stage, set[Stage]] = defaultdict(set)
     try:
-        for link in session.manifest.get("links", []):
-            source, target, name = stage(link["source"]), stage(link["target"]), link["target"]
-            if name["tensor"] in _signature(session, target)["inputs"]:
-                feeds[target][name["tensor"]] = source, link["source"]["tensor"]
-                after[source].add(target)
-        chains = []
+        feeds = [
+            (stage(source), source["tensor"], stage(target), target["tensor"])
+            for link in session.manifest.get("links", [])
+            for source, target in [(link["source"], link["target"])]
+            if target["tensor"] in _signature(session, stage(target))["inputs"]
+        ]
+        chains, fed = [], {target for _, _, target, _ in feeds}
         for first in (Stage(g, f) for g, graph in graphs.items() for f in graph["functions"]):
-            if _signature(session, first)["states"] and not feeds[first]:
-                order, todo = TopologicalSorter({first: ()}), [first]
-                for each in todo:
-                    todo += sorted(after[each].difference(todo))
-                    for later in after[each]:
+            if _signature(session, first)["states"] and first not in fed:
+                order, reached = TopologicalSorter({first: ()}), [first]
+                for each in reached:
+                    for later in (target for source, _, target, _ in feeds if source == each):
                         order.add(later, each)
+                        reached += [later] * (later not in reached)
                 chains.append(Chain(session, host, list(order.static_order()), feeds))
     except (LookupError, ValueError, CycleError) as error:
         raise BundleError(

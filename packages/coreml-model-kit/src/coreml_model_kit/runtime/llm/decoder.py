@@ -1,6 +1,6 @@
 """Logits after a sequence of ids, computing as little as the graphs allow."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import get_args
 
 import numpy as np
@@ -18,22 +18,27 @@ class Decoder:
 
     `steps` takes one token a call, and `blocks`, if this copy has its packages, takes many. A token
     whose logits are not wanted goes only through the chunks that have state.
+
+    A step's time follows the length of the cache, so of a bundle's `contexts` it uses the shortest
+    that holds the sequence. `at_least` rules out the shorter ones.
     """
 
-    def __init__(self, session: Session, host: Host, prefill: Prefill = "auto") -> None:
+    def __init__(
+        self, session: Session, host: Host, prefill: Prefill = "auto", *, at_least: int = 0
+    ) -> None:
         if prefill not in get_args(Prefill):
             raise InputError(f"Expected prefill auto, always or never; found {prefill!r}.")
         self.session, self.host = session, host
-        chains = read_chains(session, host)
-        steps = [each for each in chains if each.tokens == 1 and each.head]
-        blocks = [each for each in chains if each.tokens > 1 and each.is_on_disk(each.stateful)]
+        chains = [each for each in read_chains(session, host) if each.context >= at_least]
+        steps = {each.context: each for each in chains if each.tokens == 1 and each.head}
+        blocks = {c.context: c for c in chains if c.tokens > 1 and c.is_on_disk(c.stateful)}
         if not steps:
             raise BundleError(f"{session.path}: no links lead to a head. Build it again.")
         if prefill == "always" and not blocks:
             raise BundleError(f"{session.path}: this copy has no prefill packages.")
-        self.steps: Chain = steps[0]
-        self.blocks: Chain | None = blocks[0] if blocks else None
-        self.context = self.steps.context
+        self.contexts, self.context = sorted(steps), max(steps)
+        self._chains = {context: (steps[context], blocks.get(context)) for context in steps}
+        self.steps, self.blocks = self._chains[self.contexts[0]]
         self.computed_tokens = 0
         self._cached: list[int] = []
         self._shortest_block = {"always": 1, "auto": host.min_prefill}.get(prefill)
@@ -44,27 +49,48 @@ class Decoder:
 
     def hidden(self, ids: Sequence[int]) -> Array:
         """[hidden], after the final norm, for the last of `ids`."""
-        self._check_length(ids)
-        self.cache(ids[:-1])
+        self._cache(ids[:-1], len(ids))
         hidden = self.steps.run(self.steps.chunks, ids[-1:], len(self._cached))
         self._note(ids[-1:])
         return hidden[0]
 
     def head(self, hidden: Array) -> Array:
         """[hidden] -> [vocabulary]."""
-        logits, cap = self.steps.logits(hidden[None])[0], self.host.logit_cap
-        if not np.isfinite(logits).all():
-            self.reset()
-            raise Error("The model's logits are not finite. Try other --compute-units.")
-        return cap * np.tanh(logits / cap) if cap else logits
+        return self._capped(self.steps.logits(hidden[None])[0])
+
+    def all_logits(self, ids: Sequence[int]) -> Iterator[Array]:
+        """Blocks [tokens, vocabulary] that cover every position. The cache ends up empty."""
+        self._cache([], len(ids))
+        blocks = self.blocks if self._shortest_block else None
+        chain = blocks if blocks and blocks.is_on_disk(blocks.chunks) else self.steps
+        head, done = chain if chain.head else self.steps, 0
+        for start in block_starts(0, len(ids), chain):
+            hidden = chain.run(chain.chunks, ids[start : start + chain.tokens], start)
+            for row in range(done - start, len(hidden), head.tokens):
+                yield self._capped(head.logits(hidden[row : row + head.tokens]))
+            self.computed_tokens += start + len(hidden) - done
+            done = start + len(hidden)
 
     def cache(self, ids: Sequence[int]) -> None:
         """Make the decode states hold exactly these tokens."""
-        self._check_length(ids)
+        self._cache(ids, len(ids))
+
+    def reset(self) -> None:
+        """Forget what is cached."""
+        self._cached.clear()
+        for chain in filter(None, (self.steps, self.blocks)):
+            chain.forget()
+
+    def _cache(self, ids: Sequence[int], room: int) -> None:
+        if room > self.context:
+            raise InputError(
+                f"Expected at most {self.context} tokens, this bundle's context; found {room}."
+            )
         pairs = enumerate(zip(self._cached, ids, strict=False))
         differing = (position for position, (old, new) in pairs if old != new)
         # First, so that an interrupted call leaves nothing stale.
         del self._cached[next(differing, len(ids)) :]
+        self._use(next(context for context in self.contexts if context >= room))
 
         missing = len(ids) - len(self._cached)
         if self.blocks and self._shortest_block and missing >= self._shortest_block:
@@ -74,11 +100,13 @@ class Decoder:
             self.steps.run(self.steps.stateful, [id], len(self._cached))
             self._note([id])
 
-    def reset(self) -> None:
-        """Forget what is cached."""
-        self._cached.clear()
-        for chain in filter(None, (self.steps, self.blocks)):
-            chain.forget()
+    def _use(self, context: int) -> None:
+        if context != self.steps.context:
+            (steps, blocks), cached, self._cached = self._chains[context], self._cached, []
+            if self.blocks:
+                self.blocks.move_states(steps, keep=False)
+            self.steps.move_states(steps, keep=bool(cached))
+            self.steps, self.blocks, self._cached = steps, blocks, cached
 
     def _prefill(self, blocks: Chain, ids: Sequence[int]) -> None:
         if done := len(self._cached):
@@ -92,11 +120,12 @@ class Decoder:
         self._cached += ids
         self.computed_tokens += len(ids)
 
-    def _check_length(self, ids: Sequence[int]) -> None:
-        if len(ids) > self.context:
-            raise InputError(
-                f"Expected at most {self.context} tokens, this bundle's context; found {len(ids)}."
-            )
+    def _capped(self, logits: Array) -> Array:
+        if not np.isfinite(logits).all():
+            self.reset()
+            raise Error("The model's logits are not finite. Try other --compute-units.")
+        cap = self.host.logit_cap
+        return cap * np.tanh(logits / cap) if cap else logits
 
 
 def block_starts(first: int, end: int, blocks: Chain) -> list[int]:

@@ -94,6 +94,9 @@ class Generator:
     sampling: Mapping[str, Any]
     shown: Mapping[int, bytes] = field(default_factory=dict)
 
+    def to_bytes(self, token: int) -> bytes:
+        return self.shown.get(token) or self.tokenizer.to_bytes([token])
+
     def fit(self, characters: int, encode: Callable[[], list[int]]) -> list[int]:
         """A conversation's ids, if a reply fits after them. One far too long is not encoded."""
         context = self.decoder.context
@@ -150,7 +153,7 @@ class Generator:
                 reason, data = "end", b""
             else:
                 ids.append(token)
-                data = self.shown.get(token) or self.tokenizer.to_bytes([token])
+                data = self.to_bytes(token)
                 is_full = prompt + len(ids) > self.decoder.context
                 reason = "length" if len(ids) == limit else "context" if is_full else None
             held += characters.decode(data, final=reason == "end")

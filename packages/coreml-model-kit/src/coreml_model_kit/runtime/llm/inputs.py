@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,19 @@ class Host:
     vocabulary: int
     min_prefill: int  # fewer new tokens than this go one by one
     logit_cap: float | None = None
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any], windows: Mapping[str, int | None]) -> "Host":
+        """From a `model_config.json`."""
+        return cls(
+            embeddings={name: paths["values"] for name, paths in config["embeddings"].items()},
+            rope=config["rope"],
+            windows=windows,
+            mask_value=config["mask_value"],
+            vocabulary=config["vocab_size"],
+            min_prefill=config["prefill"]["min_tokens"],
+            logit_cap=config["final_logit_softcapping"],
+        )
 
     def inputs(
         self, session: Session, ids: Sequence[int], start: int, length: int, context: int

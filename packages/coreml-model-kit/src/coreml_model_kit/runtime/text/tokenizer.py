@@ -40,6 +40,7 @@ class Tokenizer:
         self.added: dict[str, int] = {token.content: id for id, token in added.items()}
         self.markers: set[int] = {id for id, token in added.items() if token.special}
         self.size: int = tokenizer.get_vocab_size()
+        self.prefix: list[int] = tokenizer.encode("").ids  # what it puts before a plain text
         self._is_byte_level = not tokenizer.decoder or tokenizer.decoder.decode(["Ġ"]) == " "
         self._known_bytes = {byte for sign, byte in _BYTE_OF.items() if self._has(sign)}
 
@@ -80,6 +81,15 @@ class Tokenizer:
             ids += [self.marker(f"<0x{byte:02X}>") for byte in _SPACE.encode()]
             ids += self._tokenizer.encode(part, add_special_tokens=False).ids
         return ids
+
+    def encode_marked(self, prompt: str) -> list[int]:
+        """For text that is known to spell a marker only where it means one."""
+        require_unicode(prompt)
+        self._tokenizer.encode_special_tokens = False
+        try:
+            return self._tokenizer.encode(prompt, add_special_tokens=False).ids
+        finally:
+            self._tokenizer.encode_special_tokens = True
 
     def to_bytes(self, ids: Iterable[int]) -> bytes:
         """Only text has any."""

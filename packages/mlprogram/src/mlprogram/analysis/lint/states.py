@@ -53,11 +53,11 @@ def ane_state_with_range(subject: Subject) -> Iterator[Hit]:
 
 
 @rule(
-    "warning",
-    "one of several functions has state and takes several tokens, which iPhones fail to compile",
-    cure="Ship prefill as a package of its own, and copy its state to the decoder's.",
+    "note",  # reports conflict: Gemma 4's failed, and Anemll's Qwen3 runs on an iPhone 15 Pro Max
+    "one of several functions has state and takes several tokens, which an iPhone has failed to "
+    "compile",
+    cure="If it fails to load, ship prefill as a package of its own.",
     source=citations.COREML_LLM,
-    obstacle=True,
 )
 def ane_state_multifunction(subject: Subject) -> Iterator[Hit]:
     if subject.signature.states and len(subject.package.description.functions) > 1:

@@ -1,0 +1,111 @@
+"""Writes chunks for each role and context, and a head, and declares how they fit together."""
+
+import logging
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bundle_spec import Draft
+from bundle_spec.spec import Bucket, Dimension
+from coreml_model_kit.checkpoint.weights import Weights
+from coreml_model_kit.converter.graph.package import Function, save_package
+from coreml_model_kit.converter.llm.head import head_function, head_weight
+from coreml_model_kit.converter.llm.links import Stage, axes, link_outputs, link_states
+from coreml_model_kit.llm_names import CACHE, HEAD, KINDS, LM_HEAD, MAX_AXIS, Role
+
+CHUNK_BYTES = 0.95e9  # an iPhone's Neural Engine takes 1 GB, with the program and the scales
+
+_log = logging.getLogger(__name__)
+
+Chains = dict[tuple[Role, int], list[Stage]]
+"""For each role and context, the graphs and functions that a call goes through."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    contexts: Sequence[int]
+    prefill_length: int
+    bits: int
+    separate: bool
+
+    def tokens(self, role: Role) -> int:
+        return 1 if role == "decode" else self.prefill_length
+
+
+def write_packages(
+    draft: Draft,
+    weights: Weights,
+    layout: Layout,
+    make_chunk: Callable[[range], Callable[[int, int], Function]],
+) -> Chains:
+    """`make_chunk` takes some layers, and gives their function for any tokens and context."""
+    chains: Chains = defaultdict(list)
+    roles: tuple[Role, ...] = ("decode", "prefill")
+    keys = [(role, context) for context in layout.contexts for role in roles]
+    for number, span in enumerate(_split_layers(weights, layout.bits), 1):
+        _log.info("Writing chunk %d: layers %d to %d", number, span[0], span[-1])
+        chunk, name = make_chunk(span), f"chunk{number}"
+        functions = {}
+        for role, context in keys:
+            function, label = chunk(layout.tokens(role), context), f"{role}_{context}"
+            if layout.separate:
+                _save(draft, f"{name}_{label}", role, function, layout.bits)
+            chains[role, context] += [
+                (f"{name}_{label}", "main") if layout.separate else (name, label)
+            ]
+            functions[label] = function
+        if not layout.separate:
+            _save(draft, name, "decode", functions, layout.bits)
+
+    _log.info("Writing the head")
+    size = weights.shapes[LM_HEAD][0]
+    count = math.ceil(size / MAX_AXIS)
+    rows = np.arange(count * math.ceil(size / count)).clip(max=size - 1)
+    slices = [head_weight(weights.rows(LM_HEAD, ids), layout.bits) for ids in np.split(rows, count)]
+    heads = {str(role): head_function(*slices, tokens=layout.tokens(role)) for role in roles}
+    _save(draft, HEAD, HEAD, heads["decode"] if layout.separate else heads, layout.bits)
+
+    masks = [kind.mask for kind in KINDS]
+    for (role, context), chain in chains.items():
+        head = [(HEAD, role)] if not layout.separate else [(HEAD, "main")] * (role == "decode")
+        link_outputs(draft, chain + head)
+        if role == "prefill":
+            link_states(draft, chain, chains["decode", context])
+        for stage in chain:
+            spans = axes(draft, [stage], masks, 3) + axes(draft, [stage], [CACHE], 2)
+            dimensions = {
+                "context": Dimension(value=context, places=spans),
+                "tokens": Dimension(
+                    value=layout.tokens(role), places=axes(draft, [stage], masks, 2)
+                ),
+            }
+            bucket = Bucket(graph=stage[0], function=stage[1], dimensions=dimensions)
+            draft.manifest.setdefault("buckets", []).append(bucket)
+    return chains
+
+
+def _split_layers(weights: Weights, bits: int) -> list[range]:
+    """The fewest chunks that each stay under the limit, as even as can be."""
+    sizes = Counter[str]()
+    for name, shape in weights.shapes.items():
+        if name.startswith("layers."):
+            sizes[name.split(".")[1]] += math.prod(shape) * bits // 8
+    count = math.ceil(len(sizes) / max(CHUNK_BYTES // max(sizes.values()), 1))
+    return [range(part[0], part[-1] + 1) for part in np.array_split(range(len(sizes)), count)]
+
+
+def _save(
+    draft: Draft, name: str, role: str, functions: Function | Mapping[str, Function], bits: int
+) -> None:
+    save_package(draft.path(f"{name}.mlpackage"), functions, optimize=False)
+    draft.add_graph(
+        name,
+        f"{name}.mlpackage",
+        role=role,
+        compute_units="cpuAndNeuralEngine",
+        precision="float16",
+        compression="none" if bits == 16 else f"int{bits}",
+    )

@@ -1,0 +1,142 @@
+"""Chat by a checkpoint's own template, with tools, thinking and JSON schemas."""
+
+import json
+from collections.abc import Callable, Collection, Generator as Coroutine, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Unpack
+
+import llguidance
+
+from bundle_spec import BundleError
+from bundle_spec.internal import read_text
+from coreml_model_kit.runtime.llm.decoder import Decoder
+from coreml_model_kit.runtime.llm.generate import Generator, Options, Reply, Stream
+from coreml_model_kit.runtime.llm.messages import (
+    END_THINK,
+    MISTRAL_CALLS,
+    THINK,
+    TOOL_CALL,
+    ChatReply,
+    for_template,
+    split_reply,
+)
+from coreml_model_kit.runtime.llm.schema import Constraint
+from coreml_model_kit.runtime.llm.template import Template
+from coreml_model_kit.runtime.llm.vocabulary import Vocabulary
+from mlprogram import InputError
+
+Messages = str | Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]] | None
+Callback = Callable[[str], object] | None
+
+
+class Chat:
+    def __init__(
+        self,
+        decoder: Decoder,
+        vocabulary: Vocabulary,
+        stop_ids: Collection[int],
+        sampling: Mapping[str, Any],
+    ) -> None:
+        self._vocabulary, tokenizer = vocabulary, vocabulary.tokenizer
+        shown = {tokenizer.added[tag]: tag.encode() for tag in vocabulary.tags}
+        self._generator = Generator(decoder, tokenizer, stop_ids, sampling, shown)
+
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Tools = None,
+        thinking: bool | None = None,
+        schema: Mapping[str, Any] | None = None,
+        seed: int = 0,
+        on_text: Callback = None,
+        on_thinking: Callback = None,
+        **options: Unpack[Options],
+    ) -> ChatReply:
+        """The model's next turn, after one message from the user or a whole conversation.
+
+        Messages and `tools` have OpenAI's form. `thinking` defaults to the template's choice, or to
+        off with a `schema`, which the answer is then JSON for. The callbacks get each new piece.
+        """
+        return self.stream(
+            messages,
+            tools=tools,
+            thinking=thinking,
+            schema=schema,
+            seed=seed,
+            on_thinking=on_thinking,
+            **options,
+        ).finish(on_text)
+
+    def stream(
+        self,
+        messages: Messages,
+        *,
+        tools: Tools = None,
+        thinking: bool | None = None,
+        schema: Mapping[str, Any] | None = None,
+        seed: int = 0,
+        on_thinking: Callback = None,
+        **options: Unpack[Options],
+    ) -> Stream[ChatReply]:
+        """The same, as an iterator over the pieces of the answer. Its `reply` is set at the end."""
+        thinking = bool(thinking) if schema is not None else thinking
+        prompt = self.prompt_ids(messages, tools=tools, thinking=thinking)
+        tail = b"".join(map(self._generator.to_bytes, prompt[-8:]))
+        opened = THINK if tail.rstrip().endswith(THINK.encode()) else ""  # by the template
+        constrain = opener = thoughts = None
+        if schema is not None:
+            if thinking or opened:
+                marker = self._vocabulary.tokenizer.marker
+                thoughts = (None if opened else marker(THINK), marker(END_THINK))
+            constrain = Constraint(self._grammar_tokenizer, schema, thoughts)
+        elif tools:
+            source = self._template(tools).source
+            opener = next((tag for tag in (MISTRAL_CALLS, TOOL_CALL) if tag in source), "{")
+        raw = self._generator.generate(prompt, seed=seed, constrain=constrain, **options)
+        return Stream(self._parsed(raw, opened, opener, on_thinking))
+
+    def prompt_ids(
+        self, messages: Messages, *, tools: Tools = None, thinking: bool | None = None
+    ) -> list[int]:
+        """The prompt that `chat` would answer."""
+        template = self._template(tools)
+        if tools and "tools" not in template.source:
+            raise InputError("This model's chat template has no place for tools.")
+        if thinking and "think" not in template.source:
+            raise InputError("This model's chat template has no place for thinking.")
+        given = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        turns = for_template(given, template.source)
+        if not turns or (turns[-1]["role"] == "user" and not turns[-1]["content"].strip()):
+            raise InputError("The message is empty.")
+        size = sum(len(turn["content"]) for turn in turns) + len(json.dumps(tools))
+        options = {"tools": tools or None, "enable_thinking": thinking}
+        return self._generator.fit(size, lambda: template.ids(turns, **options))
+
+    def _template(self, tools: Tools) -> Template:
+        templates = self._vocabulary.templates
+        if not (template := templates.get("tool_use" if tools else "") or templates.get("default")):
+            raise BundleError(f"{self._vocabulary.path.parent}: it has no chat template.")
+        return template
+
+    @cached_property
+    def _grammar_tokenizer(self) -> llguidance.LLTokenizer:
+        source, size = read_text(self._vocabulary.path), self._vocabulary.tokenizer.size
+        return llguidance.LLTokenizer(source, size, list(self._generator.stop_ids))
+
+    def _parsed(
+        self, raw: Stream[Reply], text: str, opener: str | None, on_thinking: Callback
+    ) -> Coroutine[str, None, ChatReply]:
+        thinking, answer, space = "", "", self._vocabulary.leading_space
+        while not raw.reply:
+            text += next(raw, "")
+            parts = split_reply(text.removeprefix(space), opener, is_whole=bool(raw.reply))
+            if on_thinking and parts[0] != thinking:
+                on_thinking(parts[0][len(thinking) :])
+            piece, (thinking, answer, calls) = parts[1][len(answer) :], parts
+            yield piece
+        return replace(
+            ChatReply(**vars(raw.reply)), text=answer, thinking=thinking, tool_calls=calls
+        )

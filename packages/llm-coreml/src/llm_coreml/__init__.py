@@ -1,0 +1,5 @@
+"""Llama-family chat models for the Neural Engine, as Core ML bundles."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

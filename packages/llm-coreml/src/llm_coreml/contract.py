@@ -1,0 +1,15 @@
+"""The names, paths and defaults that the converter, the runtime and apps agree on."""
+
+from importlib import resources
+
+NAME = "llm-coreml"
+
+CONFIG = "model_config.json"
+CONFIG_SCHEMA = resources.files("llm_coreml") / "schemas/model_config.schema.json"
+TOKENIZER_FOLDER = "tokenizer"
+TOKEN_EMBEDDING = "token_embedding"
+
+BITS = (8, 16)
+DEFAULT_CONTEXTS = (512, 2048)
+DEFAULT_PREFILL_LENGTH = 64
+DEFAULT_POSITIONS = 32  # that `verify` compares on each route

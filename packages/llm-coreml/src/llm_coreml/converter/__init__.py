@@ -1,0 +1,1 @@
+"""From a checkpoint to packages, tables and the files that an app reads."""

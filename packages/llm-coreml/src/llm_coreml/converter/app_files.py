@@ -1,0 +1,129 @@
+"""What an app reads beside the packages: the tokenizer, the tables and its config."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bundle_spec import Draft
+from bundle_spec.internal import read_json, read_text
+from bundle_spec.spec import Place
+from coreml_model_kit.checkpoint import Weights, read_optional, require_file
+from coreml_model_kit.converter import Chains, Layout, axes, layers, write_rope, write_table
+from coreml_model_kit.errors import CheckpointError
+from coreml_model_kit.llm_names import HIDDEN, HIDDEN_OUT, TOKENS, rope_path
+from coreml_model_kit.runtime import TEMPLATES, Vocabulary
+from llm_coreml import contract
+from llm_coreml.contract import CONFIG, TOKEN_EMBEDDING, TOKENIZER_FOLDER
+from llm_coreml.converter.config import Config
+
+_GOLDEN_TEXT = "Hello, world! 12 cafés 🎄"
+_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.0}
+
+_log = logging.getLogger(__name__)
+
+
+def read_vocabulary(folder: Path, config: Config) -> Vocabulary:
+    require_file(folder / "tokenizer.json")
+    vocabulary = Vocabulary(folder)
+    if (
+        size := vocabulary.tokenizer.size
+    ) > config.vocab_size + config.family.is_gemma:  # its image token
+        raise CheckpointError(
+            f"{vocabulary.path}: expected at most vocab_size {config.vocab_size} tokens, found "
+            f"{size}. The tokenizer is not this model's."
+        )
+    if "default" not in vocabulary.templates:
+        _log.warning("The checkpoint has no chat template, so this bundle cannot chat.")
+    return vocabulary
+
+
+def write_tokenizer(draft: Draft, vocabulary: Vocabulary, config: Config) -> None:
+    for name, template in vocabulary.templates.items():
+        draft.write_text(f"{TOKENIZER_FOLDER}/{TEMPLATES[name]}", template.source)
+    draft.write_text(path := f"{TOKENIZER_FOLDER}/tokenizer.json", read_text(vocabulary.path))
+    draft.write_json(f"{TOKENIZER_FOLDER}/tokenizer_config.json", vocabulary.settings)
+    # swift-transformers wants a model's config beside the tokenizer.
+    draft.write_json(f"{TOKENIZER_FOLDER}/config.json", {"model_type": config.model_type})
+    draft.manifest["tokenizers"] = {path: {"format": "huggingface"}}
+
+
+def write_config(
+    draft: Draft,
+    folder: Path,
+    config: Config,
+    weights: Weights,
+    vocabulary: Vocabulary,
+    layout: Layout,
+    chains: Chains,
+) -> None:
+    """With the tables that it names, and the sizes that they must all agree on."""
+    table = {"values": f"sidecars/embed_tokens_{'fp16' if layout.bits == 16 else 'q8'}.bin"}
+    table |= {} if layout.bits == 16 else {"scales": "sidecars/embed_tokens_scales.bin"}
+    write_table(draft, weights.rows(TOKENS, np.arange(config.vocab_size)), **table)
+    rope = config.rope_tables(max(layout.contexts))
+    for kind, tables in rope.items():
+        write_rope(draft, kind, tables)
+
+    generation = read_optional(folder / "generation_config.json")
+    sampling = {k: v if generation.get(k) is None else generation[k] for k, v in _SAMPLING.items()}
+    tokenizer = vocabulary.tokenizer
+    stops: list[Any] = [tokenizer.added.get(vocabulary.named.get("eos_token", ""))]
+    for stated in (generation, read_json(folder / "config.json")):
+        stops += np.ravel(stated.get("eos_token_id", [])).tolist()
+    stops += [tokenizer.added.get("<end_of_turn>")]  # Gemma's, which some of its copies leave out
+    sources = draft.manifest["sources"]
+    document = {
+        "model_name": sources["checkpoint"]["location"],
+        "adapter": sources["adapter"]["location"] if "adapter" in sources else None,
+        "architecture": config.model_type,
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "windows": config.windows,
+        "mask_value": layers.MASKED,
+        "final_logit_softcapping": config.logit_cap,
+        "embeddings": {TOKEN_EMBEDDING: table},
+        "rope": {tensor: rope_path(tensor) for kind in rope for tensor in kind.rotation},
+        "prefill": {
+            "length": layout.prefill_length,
+            "min_tokens": max(2, layout.prefill_length // 8),
+        },
+        "contexts": [
+            {"length": context}
+            | {
+                role: [{"path": f"{graph}.mlpackage", "function": f} for graph, f in chain]
+                for (role, length), chain in chains.items()
+                if length == context
+            }
+            for context in layout.contexts
+        ],
+        "tokenizer": TOKENIZER_FOLDER,
+        "prefix_token_ids": tokenizer.prefix,
+        "stop_token_ids": [id for id in dict.fromkeys(stops) if id is not None],
+        "sampling": sampling | ({} if generation.get("do_sample") else {"temperature": 0}),
+        "golden": {"text": _GOLDEN_TEXT, "ids": tokenizer.encode(_GOLDEN_TEXT)},
+    }
+    draft.write_json(CONFIG, document, schema=contract.CONFIG_SCHEMA)
+
+    def declare(name: str, value: int, pointer: str, *places: Place) -> None:
+        draft.add_dimension(name, value, Place(file=CONFIG, pointer=pointer), *places)
+
+    stages = [stage for chain in chains.values() for stage in chain]
+    rows = (Place(sidecar=path, axis=0) for path in table.values())
+    declare("vocabulary", config.vocab_size, "/vocab_size", *rows)
+    widths = axes(draft, stages, (TOKEN_EMBEDDING, HIDDEN, HIDDEN_OUT), 2)
+    declare(
+        "hidden",
+        config.hidden_size,
+        "/hidden_size",
+        Place(sidecar=table["values"], axis=1),
+        *widths,
+    )
+    rows = (Place(sidecar=rope_path(tensor), axis=0) for kind in rope for tensor in kind.rotation)
+    declare(
+        "longest_context",
+        max(layout.contexts),
+        f"/contexts/{len(layout.contexts) - 1}/length",
+        *rows,
+    )

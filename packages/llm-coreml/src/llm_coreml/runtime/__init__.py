@@ -1,0 +1,1 @@
+"""Chat with a bundle. Nothing here imports coremltools, torch or transformers."""

@@ -1,0 +1,65 @@
+"""The runtime's public face."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bundle_spec import Session
+from bundle_spec.internal import ComputeUnitsChoice
+from coreml_model_kit.llm_names import Prefill
+from coreml_model_kit.runtime import Chat, Vocabulary
+from llm_coreml.contract import TOKENIZER_FOLDER
+from llm_coreml.runtime.bundle import open_decoder, read_config
+from mlprogram import Engine, InputError
+from mlprogram.types import Array, StrPath
+
+
+class Pipeline(Chat):
+    """Chats with one bundle. No package is loaded until it has to run.
+
+    It keeps the cache for the prefix that each prompt shares with the last. `prefill` says how new
+    tokens get there: in blocks ("always"), one by one ("never"), or by their number. It is not for
+    several threads at once.
+    """
+
+    def __init__(
+        self,
+        bundle: StrPath,
+        *,
+        prefill: Prefill = "auto",
+        engine: Engine = "auto",
+        compute_units: ComputeUnitsChoice = None,
+    ) -> None:
+        session = Session(bundle, engine=engine, compute_units=compute_units)
+        config, vocabulary = read_config(session), Vocabulary(session.file(TOKENIZER_FOLDER))
+        self._decoder = open_decoder(session, prefill)
+        super().__init__(self._decoder, vocabulary, config["stop_token_ids"], config["sampling"])
+
+    @property
+    def contexts(self) -> list[int]:
+        """The lengths of cache that it has. Prompt and reply together fit in the last."""
+        return list(self._decoder.contexts)
+
+    @property
+    def computed_tokens(self) -> int:
+        """How many positions the model has computed so far. The cache keeps this low."""
+        return self._decoder.computed_tokens
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a plain text, after any token that upstream's tokenizer begins with."""
+        return self._vocabulary.tokenizer.prefix + self._vocabulary.tokenizer.encode(text)
+
+    def logits(self, ids: Sequence[int]) -> Array:
+        """float32 [len(ids), vocabulary]: row i is for the token after `ids[i]`."""
+        given, size = np.asarray(ids), self._decoder.host.vocabulary
+        if (
+            given.ndim != 1
+            or given.dtype.kind not in "iu"
+            or not 0 <= given.min() <= given.max() < size
+        ):
+            raise InputError(f"Expected a list of one or more ids from 0 to {size - 1}.")
+        return np.concatenate(list(self._decoder.all_logits(given.tolist())))
+
+    def reset(self) -> None:
+        """Forget the cache."""
+        self._decoder.reset()
