@@ -3,11 +3,11 @@
 import moss_recording as case
 import numpy as np
 import pytest
-from mlprogram.reader.package import Package
 from moss_support import PARITY, Graph, copy, decode, edit_json, encode, worst_cosine
 from safetensors.numpy import load_file, save_file
 
 import moss_tts_coreml
+from mlprogram.reader.mlpackage.package import Package
 
 portable = pytest.mark.parametrize("engine", ["numpy", "numpy-fp16", "onnx"])
 
