@@ -15,6 +15,7 @@ CAPS = {
     "gemma-ru": {"*1": 180, "*2": 155, "*3": 110, "*4": 120, "head": 5},
     "moss-tts": {"Global*": 120, "Local*": 75, "CodecEncoder": 455, "CodecDecoder": 340},
     "omnivoice": {"step": 185, "decoder": 440},
+    "llm": {"chunk1": 170, "head": 5},
 }
 
 
