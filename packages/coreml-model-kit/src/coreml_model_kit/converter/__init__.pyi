@@ -1,6 +1,15 @@
-from .compression.forms import Weight as Weight, to_fp16 as to_fp16
+from .compression.feedback import Inputs as Inputs
+from .compression.forms import (
+    Matrix as Matrix,
+    Weight as Weight,
+    cut as cut,
+    to_dense as to_dense,
+    to_fp16 as to_fp16,
+)
 from .compression.linear import quantize as quantize
 from .compression.palette import palettize as palettize
+from .compression.recipe import Recipe as Recipe
+from .compression.rounding import compress as compress
 from .graph import layers as layers
 from .graph.builder import scope as scope
 from .graph.package import (

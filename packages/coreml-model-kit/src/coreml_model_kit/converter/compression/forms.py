@@ -1,6 +1,8 @@
 """The forms in which a package stores a weight."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
@@ -10,7 +12,10 @@ from mlprogram.types import Array, Shape
 
 @dataclass(frozen=True, eq=False)
 class Palettized:
-    """One fp16 `palette` [2**bits] for the whole tensor, and a uint8 index for each element."""
+    """A uint8 index for each element, into an fp16 `palette`.
+
+    That is [2**bits] for the whole tensor, or [groups, 2**bits] for equal groups of rows.
+    """
 
     indices: Array
     palette: Array
@@ -18,6 +23,10 @@ class Palettized:
     @property
     def shape(self) -> Shape:
         return self.indices.shape
+
+    @property
+    def bits(self) -> int:
+        return self.palette.shape[-1].bit_length() - 1
 
     def reshape(self, *shape: int) -> "Palettized":
         return Palettized(self.indices.reshape(shape), self.palette)
@@ -39,7 +48,83 @@ class Quantized:
         return Quantized(self.values.reshape(shape), self.scales, self.bits)
 
 
+@dataclass(frozen=True, eq=False)
+class Factored:
+    """A matrix whose product takes a few small ops around that of its `core`. All are fp16.
+
+    `basis` [size, size] first multiplies each block of `size` inputs, as a linear layer would.
+    `scales` [rows] multiply the outputs: Core ML's own op for that aborts the load on macOS 26.
+    `mean` [1, columns] is a row that was taken out of every row, and whose product is added back.
+    """
+
+    core: Palettized | Quantized
+    basis: Array | None = None
+    scales: Array | None = None
+    mean: Array | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.core.shape
+
+    def reshape(self, *shape: int) -> "Factored":
+        return replace(self, core=self.core.reshape(*shape))
+
+
 Weight = Array | Palettized | Quantized
+"""What can be one constant in a graph."""
+
+Matrix = Weight | Factored
+"""What `layers.linear` and `layers.project` can multiply by."""
+
+
+def to_dense(matrix: Matrix) -> Array:
+    """The float32 [rows, columns] that a stored matrix stands for."""
+    rows = matrix.shape[0]
+    if isinstance(matrix, Quantized):
+        return matrix.values.reshape(rows, -1) * matrix.scales.astype(np.float32)[:, None]
+    if isinstance(matrix, Palettized):
+        palettes = np.atleast_2d(matrix.palette).astype(np.float32)
+        groups = zip(palettes, matrix.indices.reshape(len(palettes), -1), strict=True)
+        return np.concatenate([palette[indices] for palette, indices in groups]).reshape(rows, -1)
+    if not isinstance(matrix, Factored):
+        return matrix.reshape(rows, -1).astype(np.float32)
+    dense = to_dense(matrix.core)
+    if matrix.basis is not None:
+        dense = (dense.reshape(-1, len(matrix.basis)) @ to_dense(matrix.basis)).reshape(rows, -1)
+    if matrix.scales is not None:
+        dense *= matrix.scales[:, None]
+    return dense if matrix.mean is None else dense + matrix.mean
+
+
+def cut(matrix: Matrix, rows: slice = slice(None), columns: slice = slice(None)) -> Matrix:
+    """A part of a matrix. It must not end inside a block of a basis, or a group of rows."""
+    if isinstance(matrix, Quantized):
+        return Quantized(matrix.values[rows, columns], matrix.scales[rows], matrix.bits)
+    if isinstance(matrix, Palettized):
+        palette = matrix.palette
+        if palette.ndim > 1:
+            group = matrix.shape[0] // len(palette)
+            palette = palette.repeat(group, 0)[rows][::group]
+        return Palettized(matrix.indices[rows, columns], palette)
+    if not isinstance(matrix, Factored):
+        return matrix[rows, columns]
+    return Factored(
+        cast(Palettized | Quantized, cut(matrix.core, rows, columns)),
+        matrix.basis,
+        None if matrix.scales is None else matrix.scales[rows],
+        None if matrix.mean is None else matrix.mean[:, columns],
+    )
+
+
+def stored_bytes(matrix: Matrix) -> int:
+    """With its palettes and scales. A basis is not counted, since many matrices share one."""
+    if isinstance(matrix, Factored):
+        extras = (each.nbytes for each in (matrix.scales, matrix.mean) if each is not None)
+        return stored_bytes(matrix.core) + sum(extras)
+    if isinstance(matrix, Palettized | Quantized):
+        extra = matrix.palette if isinstance(matrix, Palettized) else matrix.scales
+        return math.ceil(math.prod(matrix.shape) * matrix.bits / 8) + extra.nbytes
+    return matrix.nbytes
 
 
 def to_fp16(array: Array, name: str) -> Array:

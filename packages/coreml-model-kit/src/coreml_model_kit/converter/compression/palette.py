@@ -20,19 +20,34 @@ _CHUNK = 2**22  # NumPy widens indices to 64 bits, so large tensors go in pieces
 
 def palettize(weight: Array, bits: int = 8) -> Palettized:
     """The fp16 palette with about the least squared error for a finite fp16 tensor."""
-    codes = np.ascontiguousarray(weight, np.float16).view(np.uint16).reshape(-1)
-    chunks = np.split(codes, range(_CHUNK, codes.size, _CHUNK))
-    histogram = np.sum([np.bincount(chunk, minlength=2**16) for chunk in chunks], axis=0)
-    present = np.flatnonzero(histogram)
-    present = present[np.argsort(_FP16_VALUES[present], kind="stable")]
-    values = _FP16_VALUES[present].astype(np.float64)
-
-    centres = _cluster(values, histogram[present], 2**bits).astype(np.float16)
+    chunks = _codes(weight)
+    present, values, counts = _count(chunks)
+    centres = _cluster(values, counts, 2**bits).astype(np.float16)
     palette = np.pad(centres, (0, 2**bits - len(centres)), mode="edge")
     index_of = np.zeros(2**16, np.uint8)
     index_of[present] = _nearest(centres.astype(np.float64), values)
     indices = np.concatenate([index_of[chunk] for chunk in chunks])
     return Palettized(indices.reshape(weight.shape), palette)
+
+
+def fit_palette(weight: Array, bits: int) -> Array:
+    """The entries alone, in rising order: float64 [2**bits]."""
+    _, values, counts = _count(_codes(weight))
+    centres = _cluster(values, counts, 2**bits)
+    return np.pad(centres, (0, 2**bits - len(centres)), mode="edge")
+
+
+def _codes(weight: Array) -> list[Array]:
+    codes = np.ascontiguousarray(weight, np.float16).view(np.uint16).reshape(-1)
+    return np.split(codes, range(_CHUNK, codes.size, _CHUNK))
+
+
+def _count(chunks: list[Array]) -> tuple[Array, Array, Array]:
+    """The codes that occur, in the order of their values; those values; and how often each does."""
+    histogram = np.sum([np.bincount(chunk, minlength=2**16) for chunk in chunks], axis=0)
+    present = np.flatnonzero(histogram)
+    present = present[np.argsort(_FP16_VALUES[present], kind="stable")]
+    return present, _FP16_VALUES[present].astype(np.float64), histogram[present]
 
 
 def _cluster(values: Array, counts: Array, entries: int) -> Array:

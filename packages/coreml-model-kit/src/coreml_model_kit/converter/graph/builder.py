@@ -74,9 +74,8 @@ def add_weight(weight: Weight) -> Any:
 def _expand(weight: Weight) -> Any:
     ones = (1,) * len(weight.shape)
     if isinstance(weight, Palettized):
-        bits = len(weight.palette).bit_length() - 1
-        indices = _store(_as_type(weight.indices, f"uint{bits}"))
-        palette = _store(weight.palette.reshape(*ones, -1, 1))
+        indices = _store(_as_type(weight.indices, f"uint{weight.bits}"))
+        palette = _store(weight.palette.reshape(-1, *ones[1:], 2**weight.bits, 1))
         return add_op("constexpr_lut_to_dense", indices=indices, lut=palette)
     if isinstance(weight, Quantized):
         data = _store(_as_type(weight.values, f"int{weight.bits}"))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from coreml_model_kit.converter.compression.forms import Weight
+from coreml_model_kit.converter.compression.forms import Factored, Matrix, Weight
 from coreml_model_kit.converter.graph.tensor import (
     NUMPY_DTYPES,
     DType,
@@ -19,14 +19,41 @@ MASKED = -1e4
 _SMALLEST_NORMAL_FP16 = 2.0**-14
 
 
-def linear(x: Tensor, weight: Weight, bias: Array | None = None) -> Tensor:
+def linear(x: Tensor, weight: Matrix, bias: Array | None = None) -> Tensor:
     """x: [..., in], weight: [out, in] -> [..., out]."""
-    return op("linear", x=x, weight=constant(weight), bias=None if bias is None else x.like(bias))
+    if not isinstance(weight, Factored):
+        stored = constant(weight)
+        return op("linear", x=x, weight=stored, bias=None if bias is None else x.like(bias))
+    y = linear(x if weight.basis is None else mix(x, weight.basis), weight.core)
+    y = y if weight.scales is None else y * weight.scales
+    y = y if weight.mean is None else y + linear(x, weight.mean)
+    return y if bias is None else y + bias
 
 
-def project(x: Tensor, weight: Weight) -> Tensor:
+def mix(x: Tensor, within: Array, across: Array | None = None) -> Tensor:
+    """A change of basis by small matrices. x: [..., blocks * size], with at most one free axis.
+
+    `within` [size, size] multiplies each block, and then `across` [blocks, blocks] mixes them.
+    """
+    *leading, width = (axis if isinstance(axis, int) else -1 for axis in x.shape)
+    if width == len(within):
+        return linear(x, within)
+    y = linear(x.reshape(-1, width // len(within), len(within)), within)
+    return (y if across is None else constant(across) @ y).reshape(*leading, width)
+
+
+def project(x: Tensor, weight: Matrix) -> Tensor:
     """A 1x1 convolution. x: [1, in, 1, time], weight: [out, in, 1, 1] -> [1, out, 1, time]."""
-    return op("conv", x=x, weight=constant(weight))
+    if not isinstance(weight, Factored):
+        return op("conv", x=x, weight=constant(weight))
+    assert weight.mean is None, "only a head has one"
+    if weight.basis is not None:
+        width, size = x.shape[1], len(weight.basis)
+        x = (constant(weight.basis) @ x.reshape(1, width // size, size, -1)).reshape(
+            1, width, 1, -1
+        )
+    y = project(x, weight.core)
+    return y if weight.scales is None else y * weight.scales.reshape(1, -1, 1, 1)
 
 
 def embedding(table: Weight, ids: Tensor) -> Tensor:

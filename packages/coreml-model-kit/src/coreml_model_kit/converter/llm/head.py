@@ -8,8 +8,11 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from coreml_model_kit.converter.compression.forms import Quantized, Weight, to_fp16
+from coreml_model_kit.converter.compression.feedback import Inputs
+from coreml_model_kit.converter.compression.forms import Factored, Matrix, Quantized, cut, to_fp16
 from coreml_model_kit.converter.compression.linear import quantize
+from coreml_model_kit.converter.compression.rotation import Rotation, in_blocks, inverse_for_weights
+from coreml_model_kit.converter.compression.rounding import to_integers
 from coreml_model_kit.converter.graph import layers
 from coreml_model_kit.converter.graph.builder import scope
 from coreml_model_kit.converter.graph.package import Function, Input
@@ -18,26 +21,64 @@ from coreml_model_kit.converter.graph.tensor import Tensor, concat
 from coreml_model_kit.llm_names import HIDDEN, LM_HEAD, LOGITS
 from mlprogram.types import Array
 
+_POWER = 0.5
 
-def head_weight(rows: Iterable[Array], bits: int) -> Weight:
-    """From blocks of rows, so that the matrix is never whole in fp32."""
-    blocks = (to_fp16(block, LM_HEAD) for block in rows)
+
+def head_weight(rows: Iterable[Array], bits: int, hidden: Array | None = None) -> Matrix:
+    """From blocks of rows, so that the matrix is never whole in fp32.
+
+    Without `hidden`, each row is simply rounded. With these samples [tokens, hidden] of the head's
+    input, the mean row is taken out, the input changes basis, and errors are fed back. The graph
+    adds the mean row's logit again, so the logits are right under a cap too.
+    """
+    blocks = [to_fp16(block, LM_HEAD) for block in rows]
     if bits == 16:
-        return np.concatenate(list(blocks))
-    parts = [quantize(block, bits) for block in blocks]
+        return np.concatenate(blocks)
+    if hidden is None:
+        return _joined([quantize(block, bits) for block in blocks])
+    total = np.sum([block.sum(0, np.float64, keepdims=True) for block in blocks], 0)
+    mean = (total / sum(map(len, blocks))).astype(np.float16)
+    basis = _even_basis(block.astype(np.float32) - mean for block in blocks)
+    feedback, inverse = Inputs(hidden).feedback(basis), inverse_for_weights(basis)
+    moved = (in_blocks(block.astype(np.float32) - mean, inverse) for block in blocks)
+    return Factored(
+        _joined([to_integers(each, bits, feedback) for each in moved]), basis, mean=mean
+    )
+
+
+def _joined(parts: list[Quantized]) -> Quantized:
     values, scales = [part.values for part in parts], [part.scales for part in parts]
-    return Quantized(np.concatenate(values), np.concatenate(scales), bits)
+    return Quantized(np.concatenate(values), np.concatenate(scales), parts[0].bits)
 
 
-def head_function(*slices: Weight, tokens: int = 1) -> Function:
+def _even_basis(blocks: Iterable[Array]) -> Array:
+    """fp16 [hidden, hidden], in which the rows vary alike in every direction.
+
+    Then no few directions set the step of a row's grid for all of the others.
+    """
+    spread: Array = sum(block.T @ block for block in blocks)  # type: ignore[assignment]
+    variances, directions = np.linalg.eigh(spread)
+    stretch = (variances / (variances.mean() or 1)).clip(min=2.0**-6) ** _POWER
+    # No stretch above 1: the new inputs are no longer than the old, and keep their fp16 headroom.
+    return Rotation(len(spread))(directions * (stretch / stretch.max()) @ directions.T).T.astype(
+        np.float16, order="C"
+    )
+
+
+def head_function(weight: Matrix, *, tokens: int = 1, slices: int = 1) -> Function:
     """[1, tokens, hidden] -> [1, tokens, vocabulary], or [1, tokens, slices, rows of each]."""
+    core = weight.core if isinstance(weight, Factored) else weight
+    basis, mean = (weight.basis, weight.mean) if isinstance(weight, Factored) else (None, None)
+    step = weight.shape[0] // slices
+    parts = [cut(core, slice(start, start + step)) for start in range(0, weight.shape[0], step)]
 
     def forward(inputs: Mapping[str, Tensor], _: Mapping[str, State]) -> dict[str, Tensor]:
         with scope("lm_head"):
-            if len(slices) == 1:
-                return {LOGITS: layers.linear(inputs[HIDDEN], slices[0])}
-            hidden = inputs[HIDDEN].reshape(1, tokens, 1, -1)
-            return {LOGITS: concat([layers.linear(hidden, weight) for weight in slices], 2)}
+            hidden = inputs[HIDDEN] if slices == 1 else inputs[HIDDEN].reshape(1, tokens, 1, -1)
+            x = hidden if basis is None else layers.linear(hidden, basis)
+            products = [layers.linear(x, part) for part in parts]
+            logits = products[0] if slices == 1 else concat(products, 2)
+            return {LOGITS: logits if mean is None else logits + layers.linear(hidden, mean)}
 
-    shape = (1, tokens, slices[0].shape[1])
+    shape = (1, tokens, weight.shape[1])
     return Function(inputs={HIDDEN: Input("fp16", shape)}, forward=forward)

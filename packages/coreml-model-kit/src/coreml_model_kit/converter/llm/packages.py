@@ -64,14 +64,14 @@ def write_packages(
     size = weights.shapes[LM_HEAD][0]
     count = math.ceil(size / MAX_AXIS)
     rows = np.arange(count * math.ceil(size / count)).clip(max=size - 1)
-    slices = [head_weight(weights.rows(LM_HEAD, ids), layout.bits) for ids in np.split(rows, count)]
-    heads = {str(role): head_function(*slices, tokens=layout.tokens(role)) for role in roles}
+    head = head_weight(weights.rows(LM_HEAD, rows), layout.bits)
+    heads = {str(r): head_function(head, tokens=layout.tokens(r), slices=count) for r in roles}
     _save(draft, HEAD, HEAD, heads["decode"] if layout.separate else heads, layout.bits)
 
     masks = [kind.mask for kind in KINDS]
     for (role, context), chain in chains.items():
-        head = [(HEAD, role)] if not layout.separate else [(HEAD, "main")] * (role == "decode")
-        link_outputs(draft, chain + head)
+        last = [(HEAD, role)] if not layout.separate else [(HEAD, "main")] * (role == "decode")
+        link_outputs(draft, chain + last)
         if role == "prefill":
             link_states(draft, chain, chains["decode", context])
         for stage in chain:

@@ -1,0 +1,100 @@
+"""Rounding with error feedback: each column makes up for the errors of those rounded before it.
+
+This is GPTQ (Frantar et al., 2022) in the form of QuIP's LDLQ (Chee et al., 2023), which needs one
+Cholesky factor and no inverse.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from coreml_model_kit.converter.compression.rotation import in_blocks
+from mlprogram.types import Array
+
+_DAMPING = 0.01  # of the median input's mean square
+_DOUBT = 0.2  # of each input's own, when there are as many samples as inputs
+_CELLS = 2**15
+_COLUMNS_BY_HAND = 8
+
+
+class Feedback(NamedTuple):
+    """In `order`, column k takes on `shares[k, j]` of the error of each earlier column j."""
+
+    order: Array
+    shares: Array
+
+
+class Inputs:
+    """`samples` [..., columns] of what a matrix multiplies. Matrices with one input share this."""
+
+    def __init__(self, samples: Array) -> None:
+        self.samples = samples.reshape(-1, samples.shape[-1]).astype(np.float32, copy=False)
+        self._known: dict[int, tuple[Array | None, Feedback]] = {}
+
+    def feedback(self, basis: Array | None) -> Feedback:
+        """For a matrix whose inputs first go through `basis`, in blocks."""
+        if id(basis) not in self._known:
+            self._known[id(basis)] = basis, _factor(self._covariance(basis))
+        return self._known[id(basis)][1]
+
+    def _covariance(self, basis: Array | None) -> Array:
+        """The fewer the samples, the less their correlations are trusted."""
+        count, columns = self.samples.shape
+        squares = np.einsum("ij,ij->j", self.samples, self.samples)
+        floor = _DAMPING * (np.median(squares) or squares.mean() or 1)
+        damping = floor + _DOUBT * columns / count * squares
+        x = self.samples if basis is None else in_blocks(self.samples, basis)
+        covariance = x.T @ x
+        # float32 has rounded the sums, by more than the damping where an input has spikes.
+        covariance[np.diag_indices(columns)] *= 1 + 2.0**-14
+        if basis is None:
+            covariance[np.diag_indices(columns)] += damping
+            return covariance
+        wide = basis.astype(np.float32)
+        for start in range(0, columns, len(basis)):
+            block = slice(start, start + len(basis))
+            covariance[block, block] += wide * damping[block] @ wide.T
+        return covariance
+
+
+def _factor(covariance: Array) -> Feedback:
+    """The largest inputs go first, while there are most columns left to make up for them."""
+    rising = np.argsort(covariance.diagonal(), kind="stable")
+    lower = np.linalg.cholesky(covariance.take(rising, 0).take(rising, 1))
+    lower /= lower.diagonal().copy()
+    return Feedback(rising[::-1], np.ascontiguousarray(lower[::-1, ::-1]).T)
+
+
+def round_to(levels: Array, weight: Array, feedback: Feedback | None) -> Array:
+    """For `weight` [rows, columns], uint8 indices into the rising `levels`."""
+    nearest, levels = _finder(levels), levels.astype(np.float32)
+    if feedback is None:
+        return nearest(weight)
+    order, shares = feedback
+    errors = np.ascontiguousarray(weight.T[order])  # a column's values, until it is rounded
+    wanted, indices = errors.copy(), np.empty(errors.shape, np.uint8)
+
+    def settle(start: int, stop: int) -> None:
+        """By halves, so that nearly all of the work is in large products."""
+        if stop - start > _COLUMNS_BY_HAND:
+            middle = (start + stop) // 2
+            settle(start, middle)
+            wanted[middle:stop] += shares[middle:stop, start:middle] @ errors[start:middle]
+            settle(middle, stop)
+            return
+        near = np.ascontiguousarray(shares[start:stop, start:stop])
+        for done, k in enumerate(range(start, stop)):
+            indices[k] = found = nearest(wanted[k] + near[done, :done] @ errors[start:k])
+            errors[k] -= levels.take(found)
+
+    settle(0, len(order))
+    return np.ascontiguousarray(indices[np.argsort(order)].T)
+
+
+def _finder(levels: Array) -> Callable[[Array], Array]:
+    """The nearest level, from a fine table: a search for each value would take far longer."""
+    low, step = float(levels[0]), float(levels[-1] - levels[0]) / _CELLS or 1.0
+    middles = low + (np.arange(_CELLS) + 0.5) * step
+    table = np.searchsorted((levels[1:] + levels[:-1]) / 2, middles).astype(np.uint8)
+    return lambda values: table.take(((values - low) / step).astype(np.intp), mode="clip")

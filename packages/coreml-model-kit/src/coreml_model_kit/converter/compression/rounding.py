@@ -1,0 +1,81 @@
+"""One matrix, to a stored form of a given width."""
+
+import numpy as np
+
+from coreml_model_kit.converter.compression.feedback import Feedback, Inputs, round_to
+from coreml_model_kit.converter.compression.forms import (
+    Factored,
+    Matrix,
+    Palettized,
+    Quantized,
+    to_fp16,
+)
+from coreml_model_kit.converter.compression.palette import fit_palette
+from coreml_model_kit.converter.compression.rotation import hadamard, in_blocks, inverse_for_weights
+from mlprogram.types import Array
+
+_CLIPS = (1.0, 0.9, 0.8, 0.7, 0.6)  # of a row's peak, tried for the end of its grid
+_WEAKEST_ROW = 1 / 16  # of the median row; a weaker one is rounded as if it were this strong
+_SPREAD = 1.04  # feedback adds to the values that it rounds, so a palette must reach further
+
+
+def compress(
+    weight: Array,
+    bits: int,
+    inputs: Inputs | None = None,
+    *,
+    block: int = 1,
+    group: int | None = None,
+    name: str = "a weight",
+) -> Matrix:
+    """weight: [rows, columns], or with more axes of length 1, as a 1x1 convolution has.
+
+    At 8 bits it becomes integers, and below that a palette, each with a scale for every row. With
+    `group`, that many rows share a palette and there are no scales, which saves the graph an op.
+    `inputs` turn on error feedback. With `block`, a power of two that divides the columns, the
+    graph rotates the inputs in blocks of that size, which costs it a small product.
+    """
+    rows = weight.reshape(len(weight), -1).astype(np.float32, copy=False)
+    basis = hadamard(block) if block > 1 else None
+    rows = rows if basis is None else in_blocks(rows, inverse_for_weights(basis))
+    to_fp16(np.abs(rows).max(keepdims=True), name)  # it refuses what no form could hold
+    feedback = inputs.feedback(basis) if inputs else None
+    core: Palettized | Quantized
+    if bits == 8 and group is None:
+        core, scales = to_integers(rows, bits, feedback), None
+    else:
+        core, scales = _to_palette(rows, bits, feedback, group)
+    stored = core if basis is None and scales is None else Factored(core, basis, scales)
+    return stored.reshape(*weight.shape)
+
+
+def to_integers(rows: Array, bits: int, feedback: Feedback | None) -> Quantized:
+    """A narrow grid does better if it leaves out a row's few largest values."""
+    top = 2 ** (bits - 1) - 1
+    steps = np.abs(rows).max(1, keepdims=True) / top
+    if bits < 8:
+        errors = []
+        for clip in _CLIPS:
+            scaled = rows / np.where(steps == 0, 1, steps * clip)
+            errors.append(np.square(scaled - np.rint(scaled).clip(-top - 1, top)).sum(1) * clip**2)
+        steps *= np.take(_CLIPS, np.argmin(errors, 0))[:, None] * (_SPREAD if feedback else 1)
+    scales = steps.astype(np.float16)
+    indices = round_to(np.arange(-top - 1, top + 1), rows / np.where(scales, scales, 1), feedback)
+    return Quantized((indices - np.uint8(top + 1)).view(np.int8), scales[:, 0], bits)
+
+
+def _to_palette(
+    rows: Array, bits: int, feedback: Feedback | None, group: int | None
+) -> tuple[Palettized, Array | None]:
+    """All rows are brought to one size, and share the levels that suit them then."""
+    groups = rows.reshape(len(rows) // (group or 1), -1)
+    sizes = np.sqrt(np.einsum("ij,ij->i", groups, groups) / groups.shape[1])
+    # Half of the median: the product before its scales then stays below the one after them.
+    unit = float(np.median(sizes) or sizes.max() or 1) / 2
+    scales = (sizes / unit).clip(2 * _WEAKEST_ROW, 2.0**14).astype(np.float16)
+    even = (groups / (scales.astype(np.float32) * unit)[:, None]).reshape(rows.shape)
+    palette = (fit_palette(even, bits) * (unit * (_SPREAD if feedback else 1))).astype(np.float16)
+    indices = round_to(palette.astype(np.float64) / unit, even, feedback)
+    if group:
+        return Palettized(indices, np.outer(scales, palette)), None
+    return Palettized(indices, palette), scales
