@@ -46,17 +46,13 @@ class SpeechConfig:
             scale_attn_by_inverse_layer_idx=False,
         )
         width = gpt2.size("n_embd")
-        return cls(
-            n_embd=width,
+        return gpt2.fill(
+            cls,
             n_head=_heads(gpt2, "n_head", width),
             n_inner=gpt2.size("n_inner") if gpt2.get("n_inner") else 4 * width,
-            n_layer=gpt2.size("n_layer"),
             local_transformer_layers=top.size("local_transformer_layers"),
-            vocab_size=gpt2.size("vocab_size"),
             n_vq=top.size("n_vq"),
             codebook_size=codebook_size,
-            layer_norm_epsilon=gpt2.number("layer_norm_epsilon"),
-            rope_base=gpt2.number("rope_base"),
         )
 
     @property
@@ -158,19 +154,13 @@ class CodecConfig:
     def parse(cls, values: Mapping[str, Any], where: object) -> "CodecConfig":
         top = Fields(values, where)
         top.require(enable_channel_interleave=True, quantizer_type="rlfq")
-        quantizer = top.part("quantizer_kwargs")
-        return cls(
+        return top.part("quantizer_kwargs").fill(
+            cls,
             sample_rate=top.size("sampling_rate"),
             channels=top.size("number_channels"),
             samples_per_frame=top.size("downsample_rate"),
             encoder=tuple(_modules(top, "encoder")),
             decoder=tuple(_modules(top, "decoder")),
-            input_dim=quantizer.size("input_dim"),
-            output_dim=quantizer.size("output_dim"),
-            rvq_dim=quantizer.size("rvq_dim"),
-            num_quantizers=quantizer.size("num_quantizers"),
-            codebook_size=quantizer.size("codebook_size"),
-            codebook_dim=quantizer.size("codebook_dim"),
         )
 
     @property
@@ -226,18 +216,10 @@ def _modules(top: Fields, side: str) -> Iterator[Patch | Stage]:
         )
         # The patches between a stage and the quantizer set its rate.
         tokens = math.prod(filter(None, patches[index:] if side == "encoder" else patches[:index]))
-        yield Stage(
-            name=f"{side}.{index}",
-            input_dimension=module.size("input_dimension"),
-            output_dimension=module.size("output_dimension"),
-            d_model=module.size("d_model"),
-            num_heads=_heads(module, "num_heads", module.size("d_model")),
-            num_layers=module.size("num_layers"),
-            dim_feedforward=module.size("dim_feedforward"),
-            max_period=module.number("max_period"),
-            tokens=tokens,
-            window=round(tokens * frame_rate * module.number("context_duration")),
-        )
+        heads = _heads(module, "num_heads", module.size("d_model"))
+        window = round(tokens * frame_rate * module.number("context_duration"))
+        name = f"{side}.{index}"
+        yield module.fill(Stage, name=name, num_heads=heads, tokens=tokens, window=window)
 
 
 def _heads(fields: Fields, key: str, width: int) -> int:

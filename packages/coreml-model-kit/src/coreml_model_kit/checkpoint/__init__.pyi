@@ -3,6 +3,7 @@ from .config import (
     read_config as read_config,
     read_optional as read_optional,
     require_file as require_file,
+    require_ids_below as require_ids_below,
 )
 from .lora import ADAPTER_PREFIX as ADAPTER_PREFIX, Adapter as Adapter
 from .random import (

@@ -1,11 +1,14 @@
 """Checked reading of a checkpoint's config."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, get_type_hints
 
 from bundle_spec.internal import FileError, read_json, refuse_pointer
 from coreml_model_kit.errors import CheckpointError
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,12 @@ class Fields:
         if of % self.size(key):
             raise self.fail(key, f"a divisor of {of}")
         return self.size(key)
+
+    def fill(self, cls: type[_T], **given: Any) -> _T:
+        """The dataclass `cls`. A field that is not `given` is the size or number of its name."""
+        read = {int: self.size, float: self.number}
+        fields = get_type_hints(cls).items()
+        return cls(**given, **{key: read[kind](key) for key, kind in fields if key not in given})
 
     def require(self, **supported: object) -> None:
         """Refuse a setting that would change the maths. A tuple has alternatives.
@@ -86,6 +95,14 @@ def read_config(folder: Path, *model_types: str) -> dict[str, Any]:
             "This is a checkpoint of another architecture."
         )
     return config
+
+
+def require_ids_below(vocab_size: int, ids: Mapping[str, int], tokenizer: Path) -> None:
+    if (last := max(ids.values(), default=0)) >= vocab_size:
+        raise CheckpointError(
+            f"{tokenizer}: expected token ids below vocab_size {vocab_size}, found {last}. "
+            "The tokenizer is not this model's."
+        )
 
 
 def read_optional(path: Path) -> dict[str, Any]:

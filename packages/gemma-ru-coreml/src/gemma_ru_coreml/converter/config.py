@@ -74,17 +74,10 @@ class Config:
         types = values["layer_types"]
         if len(types) != size("num_hidden_layers") or set(types) != set(kinds):
             raise ValueError(f"expected layer_types to give each layer one of {', '.join(kinds)}")
-        return cls(
-            vocab_size=size("vocab_size"),
-            hidden_size=size("hidden_size"),
-            hidden_size_per_layer_input=size("hidden_size_per_layer_input"),
-            intermediate_size=size("intermediate_size"),
+        return fields.fill(
+            cls,
             use_double_wide_mlp=values.get("use_double_wide_mlp", False),
-            num_attention_heads=size("num_attention_heads"),
-            num_key_value_heads=size("num_key_value_heads"),
             num_kv_shared_layers=int(values.get("num_kv_shared_layers", 0)),
-            sliding_window=size("sliding_window"),
-            max_position_embeddings=size("max_position_embeddings"),
             rms_norm_eps=fields.number("rms_norm_eps", 1e-6),
             final_logit_softcapping=values.get("final_logit_softcapping"),
             tie_word_embeddings=values.get("tie_word_embeddings", True),

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from bundle_spec import Draft
 from bundle_spec.internal import read_text
-from coreml_model_kit.checkpoint import read_optional, require_file
+from coreml_model_kit.checkpoint import read_optional, require_file, require_ids_below
 from coreml_model_kit.errors import CheckpointError
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.contract import BEGIN, BYTE_TOKENS, TOKENIZER_FOLDER, TURN_END, TURN_START
@@ -34,11 +34,7 @@ class Vocabulary:
             self.ranks = {(left, right): rank for rank, (left, right) in enumerate(pairs)}
         except Exception as error:  # tokenizers raises bare Exceptions
             raise CheckpointError(f"{path}: cannot be read as BPE ({error}).") from error
-        if (last := max(model["vocab"].values(), default=0)) >= vocab_size:
-            raise CheckpointError(
-                f"{path}: expected token ids below vocab_size {vocab_size}, found {last}. "
-                "The tokenizer is not this model's."
-            )
+        require_ids_below(vocab_size, model["vocab"], path)
         self._added = [token for token in added if token["id"] < vocab_size]
         self.ids: dict[str, int] = model["vocab"] | {t["content"]: t["id"] for t in self._added}
         self.pieces = {id: piece for piece, id in self.ids.items()}

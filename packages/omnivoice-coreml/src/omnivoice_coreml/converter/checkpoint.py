@@ -35,18 +35,11 @@ class Config:
         # transformers 4 kept the rotary settings beside the others.
         rope = llm.part("rope_parameters") if llm.get("rope_parameters") else llm
         rope.require(rope_type="default")
-        heads = llm.size("num_attention_heads")
-        config = cls(
+        config = llm.fill(
+            cls,
             num_audio_codebook=top.size("num_audio_codebook"),
             audio_vocab_size=top.size("audio_vocab_size"),
-            vocab_size=llm.size("vocab_size"),
-            hidden_size=llm.size("hidden_size"),
-            intermediate_size=llm.size("intermediate_size"),
-            num_hidden_layers=llm.size("num_hidden_layers"),
-            num_attention_heads=heads,
-            num_key_value_heads=llm.divisor("num_key_value_heads", of=heads),
-            head_dim=llm.size("head_dim"),
-            rms_norm_eps=llm.number("rms_norm_eps"),
+            num_key_value_heads=llm.divisor("num_key_value_heads", llm.size("num_attention_heads")),
             rope_theta=rope.number("rope_theta"),
         )
         if top.get("audio_mask_id") != config.mask_id:
@@ -81,10 +74,8 @@ class CodecConfig:
             raise acoustic.fail("upsampling_ratios", "strides of 2 or more")
         if top.get("codebook_size") != model.mask_id:
             raise top.fail("codebook_size", f"the model's {model.mask_id}")
-        return cls(
-            sample_rate=top.size("sample_rate"),
-            codebook_size=model.mask_id,
-            codebook_dim=top.size("codebook_dim"),
+        return top.fill(
+            cls,
             semantic_size=top.part("semantic_model_config").size("hidden_size"),
             acoustic_size=acoustic.size("hidden_size"),
             decoder_hidden_size=acoustic.size("decoder_hidden_size"),

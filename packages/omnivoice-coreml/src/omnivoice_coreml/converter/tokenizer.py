@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 
 from bundle_spec import Draft
 from bundle_spec.internal import read_text
-from coreml_model_kit.checkpoint import require_file
+from coreml_model_kit.checkpoint import require_file, require_ids_below
 from coreml_model_kit.errors import CheckpointError
 from omnivoice_coreml.contract import SPECIAL_TOKENS, TOKENIZER
 
@@ -23,11 +23,7 @@ def copy_tokenizer(draft: Draft, folder: Path, vocab_size: int) -> dict[str, int
         raise CheckpointError(f"{path}: it cannot be read as a tokenizer ({error}).") from error
     if missing := [token for token in SPECIAL_TOKENS if token not in ids]:
         raise CheckpointError(f"{path}: it lacks {missing[0]}, so it is not OmniVoice's.")
-    if max(ids.values()) >= vocab_size:
-        raise CheckpointError(
-            f"{path}: expected token ids below vocab_size {vocab_size}, "
-            f"found {max(ids.values())}. The tokenizer is not this model's."
-        )
+    require_ids_below(vocab_size, ids, path)
     draft.write_text(TOKENIZER, source)
     draft.write_text(_SETTINGS, read_text(require_file(folder / _SETTINGS)))
     draft.manifest["tokenizers"] = {

@@ -32,13 +32,10 @@ class Config:
             tie_word_embeddings=True,
         )
         width = fields.size("n_embd")
-        return cls(
-            n_layer=fields.size("n_layer"),
+        return fields.fill(
+            cls,
             n_head=fields.divisor("n_head", of=width),
-            n_embd=width,
             n_inner=fields.size("n_inner") if fields.get("n_inner") else 4 * width,
-            n_positions=fields.size("n_positions"),
-            vocab_size=fields.size("vocab_size"),
             layer_norm_epsilon=fields.number("layer_norm_epsilon", 1e-5),
         )
 

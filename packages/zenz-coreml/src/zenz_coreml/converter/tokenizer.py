@@ -7,7 +7,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 
 from bundle_spec import Draft
 from bundle_spec.internal import read_json, read_text
-from coreml_model_kit.checkpoint import require_file
+from coreml_model_kit.checkpoint import require_file, require_ids_below
 from coreml_model_kit.errors import CheckpointError
 from zenz_coreml.contract import END_TOKEN, TOKENIZER, TOKENIZER_FOLDER
 
@@ -48,11 +48,7 @@ def read_vocabulary(folder: Path, vocab_size: int) -> Vocabulary:
     }
     if "eos_token" not in special:
         raise CheckpointError(f"{folder}: expected the end token {END_TOKEN} in its vocabulary.")
-    if max(ids.values()) >= vocab_size:
-        raise CheckpointError(
-            f"{folder}: expected token ids below vocab_size {vocab_size}, "
-            f"found {max(ids.values())}. The tokenizer is not this model's."
-        )
+    require_ids_below(vocab_size, ids, folder)
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     # transformers 5 would write TemplateProcessing here, which Swift is not known to accept.
     tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)
