@@ -67,7 +67,7 @@ def build(
     require_converter(contract.NAME)
 
     from gemma_ru_coreml.converter import prune, sidecars
-    from gemma_ru_coreml.converter.app_files import Contents, write_documents
+    from gemma_ru_coreml.converter.app_files import Contents, write_app_files
     from gemma_ru_coreml.converter.checkpoint import open_weights
     from gemma_ru_coreml.converter.config import Config
     from gemma_ru_coreml.converter.relations import declare_relations
@@ -103,25 +103,23 @@ def build(
             for index in range(contract.CHUNKS):
                 _write_chunk(draft, weights, contents, index)
             _write_head(draft, weights, contents)
-            write_documents(draft, contents)
+            write_app_files(draft, contents)
             declare_relations(draft, contents)
     return user_path(out)
 
 
 def _check_layout(layout: Layout) -> None:
-    choices = (
+    for flag, value, kind in (
         ("prefill-chunks", layout.prefill_chunks, PrefillChunks),
         ("compression", layout.compression, Compression),
         ("head", layout.head, HeadWeights),
-    )
-    for flag, value, kind in choices:
+    ):
         if value not in get_args(kind):
             raise InputError(f"--{flag}: expected {' or '.join(get_args(kind))}, found {value!r}.")
-    sizes = (
+    for flag, size, most in (
         ("context", layout.context, MAX_AXIS),
         ("prefill-length", layout.prefill_length, layout.context),
-    )
-    for flag, size, most in sizes:
+    ):
         if not 2 <= size <= most:
             raise InputError(f"--{flag}: expected 2 to {most}, found {size}.")
 
@@ -168,12 +166,9 @@ def _write_head(draft: Draft, weights: "Weights", contents: "Contents") -> None:
 
     path, form = contents.layout.head_path, contents.layout.head
     _log.info("Writing the head")
-    rows = weights.rows(LM_HEAD, contents.kept)
-    save_package(
-        draft.path(path),
-        head_function(head_weight(rows, {"int4": 4, "int8": 8, "fp16": 16}[form])),
-        optimize=False,
-    )
+    bits = {"int4": 4, "int8": 8, "fp16": 16}[form]
+    weight = head_weight(weights.rows(LM_HEAD, contents.kept), bits)
+    save_package(draft.path(path), head_function(weight), optimize=False)
     _declare(draft, HEAD, path, HEAD, "none" if form == "fp16" else form)
 
 

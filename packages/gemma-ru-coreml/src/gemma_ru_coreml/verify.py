@@ -193,12 +193,10 @@ def _tokenizer_figures(ours: Tokenizer, theirs: Any, kept: Array) -> dict[str, f
     """A small vocabulary may split words otherwise, so `same_split` has no bound."""
     texts = [text for each in stand_in.sentences() for text in (each.typed, each.corrected)]
     pieces = theirs.convert_ids_to_tokens(kept.tolist())
-    splits = (theirs.encode(text, add_special_tokens=False) for text in texts)
+    split = partial(theirs.encode, add_special_tokens=False)
     figures = {
         "same_tokens": [ours.piece(new) == piece for new, piece in enumerate(pieces)],
-        "same_split": [
-            kept[ours.encode(t)].tolist() == s for t, s in zip(texts, splits, strict=True)
-        ],
+        "same_split": [kept[ours.encode(text)].tolist() == split(text) for text in texts],
         "round_trip": [
             ours.to_bytes(ours.encode(text)) == text.encode()
             for text in (*texts, "日本語 👩‍🔬\tи\u0306▁<turn|>\r\n")

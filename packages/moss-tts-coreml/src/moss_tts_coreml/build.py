@@ -2,19 +2,13 @@
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from bundle_spec import Draft
 from bundle_spec.internal import user_path
-from bundle_spec.spec import Precision
 from coreml_model_kit.defaults import FIRST_VERSION
 from coreml_model_kit.jobs import new_bundle, require_compiled, require_converter
 from mlprogram.types import StrPath
 from moss_tts_coreml import contract
 from moss_tts_coreml.upstream import CHECKPOINT, CODEC
-
-if TYPE_CHECKING:
-    from coreml_model_kit.converter import Function
 
 _log = logging.getLogger(__name__)
 
@@ -30,8 +24,9 @@ def build(
     """Write the bundle to `out`. On a Mac with Xcode, the graphs are compiled too."""
     require_converter(contract.NAME)
 
+    from coreml_model_kit.converter import save_package
     from moss_tts_coreml.checkpoint import read_codec_weights, read_configs, read_speech_weights
-    from moss_tts_coreml.converter.app_files import write_documents
+    from moss_tts_coreml.converter.app_files import write_app_files
     from moss_tts_coreml.converter.codec_decoder import codec_decoder
     from moss_tts_coreml.converter.codec_encoder import codec_encoder
     from moss_tts_coreml.converter.global_decoder import global_decoder
@@ -49,25 +44,22 @@ def build(
         write_tokenizer(draft, speech_source.folder, speech_config.vocab_size)
         speech = speech_config, read_speech_weights(speech_source.folder, speech_config)
         audio = codec_config, read_codec_weights(codec_source.folder, codec_config)
-        _add(draft, contract.GLOBAL_DECODER, global_decoder(*speech), "mixed")
-        _add(draft, contract.LOCAL_DECODER, local_decoder(*speech), "float32")
-        _add(draft, contract.CODEC_ENCODER, codec_encoder(*audio), "float32")
-        _add(draft, contract.CODEC_DECODER, codec_decoder(*audio), "mixed")
-        write_documents(draft, speech_config, codec_config)
+        for name, function, is_mixed in (
+            (contract.GLOBAL_DECODER, global_decoder(*speech), True),
+            (contract.LOCAL_DECODER, local_decoder(*speech), False),
+            (contract.CODEC_ENCODER, codec_encoder(*audio), False),
+            (contract.CODEC_DECODER, codec_decoder(*audio), True),
+        ):
+            _log.info("Writing %s", path := f"{name}.mlpackage")
+            save_package(draft.path(path), function)
+            draft.add_graph(
+                name,
+                path,
+                role=contract.ROLES[name],
+                compute_units=contract.COMPUTE_UNITS,
+                precision="mixed" if is_mixed else "float32",
+                compression="none",
+            )
+        write_app_files(draft, speech_config, codec_config)
         require_compiled(draft)
     return user_path(out)
-
-
-def _add(draft: Draft, name: str, function: "Function", precision: Precision) -> None:
-    from coreml_model_kit.converter import save_package
-
-    _log.info("Writing %s", path := f"{name}.mlpackage")
-    save_package(draft.path(path), function)
-    draft.add_graph(
-        name,
-        path,
-        role=contract.ROLES[name],
-        compute_units=contract.COMPUTE_UNITS,
-        precision=precision,
-        compression="none",
-    )

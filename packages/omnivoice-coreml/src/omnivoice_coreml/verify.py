@@ -129,16 +129,11 @@ def _compare(session: Session, *, checkpoint: StrPath | None, steps: int) -> Evi
     encode = partial(upstream.tokenizer.encode, add_special_tokens=False)
     same = [prompter.encode(text) == encode(text) for text in _TOKENIZER_TEXTS]
     same += [encode(token) == [id] for token, id in settings.special_tokens.items()]
+    row = partial(compare, reference=model.NAME, engine=engine)
     comparisons = [
-        compare(STEP, step, bounds[STEP], reference=model.NAME, engine=engine),
-        compare(DECODER, decoder, bounds[DECODER], reference=codec.NAME, engine=engine),
-        compare(
-            "tokenizer",
-            {"same_ids": float(np.mean(same))},
-            {"same_ids": Bound(minimum=1)},
-            reference=model.NAME,
-            engine=engine,
-        ),
+        row(STEP, step, bounds[STEP]),
+        row(DECODER, decoder, bounds[DECODER], reference=codec.NAME),
+        row("tokenizer", {"same_ids": float(np.mean(same))}, {"same_ids": Bound(minimum=1)}),
     ]
     return comparisons, [step_probe, decoder_probe]
 
@@ -177,11 +172,8 @@ def _compare_steps(
     session: Session, settings: Settings, calls: Iterator[_Call]
 ) -> tuple[dict[str, float], Probe, Array]:
     """The figures, a probe, and upstream's last codes."""
-    graphs, gaps, errors = Graphs(session, settings), [], []
-    probe, loaded = (
-        Probe(STEP, "Steps of a short utterance, which fills the smallest bucket."),
-        None,
-    )
+    graphs, gaps, errors, loaded = Graphs(session, settings), [], [], None
+    probe = Probe(STEP, "Steps of a short utterance, which fills the smallest bucket.")
     for call in calls:
         if call.bucket != loaded:
             session.release()

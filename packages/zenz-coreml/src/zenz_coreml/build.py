@@ -31,7 +31,7 @@ def build(
     require_converter(contract.NAME)
 
     from coreml_model_kit.converter import palettize, save_package
-    from zenz_coreml.converter.app_files import Contents, write_documents
+    from zenz_coreml.converter.app_files import Contents, write_app_files
     from zenz_coreml.converter.checkpoint import Config, read_weights
     from zenz_coreml.converter.gpt2 import GPT2
     from zenz_coreml.converter.relations import declare_relations
@@ -77,6 +77,6 @@ def build(
             context=context,
             shapes=shapes,
         )
-        write_documents(draft, source, contents)
+        write_app_files(draft, source, contents)
         declare_relations(draft, contents)
     return user_path(out)

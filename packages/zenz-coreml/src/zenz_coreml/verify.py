@@ -1,6 +1,5 @@
 """Compares each package with transformers, token by token, on text that neither of them chose."""
 
-import itertools
 import logging
 from collections.abc import Iterator
 from functools import partial
@@ -100,23 +99,15 @@ def _compare(
         decoder, parity = open_decoder(model), LogitParity()
         for ids, logits in zip(sequences, expected, strict=True):
             parity.add(_as_an_input_method_would(decoder, ids), logits)
-        bounds = THRESHOLDS[VARIANTS[name].weights]
-        comparisons.append(
-            compare(name, parity.figures(), bounds, reference=reference.NAME, engine=model.engine)
-        )
+        row = partial(compare, reference=reference.NAME, engine=model.engine)
+        comparisons.append(row(name, parity.figures(), THRESHOLDS[VARIANTS[name].weights]))
         probe_ids = config["golden"]["ids"][-min(_PROBE_TOKENS, context) :]
         probes.append(_probe(name, config["artifacts"][name], decoder, upstream, probe_ids))
-        engine = model.engine
         del model, decoder
         session.release()
 
     same = np.mean([tokenizer.encode(each) == upstream.encode(each) for each in texts])
-    bounds = {"same_ids": Bound(minimum=1)}
-    comparisons.append(
-        compare(
-            "tokenizer", {"same_ids": float(same)}, bounds, reference=reference.NAME, engine=engine
-        )
-    )
+    comparisons.append(row("tokenizer", {"same_ids": float(same)}, {"same_ids": Bound(minimum=1)}))
     return comparisons, probes
 
 
@@ -164,19 +155,13 @@ def _passages(text: str, size: int = 2**14) -> Iterator[str]:
 def _prompts(tokenizer: Tokenizer) -> Iterator[str]:
     """Prompts with their answers: first one that fills a long context, then ordinary ones."""
     phrases = stand_in.phrases()
-    readings, texts = (
-        "、".join(getattr(p, field) for p in phrases) for field in ("reading", "text")
-    )
+    readings, texts = "、".join(p.reading for p in phrases), "、".join(p.text for p in phrases)
     yield build_prompt(readings, {}, tokenizer.can_encode) + texts
     for lag in range(len(phrases)):
-        for phrase, before in zip(
-            phrases, itertools.islice(itertools.cycle(phrases), lag, None), strict=False
-        ):
+        for phrase, before in zip(phrases, phrases[lag:] + phrases[:lag], strict=True):
             context = phrase.left_context or (f"{before.text}。" if lag else "")
-            yield (
-                build_prompt(phrase.reading, {"left_context": context}, tokenizer.can_encode)
-                + phrase.text
-            )
+            prompt = build_prompt(phrase.reading, {"left_context": context}, tokenizer.can_encode)
+            yield prompt + phrase.text
 
 
 def _probe(

@@ -11,7 +11,6 @@ from .manifest import (
     Link as Link,
     Manifest as Manifest,
     Place as Place,
-    Precision as Precision,
     Scales as Scales,
     Source as Source,
     Tensor as Tensor,

@@ -37,7 +37,7 @@ class Contents:
     prompt: str
 
 
-def write_documents(draft: Draft, contents: Contents) -> None:
+def write_app_files(draft: Draft, contents: Contents) -> None:
     draft.write_json(contract.CONFIG, _model_config(draft, contents), schema=contract.CONFIG_SCHEMA)
     _write_license(draft, contents)
 

@@ -13,7 +13,10 @@ from gemma_ru_coreml.converter.app_files import Contents
 
 def declare_relations(draft: Draft, contents: Contents) -> None:
     _declare_dimensions(draft, contents)
-    _declare_links(draft)
+    decode, prefill = _stages(draft, "decode"), _stages(draft, "prefill")
+    link_outputs(draft, [*decode, (HEAD, "main")])
+    link_outputs(draft, prefill)
+    link_states(draft, prefill, decode)
     _declare_variants(draft)
 
 
@@ -67,13 +70,6 @@ def _declare_dimensions(draft: Draft, contents: Contents) -> None:
             *along([kind.cache, *kind.shared, *kind.rotation], 3),
             *(Place(sidecar=rope_path(tensor), axis=1) for tensor in kind.rotation),
         )
-
-
-def _declare_links(draft: Draft) -> None:
-    decode, prefill = _stages(draft, "decode"), _stages(draft, "prefill")
-    link_outputs(draft, [*decode, (HEAD, "main")])
-    link_outputs(draft, prefill)
-    link_states(draft, prefill, decode)
 
 
 def _stages(draft: Draft, role: str | None) -> list[tuple[str, str]]:

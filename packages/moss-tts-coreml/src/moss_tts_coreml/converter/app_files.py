@@ -54,7 +54,7 @@ _REQUIREMENTS_HEADER = f"""\
 _RUNTIME = ("mlprogram", "bundle-spec", "coreml-model-kit", contract.NAME)
 
 
-def write_documents(draft: Draft, speech: SpeechConfig, codec: CodecConfig) -> None:
+def write_app_files(draft: Draft, speech: SpeechConfig, codec: CodecConfig) -> None:
     sizes = Sizes(
         sample_rate=codec.sample_rate,
         channels=codec.channels,

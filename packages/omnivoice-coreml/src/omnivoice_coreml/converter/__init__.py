@@ -1,1 +1,1 @@
-"""From a checkpoint to graphs and documents. Needs the `build` extra."""
+"""From a checkpoint to the packages and files of the bundle. Needs the `build` extra."""

@@ -7,7 +7,7 @@ from importlib import resources
 from typing import Any
 
 from bundle_spec import Draft
-from bundle_spec.spec import License
+from bundle_spec.spec import License, each_feature
 from coreml_model_kit.checkpoint import Checkpoint
 from coreml_model_kit.converter import NOTICE, stated_license, write_notice
 from zenz_coreml import contract
@@ -64,7 +64,7 @@ class Contents:
     shapes: Shapes
 
 
-def write_documents(draft: Draft, checkpoint: Checkpoint, contents: Contents) -> None:
+def write_app_files(draft: Draft, checkpoint: Checkpoint, contents: Contents) -> None:
     _write_config(draft, contents)
     _write_license(draft, checkpoint, contents.vocabulary)
     if stateful := [variant for variant in contents.variants if variant.role == "stateful"]:
@@ -106,21 +106,12 @@ def _write_config(draft: Draft, contents: Contents) -> None:
 
 def _write_notes(draft: Draft, graph: str, contents: Contents) -> None:
     """The tensors come from the saved package `graph`, so the notes cannot drift from it."""
-    function = draft.manifest["graphs"][graph]["functions"]["main"]
-    kinds = {
-        "input": function["inputs"],
-        "output": function["outputs"],
-        "state": function["states"],
-    }
     rows = []
-    for kind, features in kinds.items():
-        for name, feature in features.items():
-            axes = [
-                str(low) if low == high else f"{low}..{high}"
-                for low, high in feature.get("ranges", [])
-            ]
-            shape = ", ".join(axes or map(str, feature.get("shape", ["1", "ids", "vocabulary"])))
-            rows.append(f"| `{name}` | {kind} | {feature['dtype']} | [{shape}] |")
+    for kind, name, feature in each_feature(draft.manifest["graphs"][graph]["functions"]["main"]):
+        ranges = feature.get("ranges", [])
+        axes = [str(low) if low == high else f"{low}..{high}" for low, high in ranges]
+        shape = ", ".join(axes or map(str, feature.get("shape", ["1", "ids", "vocabulary"])))
+        rows.append(f"| `{name}` | {kind.removesuffix('s')} | {feature['dtype']} | [{shape}] |")
     notes = _NOTES.format(
         table="\n".join(rows),
         rule=_MASK_RULES[contents.shapes],
