@@ -1,6 +1,6 @@
 """Checked reading of a checkpoint's config."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
@@ -51,7 +51,7 @@ class Fields:
 
     def fill(self, cls: type[_T], **given: Any) -> _T:
         """The dataclass `cls`. A field that is not `given` is the size or number of its name."""
-        read = {int: self.size, float: self.number}
+        read: dict[type, Callable[[str], float]] = {int: self.size, float: self.number}
         fields = get_type_hints(cls).items()
         return cls(**given, **{key: read[kind](key) for key, kind in fields if key not in given})
 
