@@ -60,6 +60,20 @@ def hub_model():
     return download
 
 
+@pytest.fixture(scope="session")
+def smollm2_bundle(hub_model, tmp_path_factory):
+    """Trained SmolLM2-135M-Instruct in 16 bits, built once for all workers. Do not change it."""
+    from filelock import FileLock
+
+    import llm_coreml
+
+    hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    base = tmp_path_factory.getbasetemp()
+    bundle = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "smollm2"
+    with FileLock(bundle.with_suffix(".building")):
+        return bundle if bundle.exists() else llm_coreml.build(bundle, bits=16)
+
+
 @pytest.fixture
 def run_cli(capsys, monkeypatch):
     """Runs a command in this process: `run_cli(app, "validate", path, stdin=b"")`."""

@@ -54,7 +54,7 @@ def install_everything(session: nox.Session, *others: str) -> None:
 
 @task
 def demo(session: nox.Session) -> None:
-    """Build, validate and run a stand-in of each model. No download, no torch."""
+    """Build, validate and run a stand-in of each model, then a trained one. No torch."""
     install(session, *WITHOUT_TORCH)
     session.run("python", "scripts/demo.py", *session.posargs)
 
@@ -62,7 +62,7 @@ def demo(session: nox.Session) -> None:
 @task
 def tests(session: nox.Session) -> None:
     """Run the test suite. Arguments after -- go to pytest."""
-    install_everything(session, "num2words==0.5.14")  # a peer, for how amounts are spelled
+    install_everything(session)
     # A worker for each package at a time, so that each builds its fixtures once.
     workers = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadgroup"]
     session.log("Gemma 3's tokenizer has its own terms: `nox -s gemma-tokenizer` runs its tests.")

@@ -1,4 +1,4 @@
-"""Builds, validates and runs a stand-in of each model, with the commands that a user would type."""
+"""Builds, validates and runs a stand-in of each model, then a trained one, as a user would."""
 
 import shlex
 import subprocess
@@ -41,13 +41,35 @@ DEMOS = {
         "Random weights, so the speech is noise.",
         [["speak", "Hello from Core ML.", "-o", "{bundle}.wav"]],
     ),
+    "llm": Demo(
+        "Random weights, so the reply is noise.",
+        [["chat", "Hello.", "--max-tokens", "8", "--json"]],
+    ),
 }
+QUESTION = "What is the capital of France?"
 
 
 def run(*command: str) -> None:
     print(f"$ {shlex.join(command)}", flush=True)
     if status := subprocess.run(command).returncode:
         sys.exit(status)
+
+
+def run_trained() -> None:
+    print("\n# llm: trained SmolLM2-135M-Instruct, a download of 270 MB.")
+    from llm_coreml.upstream import CHECKPOINT
+    from mlprogram import Error
+
+    try:
+        with CHECKPOINT.open(None):
+            pass
+    except Error as error:
+        print(f"Left out, since it needs the network. {error}")
+        return
+    bundle = f"{OUT}/smollm2"
+    run("llm-coreml", "build", "--out", bundle, "--context", "512")
+    run("coreml-bundle", "validate", bundle)
+    run("llm-coreml", "chat", bundle, QUESTION)
 
 
 def main() -> None:
@@ -60,6 +82,8 @@ def main() -> None:
         run("coreml-bundle", "validate", bundle)
         for subcommand, *arguments in DEMOS[model].runs:
             run(command, subcommand, bundle, *(each.format(bundle=bundle) for each in arguments))
+    if "llm" in (sys.argv[1:] or DEMOS):
+        run_trained()
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ PAGES = [
     *sorted(ROOT.glob("docs/*.md")),
     *sorted(ROOT.glob("packages/*/README.md")),
 ]
-MODELS = ["zenz", "gemma-ru", "moss-tts", "omnivoice"]
+MODELS = ["zenz", "gemma-ru", "moss-tts", "omnivoice", "llm"]
 MODULES = {"coreml-bundle": "bundle_spec"} | {
     f"{model}-coreml": f"{model}-coreml".replace("-", "_") for model in MODELS
 }

@@ -19,6 +19,7 @@ BUILDS = {
     "gemma_ru_coreml": ["--context", "64"],
     "moss_tts_coreml": [],
     "omnivoice_coreml": ["--buckets", "32"],
+    "llm_coreml": ["--context", "64"],
 }
 
 

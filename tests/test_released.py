@@ -7,7 +7,7 @@ import tarfile
 
 import numpy as np
 import pytest
-from manual_pages import MODELS, app_of
+from manual_pages import app_of
 from record_release import RELEASES, TEXT, first_codes
 from released_surface import breaks, surface
 
@@ -47,7 +47,7 @@ def test_a_change_breaks_a_caller_unless_it_adds_an_option(now, broken):
     assert list(breaks({"f()": ["a", "b=1", "*", "d="]}, {"f()": now.split()})) == broken
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", ["zenz", "gemma-ru", "moss-tts", "omnivoice"])
 def test_its_bundles_are_valid(bundles, model):
     assert {finding.rule for finding in bundle_spec.validate(bundles / model)} <= {
         "format-missing",  # they were built off a Mac,

@@ -17,7 +17,8 @@ class Reference:
         transformers.logging.disable_progress_bar()
         try:
             model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+            # AutoTokenizer rebuilds some tokenizers, and drops SmolLM2's rule on digits.
+            self.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
         except (OSError, ValueError, RuntimeError) as error:
             raise CheckpointError(f"{folder}: transformers cannot load it ({error}).") from error
         self.name = f"transformers {transformers.__version__} {type(model).__name__} in float32"
