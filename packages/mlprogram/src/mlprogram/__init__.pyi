@@ -5,6 +5,8 @@ from .analysis.lint import (
     assess as assess,
     lint as lint,
 )
+from .comparison import compare as compare
+from .differences import Comparison as Comparison
 from .engines import load as load
 from .engines.base import Model as Model, State as State
 from .engines.coreml.placement import Placement as Placement, read_placement as read_placement
@@ -14,7 +16,7 @@ from .errors import (
     PackageError as PackageError,
     UnsupportedError as UnsupportedError,
 )
-from .findings import Finding as Finding, Peak as Peak
+from .findings import Finding as Finding, OpDifference as OpDifference, Peak as Peak
 from .reader.describe import describe as describe
 from .reader.signature import Description as Description, Feature as Feature, Signature as Signature
 from .trace import Trace as Trace

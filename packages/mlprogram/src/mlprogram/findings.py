@@ -1,4 +1,4 @@
-"""What a check has to say about a package or a bundle, and what a trace saw of an op."""
+"""What a check has to say about a package or a bundle, and what a run saw of an op."""
 
 import math
 from dataclasses import dataclass
@@ -71,3 +71,21 @@ class Peak:
     def headroom(self) -> float:
         """How many times the value could double before it overflows; negative if it has."""
         return math.log2(self.limit) - math.log2(self.value) if self.value else math.inf
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpDifference:
+    """How far one op of a candidate is from the reference, as a share of the reference's RMS.
+
+    `own_error` is on the reference's inputs, and `accumulated_error` on the candidate's own. Either
+    is infinite where one side alone is not finite. `where` is `package:function:op`, `position`
+    counts in the order of running, and `weights` has the reference's names for the op's weights.
+    """
+
+    where: str
+    layer: str | None
+    type: str
+    position: int
+    own_error: float
+    accumulated_error: float
+    weights: tuple[str, ...] = ()

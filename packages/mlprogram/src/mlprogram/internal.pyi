@@ -1,4 +1,7 @@
 from .analysis.lint.registry import CHECKS as CHECKS
+from .comparison.lockstep import Lockstep as Lockstep
+from .comparison.stepping import Allowance as Allowance, Stepper as Stepper
+from .differences import combine as combine
 from .engines import uses_core_ml as uses_core_ml
 from .engines.coreml.compiler import (
     compile_package as compile_package,
@@ -18,6 +21,7 @@ from .report import (
     verdict as verdict,
     write_page as write_page,
 )
+from .report.comparison import percent as percent
 from .toolchain import (
     import_coremltools as import_coremltools,
     keeping_interrupts as keeping_interrupts,

@@ -57,7 +57,7 @@ def replay(session: Session, *, repeats: int = 1) -> list[Finding]:
 def run_probes(session: Session, *, repeats: int = 1) -> Outcome:
     if repeats < 1:
         raise mlprogram.InputError(f"repeats: expected at least 1, found {repeats}.")
-    players = [_Player(session, *each) for each in _runnable_probes(session).items()]
+    players = [_Player(session, *each) for each in runnable_probes(session).items()]
     findings = [finding for player in players if (finding := player.repeat(repeats))]
     # Emulated values stay right where a device's would not, so a traced fault fails the run too.
     faults = list(session.trace.faults) if session.trace else []
@@ -81,7 +81,7 @@ def run_probes(session: Session, *, repeats: int = 1) -> Outcome:
     return Outcome(findings=findings, faults=faults, comparisons=comparisons, run=run)
 
 
-def _runnable_probes(session: Session) -> dict[str, Any]:
+def runnable_probes(session: Session) -> dict[str, Any]:
     """The probes that are on disk with all of their graphs, by path."""
     probes = {}
     may_be_partial = bool(session.manifest.get("variants"))
@@ -97,6 +97,12 @@ def _runnable_probes(session: Session) -> dict[str, Any]:
         if not may_be_partial or all(session.has_graph(call["graph"]) for call in probe["calls"]):
             probes[path] = probe
     return probes
+
+
+def probe_array(data: bytes, entry: Any) -> Array:
+    dtype = np.dtype(entry["dtype"]).newbyteorder("<")
+    values = np.frombuffer(data, dtype, math.prod(entry["shape"]), entry["offset"])
+    return values.reshape(entry["shape"])
 
 
 class _Player:
@@ -146,9 +152,7 @@ class _Player:
                     yield broken("probe-differs", where, message, expected=expected, found=found)
 
     def _array(self, entry: Any) -> Array:
-        dtype = np.dtype(entry["dtype"]).newbyteorder("<")
-        values = np.frombuffer(self._data, dtype, math.prod(entry["shape"]), entry["offset"])
-        return values.reshape(entry["shape"])
+        return probe_array(self._data, entry)
 
     def _score(self, graph: str, name: str, found: Array, entry: Any) -> Iterator[tuple[str, str]]:
         """Each bound that does not hold, with the figure."""

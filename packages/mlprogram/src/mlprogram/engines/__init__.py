@@ -40,15 +40,20 @@ def load(
         description = describe(path)
         name = _function_name(path, description, function)
         return CoreMLModel(path, description, name, compute_units or "all")
+    return portable(*open_function(path, function), engine, trace)
+
+
+def open_function(path: Path, function: str | None) -> tuple[Package, str]:
+    """What a portable engine reads a function from, and the function's name."""
     if is_compiled(path):
         raise UnsupportedError(
             f"{path}: only Core ML, on a Mac, runs a compiled model. Use its .mlpackage."
         )
     package = Package(path)
-    return _portable(package, _function_name(path, package.description, function), engine, trace)
+    return package, _function_name(path, package.description, function)
 
 
-def _portable(package: Package, name: str, engine: Engine, trace: Trace | None) -> Model:
+def portable(package: Package, name: str, engine: Engine, trace: Trace | None) -> NumpyModel:
     """Two engines are imported on demand, so that a command that runs nothing starts sooner."""
     if engine == "numpy-fp16":
         from mlprogram.engines.fp16.model import Fp16Model

@@ -1,4 +1,4 @@
-"""A self-contained HTML page about a trace: no script, and nothing fetched."""
+"""Self-contained HTML pages, and the sections about a trace: no script, and nothing fetched."""
 
 import os
 from collections import defaultdict

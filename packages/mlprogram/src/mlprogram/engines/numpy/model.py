@@ -57,6 +57,15 @@ class NumpyModel(Model):
             call.roll_back()
             raise
 
+    def evaluate(
+        self, values: dict[str, Any], buffers: dict[str, Array], plan: Plan | None = None
+    ) -> list[Any]:
+        """Run on values as the engine holds them, with no check or rounding at either end."""
+        call = _Call(self, buffers)
+        call.values.update(values)
+        with np.errstate(all="ignore"):
+            return call.run(plan or self._plan)
+
 
 class _Call:
     """One prediction: its live values, and a journal that can undo its writes to the state."""

@@ -11,6 +11,7 @@ from mlprogram.engines.onnx.runtime import SessionError, import_runtime
 from mlprogram.engines.onnx.segments import fuse
 from mlprogram.errors import InputError
 from mlprogram.reader.mlpackage.package import Package
+from mlprogram.types import Array
 
 _log = logging.getLogger(__name__)
 
@@ -44,3 +45,11 @@ class OnnxModel(NumpyModel):
         outputs = super()._predict(inputs, state)
         _log.info("%s: a call ran in NumPy, as ONNX Runtime refused it: %s", self.path, reason)
         return outputs
+
+    def evaluate(
+        self, values: dict[str, Any], buffers: dict[str, Array], plan: Plan | None = None
+    ) -> list[Any]:
+        try:
+            return super().evaluate(values, buffers, plan or self._fused)
+        except (InputError, SessionError):
+            return super().evaluate(values, buffers)
