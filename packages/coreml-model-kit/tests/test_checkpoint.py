@@ -1,4 +1,5 @@
 import json
+from dataclasses import make_dataclass
 
 import numpy as np
 import pytest
@@ -98,6 +99,14 @@ def test_missing_misshapen_unused_and_nan_tensors_are_named(tmp_path):
 def test_a_number_in_quotes_is_called_text():
     with pytest.raises(CheckpointError, match="positive integer, found the text '64'"):
         Fields({"width": "64"}, "config.json").size("width")
+
+
+def test_a_config_is_filled_and_checked_by_its_field_names():
+    config = make_dataclass("Config", [("width", int), ("eps", float), ("name", str)])
+    fields = Fields({"width": 64, "eps": 0.5}, "config.json")
+    assert fields.fill(config, name="toy") == config(64, 0.5, "toy")
+    with pytest.raises(CheckpointError, match="#/width: expected a positive integer"):
+        Fields({"width": 0.5, "eps": 0.5}, "config.json").fill(config, name="toy")
 
 
 def test_another_architecture_is_named(tmp_path):

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from bundle_spec.cli import app as bundle_app
-from gemma_ru_coreml import contract
+from gemma_ru_coreml import Pipeline, contract
 from gemma_ru_coreml.cli import app
 
 TYPED = "Всё хорошо.\r\n\r\nМой старший брат чинит велосепед.  Да\xa0— №1\r\n"
@@ -263,3 +263,12 @@ def test_the_encoding_serves_a_builds_prompt_too(run_cli, tmp_path):
     assert run_cli(app, "build", "--stand-in", "--out", tmp_path / "out", *options).code == 0
     config = json.loads((tmp_path / "out/model_config.json").read_bytes())
     assert config["proofreading"]["prompt"] == "Исправь: {text}"
+
+
+def test_chat_passes_on_every_option(run, monkeypatch):
+    given, stream = {}, Pipeline.stream
+    monkeypatch.setattr(Pipeline, "stream", lambda *a, **k: given.update(k) or stream(*a, **k))
+    options = {"max_tokens": 1, "temperature": 2, "top_k": 3, "top_p": 0.4, "repetition_penalty": 5}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    assert run("chat", "Привет", *flags, "--stop=ё", "--seed=6").code == 0
+    assert given == options | {"stop": ["ё"], "seed": 6}

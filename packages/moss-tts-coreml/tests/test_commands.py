@@ -10,8 +10,9 @@ from moss_support import copy
 import bundle_spec
 from coreml_model_kit.jobs import whisper
 from coreml_model_kit.runtime.speech.audio import pcm16
-from moss_tts_coreml import evaluate
+from moss_tts_coreml import Pipeline, evaluate
 from moss_tts_coreml.cli import app
+from moss_tts_coreml.runtime.generation import Options
 
 TEXT = "Café now.\nガイド"
 BRIEF = ("--text-temperature", 100, "--seed", 2, "--engine", "numpy")
@@ -158,3 +159,11 @@ def test_benchmark_records_the_published_tables(toy, tmp_path, recording):
         assert recorded["stand_in"]
         assert recorded["peak_memory_mib"] > 0
     assert {finding.rule for finding in bundle_spec.validate(bundle)} <= {"format-missing"}
+
+
+def test_speak_passes_on_every_option(speak, monkeypatch):
+    given = {}
+    monkeypatch.setattr(Pipeline, "stream", lambda *_, **options: given.update(options) or ())
+    speak(TEXT, "--top-k", 7)
+    assert given.keys() == {"reference", "seed", *Options.__annotations__}
+    assert given["top_k"] == 7

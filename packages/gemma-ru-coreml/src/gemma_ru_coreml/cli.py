@@ -173,16 +173,10 @@ def chat(
     as_json: JsonOption = False,
 ) -> None:
     """Talk to the model, and stream its reply."""
-    reply = partial(
-        _open(bundle, prefill, engine, compute_units).chat,
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        repetition_penalty=repetition_penalty,
-        stop=stop or (),
-        seed=seed,
-    )
+    from coreml_model_kit.runtime import Options
+
+    options = commands.pick(Options, locals() | {"stop": stop or ()})
+    reply = partial(_open(bundle, prefill, engine, compute_units).chat, seed=seed, **options)
     messages = [{"role": "system", "content": system}] if system else []
     is_typed = chatting.is_conversation(text, file)
     for said in chatting.typed_lines() if is_typed else [_read(text, file, encoding).normalized]:
@@ -212,10 +206,7 @@ def evaluate(
     result = evaluate(
         pipeline, sources, corrections, flagger=flagger, limit=limit, encoding=encoding
     )
-    if as_json:
-        console.print_json(result)
-    else:
-        commands.print_records([result])
+    commands.print_result(result, [result], as_json=as_json)
 
 
 @app.command()

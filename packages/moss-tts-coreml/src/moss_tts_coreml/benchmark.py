@@ -76,9 +76,9 @@ def benchmark(
     with tempfile.TemporaryDirectory() as folder:
         _log.info("Timing plain speech")
         spoken = Path(folder, "hello.wav")
-        plain = in_fresh_process(_measure, *common, *_PLAIN, reference=None, keep=spoken)
+        plain = in_fresh_process(_time_requests, *common, *_PLAIN, reference=None, keep=spoken)
         _log.info("Timing voice cloning")
-        cloning = in_fresh_process(_measure, *common, *_CLONED, reference=reference or spoken)
+        cloning = in_fresh_process(_time_requests, *common, *_CLONED, reference=reference or spoken)
     result = Benchmark.of(session, method=_METHOD, runs=runs, plain=plain, cloning=cloning)
     if record:
         shared = dataclasses.asdict(result)
@@ -89,7 +89,7 @@ def benchmark(
     return result
 
 
-def _measure(
+def _time_requests(
     bundle: Path,
     runs: int,
     engine: Engine,

@@ -100,7 +100,7 @@ def speak(
 ) -> None:
     """Speak a text."""
     from coreml_model_kit.cli import read_speech_text, write_speech
-    from coreml_model_kit.runtime import Chunk, Recorder
+    from moss_tts_coreml.runtime.generation import Options
     from moss_tts_coreml.runtime.voice import write_voice
 
     if save_reference is not None and reference is None:
@@ -109,28 +109,15 @@ def speak(
     pipeline = moss_tts_coreml.Pipeline(
         bundle, engine=engine, compute_units=compute_units, compute_unit=compute_unit
     )
+    options = commands.pick(Options, locals())
 
-    def stream() -> Iterator[Chunk]:
-        voice = None
-        if reference is not None and save_reference is not None:
-            write_voice(save_reference, voice := pipeline.encode_reference(reference))
-        return pipeline.stream(
-            words,
-            reference=reference if voice is None else voice,
-            seed=seed,
-            greedy=greedy,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            repetition_penalty=repetition_penalty,
-            text_temperature=text_temperature,
-            max_frames=max_frames,
-            part_tokens=part_tokens,
-            normalize=normalize,
-        )
+    def stream() -> Iterator[moss_tts_coreml.Chunk]:
+        if reference is None or save_reference is None:
+            return pipeline.stream(words, reference=reference, seed=seed, **options)
+        write_voice(save_reference, voice := pipeline.encode_reference(reference))
+        return pipeline.stream(words, reference=voice, seed=seed, **options)
 
-    recorder = Recorder(engine=pipeline.engine, seed=seed, sample_rate=pipeline.sample_rate)
-    write_speech(stream, output, recorder=recorder, channels=pipeline.channels, as_json=as_json)
+    write_speech(pipeline, stream, output, seed=seed, as_json=as_json)
 
 
 @app.command()

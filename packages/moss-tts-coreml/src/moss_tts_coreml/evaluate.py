@@ -3,9 +3,9 @@
 import tempfile
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from bundle_spec.internal import ComputeUnitsChoice
-from coreml_model_kit.defaults import DEFAULT_WHISPER
 from coreml_model_kit.jobs import Case, Evaluation, evaluate_samples
 from coreml_model_kit.runtime import AudioError, Speech, SpeechError, write_audio
 from mlprogram import Engine
@@ -29,13 +29,14 @@ def evaluate(
     *,
     reference: Path | None = None,
     seed: int = 0,
-    whisper: str | None = DEFAULT_WHISPER,
-    record: bool = False,
-    samples: Path | None = None,
     engine: Engine = "auto",
     compute_units: ComputeUnitsChoice = None,
+    **options: Any,
 ) -> Evaluation:
-    """The cloned voice is that of `reference`, or else of the model's own greeting."""
+    """The cloned voice is that of `reference`, or else of the model's own greeting.
+
+    `options` are those of `evaluate_samples`.
+    """
     pipeline = Pipeline(bundle, engine=engine, compute_units=compute_units)
     speak = partial(pipeline.synthesize, seed=seed)
     voice = None if reference is None else pipeline.encode_reference(reference)
@@ -51,12 +52,9 @@ def evaluate(
             except AudioError as error:
                 raise SpeechError("The greeting is too quiet to clone.") from error
 
-    cases = [Case("hello", _GREETING, speak), Case("voice-clone", _CLONED, clone)]
-    return evaluate_samples(
-        pipeline._session,
-        [*cases, Case("long", _LONG, speak)],
-        distribution=contract.NAME,
-        whisper=whisper,
-        record=record,
-        samples=samples,
-    )
+    cases = [
+        Case("hello", _GREETING, speak),
+        Case("voice-clone", _CLONED, clone),
+        Case("long", _LONG, speak),
+    ]
+    return evaluate_samples(pipeline._session, cases, distribution=contract.NAME, **options)

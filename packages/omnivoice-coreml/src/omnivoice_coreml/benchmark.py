@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 
 import bundle_spec
@@ -62,14 +63,14 @@ def benchmark(
     if record:
         read_manifest(session.path)  # a folder that cannot record says so before the work
     _log.info("Timing %g s of speech at each quality level", _SECONDS)
-    result = in_fresh_process(_measure, session.path, voice, runs, engine, compute_units)
+    result = in_fresh_process(_time_qualities, session.path, voice, runs, engine, compute_units)
     if record:
         with bundle_spec.edit(session.path) as draft:
             draft.write_json(RESULTS, dataclasses.asdict(result))
     return result
 
 
-def _measure(
+def _time_qualities(
     bundle: StrPath, voice: str | None, runs: int, engine: Engine, units: ComputeUnitsChoice
 ) -> Benchmark:
     session = open_bundle(bundle, engine, units)
@@ -78,13 +79,10 @@ def _measure(
         lambda: Pipeline(bundle, engine=engine, compute_units=units, max_loaded=6)
     )
     voice = voice or next(iter(pipeline.voices), None)
+    speak = partial(pipeline.synthesize, _TEXT, voice=voice, language="en", duration=_SECONDS)
 
     def take(steps: int) -> tuple[float, float]:
-        speech, seconds = timed(
-            lambda: pipeline.synthesize(
-                _TEXT, voice=voice, language="en", duration=_SECONDS, quality=steps
-            )
-        )
+        speech, seconds = timed(lambda: speak(quality=steps))
         return speech.report.audio_s, seconds
 
     load, timings = opening + take(1)[1], []

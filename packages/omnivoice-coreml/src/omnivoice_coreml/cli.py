@@ -1,6 +1,7 @@
 """`omnivoice-coreml`: argument parsing and printing only."""
 
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -115,27 +116,12 @@ def speak(
 ) -> None:
     """Turn text into speech. It may hold tags such as [laughter] and [sigh]."""
     from coreml_model_kit.cli import read_speech_text, write_speech
-    from coreml_model_kit.runtime import Recorder
+    from omnivoice_coreml.runtime.pipeline import Options
 
     said = read_speech_text(text, file, encoding)
     pipeline = omnivoice_coreml.Pipeline(bundle, engine=engine, compute_units=compute_units)
-    write_speech(
-        lambda: pipeline.stream(
-            said,
-            seed=seed,
-            voice=voice,
-            instruct=instruct,
-            language=language,
-            quality=quality,
-            speed=speed,
-            duration=duration,
-            normalize=normalize,
-        ),
-        output,
-        recorder=Recorder(engine=pipeline.engine, seed=seed, sample_rate=pipeline.sample_rate),
-        channels=pipeline.channels,
-        as_json=as_json,
-    )
+    stream = partial(pipeline.stream, said, seed=seed, **commands.pick(Options, locals()))
+    write_speech(pipeline, stream, output, seed=seed, as_json=as_json)
 
 
 @app.command()
@@ -174,12 +160,8 @@ def benchmark(
     result = benchmark(
         bundle, voice=voice, runs=runs, record=record, engine=engine, compute_units=compute_units
     )
-    if as_json:
-        console.print_json(result)
-    else:
-        print(result.machine)
-        print(f"{result.engine}: load {result.load_s:.2f} s, peak {result.peak_memory_mib:.0f} MiB")
-        commands.print_records(result.qualities)
+    costs = f"{result.engine}: load {result.load_s:.2f} s, peak {result.peak_memory_mib:.0f} MiB"
+    commands.print_result(result, result.qualities, result.machine, costs, as_json=as_json)
 
 
 @voice_app.command("add")

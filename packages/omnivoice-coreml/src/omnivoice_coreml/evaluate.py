@@ -1,10 +1,9 @@
 """Speaks fixed sentences in each way that the bundle can, and checks that they are speech."""
 
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 from bundle_spec.internal import ComputeUnitsChoice
-from coreml_model_kit.defaults import DEFAULT_WHISPER
 from coreml_model_kit.jobs import Case, Evaluation, evaluate_samples
 from mlprogram import Engine
 from mlprogram.types import StrPath
@@ -26,12 +25,11 @@ def evaluate(
     *,
     quality: str | int = contract.DEFAULT_QUALITY,
     seed: int = 0,
-    whisper: str | None = DEFAULT_WHISPER,
-    record: bool = False,
-    samples: Path | None = None,
     engine: Engine = "auto",
     compute_units: ComputeUnitsChoice = None,
+    **options: Any,
 ) -> Evaluation:
+    """`options` are those of `evaluate_samples`."""
     session = open_bundle(bundle)
     pipeline = Pipeline(session.path, engine=engine, compute_units=compute_units)
     speak = partial(pipeline.synthesize, quality=quality, seed=seed, language="en")
@@ -42,6 +40,4 @@ def evaluate(
         Case("long", _LONG, speak),  # too long for one bucket
         *(Case(f"voice-{name}", _SHORT, partial(speak, voice=name)) for name in pipeline.voices),
     ]
-    return evaluate_samples(
-        session, cases, distribution=contract.NAME, whisper=whisper, record=record, samples=samples
-    )
+    return evaluate_samples(session, cases, distribution=contract.NAME, **options)

@@ -1,7 +1,9 @@
 """Load time, memory and latency of each variant, each in a fresh process."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 from typing import cast
 
@@ -47,19 +49,16 @@ def benchmark(
     compute_units: ComputeUnitsChoice = None,
 ) -> Benchmark:
     session = open_bundle(bundle, engine, compute_units)
+    open_pipeline = partial(Pipeline, session.path, engine=engine, compute_units=compute_units)
     timings = []
     for name in [variant] if variant else cast(list[VariantName], variants_in(session)):
         _log.info("Timing %s", name)
-        timings.append(in_fresh_process(_measure, session.path, name, runs, engine, compute_units))
+        timings.append(in_fresh_process(_time_variant, partial(open_pipeline, variant=name), runs))
     return Benchmark(machine=describe_machine(), variants=timings)
 
 
-def _measure(
-    bundle: StrPath, variant: VariantName, runs: int, engine: Engine, units: ComputeUnitsChoice
-) -> Timings:
-    pipeline, load = timed(
-        lambda: Pipeline(bundle, variant=variant, engine=engine, compute_units=units)
-    )
+def _time_variant(open_pipeline: Callable[[], Pipeline], runs: int) -> Timings:
+    pipeline, load = timed(open_pipeline)
 
     def convert() -> float:
         pipeline.reset()
@@ -69,7 +68,7 @@ def _measure(
         return timed(lambda: pipeline.check(_READING[:typed], _TEXT[:typed]))[1]
 
     return Timings(
-        variant=variant,
+        variant=pipeline.variant,
         engine=pipeline.engine,
         load_s=load,
         first_convert_ms=1000 * convert(),

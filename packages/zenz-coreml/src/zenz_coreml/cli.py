@@ -162,11 +162,7 @@ def benchmark(
     result = benchmark(
         bundle, variant=variant, runs=runs, engine=engine, compute_units=compute_units
     )
-    if as_json:
-        console.print_json(result)
-    else:
-        print(result.machine)
-        commands.print_records(result.variants)
+    commands.print_result(result, result.variants, result.machine, as_json=as_json)
 
 
 def _open(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import typer
 
 from bundle_spec import console
-from coreml_model_kit.cli.commands import print_records
+from coreml_model_kit.cli.commands import print_result
 from coreml_model_kit.llm_names import Prefill
 
 if TYPE_CHECKING:
@@ -80,8 +80,4 @@ def show(piece: str, file: TextIO | None = None) -> None:
 
 
 def print_benchmark(result: "Benchmark", *, as_json: bool) -> None:
-    if as_json:
-        console.print_json(result)
-    else:
-        print(result.machine)
-        print_records([result.timings])
+    print_result(result, [result.timings], result.machine, as_json=as_json)

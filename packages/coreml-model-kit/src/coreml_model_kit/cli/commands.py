@@ -5,7 +5,8 @@ command's options have the names of its job's arguments, so it hands them on wit
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -37,6 +38,11 @@ ReportOption = Annotated[
     Path | None,
     typer.Option(metavar="FILE.html", help="Write a page with parity, faults and fp16 headroom."),
 ]
+
+
+def pick(keywords: type, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a command's options that are in `keywords`, a pipeline's TypedDict."""
+    return {name: options[name] for name in keywords.__annotations__ if name in options}
 
 
 def run_build(build: Callable[..., Path], **options: Any) -> None:
@@ -81,6 +87,15 @@ def _figure_cells(figure: Figure) -> tuple[str, str, str]:
     holds = value is not None and Bound(minimum=low, maximum=high).holds(value)
     verdict = "" if not limits else "ok" if holds else "FAILED"
     return "not finite" if value is None else f"{value:.7g}", ", ".join(limits), verdict
+
+
+def print_result(result: Any, records: Sequence[Any], *lines: str, as_json: bool) -> None:
+    """All of `result` as JSON, or else `lines` above a table of its `records`."""
+    if as_json:
+        console.print_json(result)
+    else:
+        sys.stdout.writelines(f"{line}\n" for line in lines)
+        print_records(records)
 
 
 def print_records(records: Sequence[Any]) -> None:

@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from bundle_spec import console
 from bundle_spec.internal import read_text
@@ -27,14 +28,10 @@ def read_speech_text(text: str | None, file: Path | None, encoding: str | None =
 
 
 def write_speech(
-    stream: Callable[[], Iterable[Chunk]],
-    output: Path,
-    *,
-    recorder: Recorder,
-    channels: int,
-    as_json: bool,
+    pipeline: Any, stream: Callable[[], Iterable[Chunk]], output: Path, *, seed: int, as_json: bool
 ) -> None:
     """Write audio as it is made, then print the report. `stream` is called if `output` is fine."""
+    recorder = Recorder(engine=pipeline.engine, seed=seed, sample_rate=pipeline.sample_rate)
 
     def blocks() -> Iterator[Array]:
         yield from (chunk.audio for chunk in _with_progress(recorder.watch(stream())))
@@ -46,7 +43,7 @@ def write_speech(
             sys.stdout.buffer.write(pcm16(block))
             sys.stdout.buffer.flush()
     else:
-        write_audio(output, blocks(), rate=recorder.sample_rate, channels=channels)
+        write_audio(output, blocks(), rate=pipeline.sample_rate, channels=pipeline.channels)
 
     report = recorder.report()
     summary = (
@@ -56,7 +53,7 @@ def write_speech(
     if as_json:
         console.print_json({"output": str(output), **vars(report)})
     elif is_raw:
-        _log.info("s16le, %d Hz, %d channels: %s", report.sample_rate, channels, summary)
+        _log.info("s16le, %d Hz, %d channels: %s", report.sample_rate, pipeline.channels, summary)
     else:
         print(console.printable(f"{output}: {summary}"))
 

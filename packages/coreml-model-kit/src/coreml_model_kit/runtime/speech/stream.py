@@ -68,8 +68,7 @@ class Recorder:
     """Counts and times one request's chunks. The clock starts when it is made."""
 
     def __init__(self, *, engine: str, seed: int, sample_rate: int) -> None:
-        self.sample_rate = sample_rate
-        self._engine, self._seed = engine, seed
+        self._engine, self._seed, self._rate = engine, seed, sample_rate
         self._parts = self._frames = self._samples = 0
         self._texts: list[str] = []
         self._first = self._last = self._start = time.perf_counter()
@@ -91,11 +90,11 @@ class Recorder:
 
     def report(self) -> Report:
         """Of the chunks so far."""
-        audio, elapsed = self._samples / self.sample_rate, self._last - self._start
+        audio, elapsed = self._samples / self._rate, self._last - self._start
         return Report(
             engine=self._engine,
             seed=self._seed,
-            sample_rate=self.sample_rate,
+            sample_rate=self._rate,
             parts=self._parts,
             frames=self._frames,
             audio_s=audio,
