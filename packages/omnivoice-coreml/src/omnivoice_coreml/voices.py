@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -116,16 +117,12 @@ class Voices:
     def add_defaults(
         self, *, text: str | None = None, language: str | None = None, replace: bool = False
     ) -> list[Voice]:
-        added = []
+        design, added = partial(self.add_design, text=text, language=language, replace=replace), []
         for name, (instruct, seed) in contract.DEFAULT_VOICES.items():
             if name in self._pipeline.voices and not replace:
                 _log.info("Keeping the bundle's %s", name)
-                continue
-            added.append(
-                self.add_design(
-                    name, instruct, text=text, language=language, seed=seed, replace=replace
-                )
-            )
+            else:
+                added.append(design(name, instruct, seed=seed))
         return added
 
     def remove(self, name: str) -> None:

@@ -100,11 +100,8 @@ def _read(path: Path, encoding: str | None) -> list[dict[str, Any]]:
         raise FileError(f"{path}: expected a list of items, as in AJIMEE-Bench.")
     for position, entry in enumerate(entries):
         accepted = entry.get("expected_output") if isinstance(entry, dict) else None
-        if not (
-            isinstance(accepted, list)
-            and accepted
-            and all(t and isinstance(t, str) for t in accepted)
-        ):
+        texts = accepted if isinstance(accepted, list) else []
+        if not texts or not all(text and isinstance(text, str) for text in texts):
             raise FileError(f"{path}#/{position}/expected_output: expected a list of texts.")
         for key, value in (
             ("input", entry.get("input")),

@@ -4,6 +4,7 @@ nobody has changed since. This module tells which files those are. `keeping` loo
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ class Ownership:
         self.manifest = manifest
         self.files = manifest["files"] if manifest else {}
         self._pulled = read_receipt(root).get("sha256", {}) if pulled is None else pulled
-        self._hashes: dict[str, str | None] = {}
+        self._sha256 = cache(self._hash)
 
     def is_as_pulled(self, path: str) -> bool:
         return path in self._pulled and self._sha256(path) == self._pulled[path]
@@ -79,12 +80,9 @@ class Ownership:
         # Under spec 1.0, a voice or an edited NOTICE can pass for a built file.
         return is_certain or _is_build_product(self.manifest, path)
 
-    def _sha256(self, path: str) -> str | None:
-        if path not in self._hashes:
-            file = self.root / path
-            is_plain = file.is_file() and not file.is_symlink()
-            self._hashes[path] = hash_file(file) if is_plain else None
-        return self._hashes[path]
+    def _hash(self, path: str) -> str | None:
+        file = self.root / path
+        return hash_file(file) if file.is_file() and not file.is_symlink() else None
 
 
 def _is_build_product(manifest: Manifest, path: str) -> bool:

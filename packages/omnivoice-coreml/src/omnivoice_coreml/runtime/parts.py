@@ -125,8 +125,7 @@ class Planner:
 
         end = _cut(text, lambda piece: size(piece) <= room)[0].end
         opening, rest = text[:end], text[end:]
-        if (
-            size(opening) < room / 3 and rest.strip()
-        ):  # "Hello." alone is too little to know a speaker by
+        # "Hello." alone is too little to know a speaker by.
+        if size(opening) < room / 3 and rest.strip():
             end += _cut(rest, lambda piece: size(f"{opening} {piece}") <= room)[0].end
         return end

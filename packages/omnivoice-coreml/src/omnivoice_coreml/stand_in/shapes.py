@@ -126,10 +126,8 @@ def _add_hubert(shapes: _Shapes, hubert: Config) -> None:
     shapes.layer("semantic_model.feature_projection.layer_norm", channels[-1])
     shapes.layer("semantic_model.feature_projection.projection", width, channels[-1])
 
-    positions, kernel = (
-        "semantic_model.encoder.pos_conv_embed.conv",
-        hubert["num_conv_pos_embeddings"],
-    )
+    positions = "semantic_model.encoder.pos_conv_embed.conv"
+    kernel = hubert["num_conv_pos_embeddings"]
     group = width // hubert["num_conv_pos_embedding_groups"]
     shapes[f"{positions}.bias"] = (width,)
     shapes[f"{positions}.parametrizations.weight.original0"] = (1, 1, kernel)

@@ -34,10 +34,8 @@ def check_draft(
     rows = log_probabilities(decoder, prompt + tokens, len(prompt) - 1)  # [tokens + 1, vocabulary]
     total = float(rows[np.arange(len(rows)), [*tokens, tokenizer.end_id]].sum())
     # The last row is not checked: the dictionary knows that its draft covers the whole reading.
-    for position, (drafted, chosen) in enumerate(
-        zip(tokens, rows.argmax(-1).tolist(), strict=False)
-    ):
-        if chosen != drafted:
+    for position, drafted in enumerate(tokens):
+        if (chosen := int(rows[position].argmax())) != drafted:
             prefix = tokenizer.to_bytes([*tokens[:position], chosen])
             goes_on = tokenizer.is_text(chosen)
             return DraftCheck(

@@ -62,12 +62,8 @@ def build_prompt(reading: str, conditions: Conditions, can_encode: Callable[[str
             text = "".join(character for character in text if character not in dropped)
         if text:
             parts.append(marker + text)
-    return (
-        "".join(parts)
-        + READING
-        + require_usable(to_katakana(reading), "reading", can_encode)
-        + OUTPUT
-    )
+    katakana = require_usable(to_katakana(reading), "reading", can_encode)
+    return "".join([*parts, READING, katakana, OUTPUT])
 
 
 def require_usable(text: str, what: str, can_encode: Callable[[str], bool]) -> str:

@@ -82,13 +82,9 @@ class Search:
             if len(others) == count - 1 or not self._branches:
                 break
             found = self._complete(heapq.heappop(self._branches), branch=True)
-            finished = found is not None and found.stop_reason == "end"
-            if (
-                found
-                and finished
-                and found.text not in ("", greedy.text)
-                and "\ufffd" not in found.text
-            ):
+            if found is None or found.stop_reason != "end":
+                continue
+            if found.text not in ("", greedy.text) and "\ufffd" not in found.text:
                 others.setdefault(found.text, found)
         return [greedy, *sorted(others.values(), key=lambda each: -each.log_probability)]
 
@@ -114,9 +110,8 @@ class Search:
     def _stop(self, tokens: list[int]) -> tuple[str, StopReason] | None:
         data = self._tokenizer.to_bytes(tokens)
         if tokens and not self._tokenizer.is_text(tokens[-1]):
-            return data.decode(errors="replace"), "end" if tokens[
-                -1
-            ] == self._tokenizer.end_id else "marker"
+            is_end = tokens[-1] == self._tokenizer.end_id
+            return data.decode(errors="replace"), "end" if is_end else "marker"
         text = complete_characters(data)
         if cut := self._guard.cut(text):
             return cut

@@ -32,11 +32,9 @@ class Guard:
             unit = text[-size:]
             # Digits repeat with good reason: イチオク is 100000000.
             if text.endswith(unit * self._loop_at) and not unit.strip(",，").isdecimal():
-                copies = next(
-                    n
-                    for n in itertools.count(1)
-                    if to_katakana(unit) * (n + 1) not in self._reading
-                )
+                copies = 1
+                while to_katakana(unit) * (copies + 1) in self._reading:
+                    copies += 1
                 while text.endswith(unit):
                     text = text.removesuffix(unit)
                 return text + unit * copies, "loop"

@@ -53,7 +53,7 @@ class Watcher:
         for name in self._inputs:
             if name in inputs:
                 peak = self._finite_peak(name, np.asarray(inputs[name], np.float64))
-                self._measure(name, peak)
+                self._note_peak(name, peak)
                 if peak >= FP16_OVERFLOW:
                     self._record(name, _overflow(peak))
                 if np.isnan(inputs[name]).any():
@@ -89,7 +89,7 @@ class Watcher:
                 peak = reached
         elif peak >= FP16_OVERFLOW and not occurrences:
             occurrences.append(_overflow(peak))
-        self._measure(name, peak)
+        self._note_peak(name, peak)
         for occurrence in occurrences:
             self._record(name, occurrence)
 
@@ -98,7 +98,7 @@ class Watcher:
         high = max(_greatest(values), 0.0)
         return high if name in self._masked else max(high, -_least(values))
 
-    def _measure(self, name: str, peak: float) -> None:
+    def _note_peak(self, name: str, peak: float) -> None:
         gauge = self._gauges[name]
         if gauge.peak is None or peak > gauge.peak:
             gauge.peak = peak

@@ -6,11 +6,6 @@ from mlprogram.engines.onnx.lowering.transposes import swapped
 
 
 @lowering
-def erf(x: Value) -> Value:
-    return node("Erf", x)
-
-
-@lowering
 def gelu(x: Value, mode: str) -> Value:
     if mode == "SIGMOID_APPROXIMATION":
         return node("com.microsoft.QuickGelu", x, alpha=1.702)
@@ -25,11 +20,6 @@ def leaky_relu(x: Value, alpha: float) -> Value:
 @lowering
 def relu(x: Value) -> Value:
     return node("Max", x, 0.0)
-
-
-@lowering
-def sigmoid(x: Value) -> Value:
-    return node("Sigmoid", x)
 
 
 @lowering
