@@ -12,6 +12,7 @@ from toy_bundle import MODEL, WEIGHTS
 
 PROBE = "probes/handover.json"
 DECODE = "/graphs/decode/functions/main"
+WEB_PAGE = "\n<!DOCTYPE html>\n<html><body>Sign in to this network</body></html>"
 
 
 class Mutation(NamedTuple):
@@ -123,6 +124,11 @@ def _drop_package(root, _):
     put(root, "/variants", GONE)
     kept = {k: v for k, v in load(root)["files"].items() if not k.startswith("decode.mlpackage")}
     put(root, "/files", kept)
+
+
+def _rename_compiled_output(root, _):
+    for path in (root / "decode.mlmodelc/model.mil", root / "decode.mlmodelc/coremldata.bin"):
+        path.write_bytes(path.read_bytes().replace(b"hidden", b"hiding"))
 
 
 def _forget_origin(root, _):
@@ -261,18 +267,40 @@ GRAPHS = {
     "compiled program cut": deep("graph-damaged", cut("decode.mlmodelc/model.mil", 100)),
     "compiled data deleted": deep("graph-damaged", remove("decode.mlmodelc/coremldata.bin")),
     "compiled with other names": deep(
-        "compiled-differs", reword("decode.mlmodelc/metadata.json", '"x"', '"y"')
-    ),
-    "compiled with other shapes": deep(
-        "compiled-differs", reword("decode.mlmodelc/metadata.json", "32", "64")
-    ),
-    "compiled with no metadata": deep(
         "compiled-differs",
-        both(
-            remove("decode.mlmodelc/metadata.json"),
-            reword("decode.mlmodelc/model.mil", "hidden", "h"),
-        ),
+        both(remove("decode.mlmodelc/metadata.json"), _rename_compiled_output),
     ),
+    "compiled summary with other names": deep(
+        "graph-damaged", reword("decode.mlmodelc/metadata.json", '"x"', '"y"')
+    ),
+    "compiled summary with other shapes": deep(
+        "graph-damaged", reword("decode.mlmodelc/metadata.json", "32", "64")
+    ),
+    "compiled program with other names": deep(
+        "graph-damaged", reword("decode.mlmodelc/model.mil", "hidden", "h")
+    ),
+    "compiled with another op": deep(
+        "compiled-program", reword("decode.mlmodelc/model.mil", "= add(", "= sub(")
+    ),
+    "compiled with another constant": deep(
+        "compiled-program", reword("decode.mlmodelc/model.mil", "[1]>([0])", "[1]>([-2])")
+    ),
+    # https://github.com/altic-dev/FluidVoice/issues/353
+    **{
+        f"{path} is a web page": deep("file-web-page", write(path, WEB_PAGE))
+        for path in (
+            "decode.mlmodelc/coremldata.bin",
+            "decode.mlmodelc/weights/weight.bin",
+            f"head.mlpackage/{MODEL}",
+            "embed.bin",
+        )
+    },
+    **{
+        f"compiled {name} is a server's error": deep(
+            "graph-damaged", write(f"decode.mlmodelc/{name}", '{"error": "Entry not found"}')
+        )
+        for name in ("coremldata.bin", "analytics/coremldata.bin", "metadata.json", "model.mil")
+    },
     "compiled from another": field("compiled-stale", "/graphs/decode/compiled_from", "0" * 64),
     "compiled by hand from another": Mutation(
         "file-hash",

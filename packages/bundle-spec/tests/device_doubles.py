@@ -55,7 +55,7 @@ class FakePlanner:
     def get_compute_plan(self, path, units):
         if self.error or not path.endswith(".mlmodelc"):
             raise RuntimeError(self.error or "Compile the model first")
-        api, package = self._api, Package(Path(path, "coremldata.bin").read_text())
+        api, package = self._api, Package(path)
         functions = {
             name: api.MLModelStructureProgramFunction([], self._block(package.function(name).body))
             for name in package.description.functions

@@ -62,9 +62,9 @@ def test_apples_compiled_form_of_other_weights_is_stale(third_party):
     root, other = third_party("silero-vad-palette4"), third_party("silero-vad-palette6")
     shutil.rmtree(root / "unified_palette_4bit.mlmodelc")
     (other / "unified_palette_6bit.mlmodelc").rename(root / "unified_palette_4bit.mlmodelc")
-    assert rules(validate(root), "error") == {"compiled-stale"}
+    assert rules(validate(root), "error") == {"compiled-program", "compiled-stale"}
     init(root)
-    assert rules(validate(root)) == {"compiled-stale"}
+    assert rules(validate(root)) == {"compiled-program", "compiled-stale"}
 
 
 def test_init_measures_what_the_writer_measured(toy, undeclared):

@@ -48,7 +48,15 @@ def test_a_fault_breaks_its_rule_with_old_hashes_and_with_new(subject, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["weights cut in the last blob", "weight record damaged", "model cut off"]
+    "name",
+    [
+        "weights cut in the last blob",
+        "weight record damaged",
+        "model cut off",
+        "compiled weights cut",
+        "compiled program cut",
+        "compiled program with other names",
+    ],
 )
 def test_a_program_too_large_to_decode_still_has_its_weights_checked(subject, monkeypatch, name):
     monkeypatch.setattr(models, "MAX_DECODED_BYTES", 0)

@@ -283,7 +283,8 @@ def test_an_old_copy_leaves_the_cache_after_a_week(repository, bundle, monkeypat
     ("command", "file", "words"),
     [
         ("validate", "model.safetensors", "no Core ML model"),
-        ("inspect", LARGE, "`coreml-bundle pull owner/other --out DIR`"),
+        ("inspect", "model.safetensors", "no Core ML model"),
+        ("replay", LARGE, "`coreml-bundle pull owner/other --out DIR`"),
         ("replay", "README.md", "Is it on another branch?"),
         ("replay", LARGE, "there is no bundle.json"),
     ],

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 
 import bundle_spec
+import mlprogram.internal
 from bundle_spec.spec.digests import content_digest
 from bundle_spec.writing.probe import Output
 from mlprogram.toolchain import import_coremltools
@@ -179,33 +180,10 @@ def _write_probes(draft):
 
 
 def write_compiled(package, target):
-    """A stand-in for Apple's compiler, in the layout of its output. It suits `decode` alone."""
-
-    def feature(name, kind="MultiArray"):
-        return {"name": name, "type": kind, "dataType": "Float16", "shape": f"[1, {WIDTH}]"}
-
-    (target / "weights").mkdir(parents=True)
-    shutil.copyfile(package / WEIGHTS, target / "weights/weight.bin")
-    (target / "coremldata.bin").write_bytes(b"\0compiled")
-    metadata = {
-        "specificationVersion": 9,
-        "inputSchema": [feature("x")],
-        "outputSchema": [feature("hidden")],
-        "stateSchema": [feature("cache", "State")],
-    }
-    (target / "metadata.json").write_text(json.dumps([metadata]))
-    row, matrix = f"tensor<fp16, [1, {WIDTH}]>", f"tensor<fp16, [{WIDTH}, {WIDTH}]>"
-    blob = 'BLOBFILE(path = string("@model_path/weights/weight.bin"), offset = uint64(64))'
-    lines = [
-        "program(1.3)",
-        "{",
-        f"    func main<ios18>(state<{row}> cache, {row} x) {{",
-        f'            {matrix} w = const()[name = string("w"), val = {matrix}({blob})];',
-        f"            {row} hidden = linear(weight = w, x = x);",
-        "        } -> (hidden);",
-        "}",
-    ]
-    (target / "model.mil").write_text("\n".join(lines))
+    """With weights of its own, so that a test can damage one format alone."""
+    mlprogram.internal.write_compiled(package, target)
+    (weights := target / "weights/weight.bin").unlink()
+    shutil.copyfile(package / WEIGHTS, weights)
 
 
 def add_compiled(root):

@@ -4,7 +4,6 @@ coremltools' own Python classes run on top of it unchanged. The arithmetic is th
 so it shows that calls are well formed, and nothing about a device.
 """
 
-import json
 import shutil
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+from compiled_checks import write_unchecked
 
 import mlprogram
 from mlprogram.toolchain import import_coremltools
@@ -43,56 +43,16 @@ class FakeMac:
         monkeypatch.setenv("MLPROGRAM_CACHE", str(folder / "cache"))
 
     def compile(self, package):
-        """The path of a new `.mlmodelc`, with the signatures laid out as Apple's compiler does."""
+        """The path of a new `.mlmodelc`: the portable compiler's, under Apple's compiler's name."""
         if any(path.is_symlink() for path in Path(package).rglob("*")):
             raise RuntimeError("Error opening weight.bin")
         self.compiled.append(package)
         scratch = Path(tempfile.mkdtemp(dir=self.folder))
         source = shutil.copytree(package, scratch / "source.mlpackage")
-        compiled = scratch / "model.mlmodelc"
-        shutil.copytree(source / "Data/com.apple.CoreML/weights", compiled / "weights")
-        (compiled / "analytics").mkdir()
-        for name in ("coremldata.bin", "analytics/coremldata.bin"):
-            (compiled / name).write_text(str(source))
-        description = mlprogram.describe(source)
-        functions = "".join(f"func {n}<ios18>() {{\n}} -> ();\n" for n in description.functions)
-        (compiled / "model.mil").write_text(f"program(1.3)\n{{\n{functions}}}\n")
-        (compiled / "metadata.json").write_text(json.dumps([_metadata(description)]))
+        write_unchecked(source, compiled := scratch / "model.mlmodelc")
+        program = compiled / "model.mil"
+        program.write_text(program.read_text().replace("mlprogram-version", "coremlc-version"))
         return str(compiled)
-
-
-def _metadata(description):
-    def schema(features, kind):
-        return [
-            {
-                "name": name,
-                "type": kind,
-                "dataType": feature.dtype.capitalize(),
-                "shape": str(list(feature.shape or ())),
-                "isOptional": "0",
-                **({"shapeRange": json.dumps(feature.ranges)} if feature.ranges else {}),
-            }
-            for name, feature in features.items()
-        ]
-
-    functions = {
-        name: {
-            "inputSchema": schema(signature.inputs, "MultiArray"),
-            "outputSchema": schema(signature.outputs, "MultiArray"),
-            "stateSchema": schema(signature.states, "State"),
-        }
-        for name, signature in description.functions.items()
-    }
-    metadata = {
-        "metadataOutputVersion": "3.0",
-        "specificationVersion": description.specification_version,
-        "modelType": {"name": "MLModelType_mlProgram"},
-        **functions[description.default_function],
-    }
-    if list(functions) != ["main"]:
-        metadata["defaultFunctionName"] = description.default_function
-        metadata["functions"] = [{"name": name, **each} for name, each in functions.items()]
-    return metadata
 
 
 def _check_array(array, dtypes):
@@ -111,8 +71,7 @@ class _ModelProxy:
         if not path.endswith(".mlmodelc") or self.machine.load_error:
             raise RuntimeError(self.machine.load_error or "Compile the model first")
         self.machine.loads.append((compute_units, function_name))
-        source = Path(path, "coremldata.bin").read_text()
-        self._model = mlprogram.load(source, function_name or None, engine="numpy")
+        self._model = mlprogram.load(path, function_name or None, engine="numpy")
 
     def newState(self):  # noqa: N802
         if int(self.machine.version.split(".")[0]) < 15:

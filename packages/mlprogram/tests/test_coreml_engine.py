@@ -99,12 +99,10 @@ def test_a_package_of_symlinks_loads(fake_mac, package, tmp_path):
     np.testing.assert_allclose(run_twice(mlprogram.load(linked)), 2 * X @ WEIGHT.T, atol=0.05)
 
 
-def test_a_compiled_model_loads_as_it_is_and_only_on_core_ml(fake_mac, package):
+def test_a_compiled_model_loads_as_it_is(fake_mac, package):
     compiled = fake_mac.compile(package)
     np.testing.assert_allclose(run_twice(mlprogram.load(compiled)), 2 * X @ WEIGHT.T, atol=0.05)
     assert len(fake_mac.compiled) == 1
-    with pytest.raises(mlprogram.UnsupportedError, match="only Core ML"):
-        mlprogram.load(compiled, engine="numpy")
 
 
 @pytest.mark.parametrize(
@@ -181,9 +179,6 @@ def test_core_ml_never_holds_the_last_reference_to_an_input(fake_mac, package, m
 @pytest.mark.parametrize("name", ["", "coremldata.bin", "model.mil", "weights/weight.bin"])
 def test_a_broken_link_in_a_compiled_model_is_named(package, fake_mac, tmp_path, name):
     compiled = Path(fake_mac.compile(package))
-    with (compiled / "model.mil").open("a") as program:
-        blob = 'BLOBFILE(path = string("@model_path/weights/weight.bin"), offset = uint64(64))'
-        program.write(f"tensor<fp16, [32, 32]>({blob})\n}}\n")
     mlprogram.describe(compiled, check=True)
     (compiled / name).rename(tmp_path / "moved")
     (compiled / name).symlink_to("gone")

@@ -166,11 +166,6 @@ def test_an_op_that_lacks_an_operand_or_has_another_type_is_never_a_crash(saved,
             assert job(package.path)
 
 
-def test_a_compiled_model_is_refused_with_the_way_out(tmp_path):
-    with pytest.raises(mlprogram.UnsupportedError, match=r"Use its \.mlpackage"):
-        mlprogram.lint(tmp_path / "model.mlmodelc")
-
-
 @pytest.mark.parametrize(
     ("name", "warnings"),
     [

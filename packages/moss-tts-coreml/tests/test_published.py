@@ -43,7 +43,8 @@ def test_compute_units_may_be_spelled_as_on_the_model_card(published, fake_mac):
             Pipeline(published, **options)
 
 
-def test_elsewhere_it_says_that_it_needs_a_mac(published, monkeypatch):
-    monkeypatch.setattr("mlprogram.engines.sys.platform", "linux")
-    with pytest.raises(mlprogram.UnsupportedError, match=r"on a Mac.*moss-tts-coreml build"):
-        Pipeline(published)
+def test_it_speaks_and_clones_on_any_machine(published, pipeline, recording):
+    request = {"reference": recording, "text_temperature": 100, "seed": 2}
+    audio, _, report = Pipeline(published, engine="numpy").synthesize("Hello.", **request)
+    np.testing.assert_array_equal(audio, pipeline.synthesize("Hello.", **request).audio)
+    assert report.engine == "numpy"

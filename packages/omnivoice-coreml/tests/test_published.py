@@ -8,7 +8,6 @@ import pytest
 from core_ml_double import FakeMac
 from omnivoice_support import write_voice
 
-from mlprogram import UnsupportedError
 from omnivoice_coreml import Pipeline
 from omnivoice_coreml.cli import app
 
@@ -64,13 +63,12 @@ def test_a_mac_loads_its_compiled_models_without_the_gpu(replica, pipeline, fake
     assert {units for units, _ in fake_mac.loads} == {"CPU_AND_NE"}
 
 
-def test_compiled_models_alone_need_a_mac(replica, tmp_path):
+def test_compiled_models_alone_speak_on_any_machine(replica, pipeline, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         compile_models(FakeMac(patch, tmp_path), replica)
     for model in MODELS:
         shutil.rmtree(replica / f"{model}.mlpackage")
-    with pytest.raises(UnsupportedError, match="on a Mac"):
-        speak(Pipeline(replica, engine="numpy"))
+    np.testing.assert_array_equal(speak(Pipeline(replica, engine="numpy")), speak(pipeline))
 
 
 def test_adding_a_voice_to_it_asks_for_a_manifest(replica, run_cli):

@@ -98,7 +98,7 @@ class Session:
         return model
 
     def model_path(self, graph: str) -> Path:
-        """Core ML takes the compiled form if there is one, as an app would."""
+        """Core ML takes the compiled form first, as an app would, and other engines the package."""
         compiled_first = uses_core_ml(self._engine) and self.trace is None
         formats = sorted(self._graph(graph)["formats"].items(), reverse=not compiled_first)
         paths = [self.file(relative) for _, relative in formats]

@@ -19,3 +19,10 @@ class InputError(Error):
 
 def damaged(where: object, what: str) -> PackageError:
     return PackageError(f"{where}: {what}. Download or build the package again.")
+
+
+def not_a_program(where: object, kind: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{where}: expected an ML Program, found a model of type {kind}. "
+        'Convert it with convert_to="mlprogram".'
+    )

@@ -9,7 +9,12 @@ from .engines.coreml.compiler import (
 )
 from .engines.coreml.model import COMPUTE_UNIT_NAMES as COMPUTE_UNIT_NAMES
 from .findings import Severity as Severity
-from .reader.files import LFS_POINTER as LFS_POINTER, refuse_broken_link as refuse_broken_link
+from .reader.files import (
+    HEAD_BYTES as HEAD_BYTES,
+    LFS_POINTER as LFS_POINTER,
+    is_web_page as is_web_page,
+    refuse_broken_link as refuse_broken_link,
+)
 from .reader.mlmodelc import is_compiled as is_compiled
 from .reader.mlpackage.package import Package as Package
 from .reader.mlpackage.wire import wire_fields as wire_fields
@@ -26,3 +31,5 @@ from .toolchain import (
     import_coremltools as import_coremltools,
     keeping_interrupts as keeping_interrupts,
 )
+from .writer.model import write_compiled as write_compiled
+from .writer.provenance import program_differences as program_differences

@@ -5,16 +5,27 @@ from dataclasses import replace
 from pathlib import Path
 
 import mlprogram
-from bundle_spec.hub.locate import locate
+from bundle_spec.errors import BundleError
+from bundle_spec.hub.locate import locate, require_model
 from bundle_spec.paths import user_path
-from bundle_spec.spec.manifest import MANIFEST, Graph, path_in, read_manifest
+from bundle_spec.spec.files import list_files
+from bundle_spec.spec.manifest import (
+    MANIFEST,
+    File,
+    Graph,
+    new_manifest,
+    path_in,
+    read_manifest,
+    source_of,
+)
+from bundle_spec.writing.init import pair_models
 from mlprogram import Assessment, Finding, Waiver
 from mlprogram.internal import CHECKS, refuse_broken_link
 from mlprogram.types import StrPath
 
 
 def lint(bundle: StrPath, *, neural_engine: bool = False) -> list[Finding]:
-    """What the lint finds in a bundle's graphs, or in a single `.mlpackage`.
+    """What the lint finds in a bundle's graphs, a folder's models, or a single model.
 
     The Neural Engine's rules apply to graphs whose compute units are `cpuAndNeuralEngine`, and
     with `neural_engine` to all. A finding that `bundle.json` waives is kept, with its reason.
@@ -27,11 +38,46 @@ def assess_graphs(bundle: StrPath, *, neural_engine: bool = False) -> dict[str, 
     """Each graph's findings, and how much of it has no known obstacle."""
     if model := single_model(bundle):
         return {model.stem: mlprogram.assess(model, neural_engine=neural_engine)}
-    root = locate(bundle)
-    return {
-        name: _assess(root, name, graph, neural_engine)
-        for name, graph in read_manifest(root)["graphs"].items()
-    }
+    root = locate(bundle, undeclared=require_model)
+    is_declared = (root / MANIFEST).exists()
+    graphs = read_manifest(root)["graphs"] if is_declared else _graphs_in(root)
+    if graphs and not any(present_model(root, graph) for graph in graphs.values()):
+        raise BundleError(f"{bundle}: none of its graphs is here. Run `coreml-bundle validate`.")
+    assessments, refusals = {}, []
+    for name, graph in graphs.items():
+        try:
+            assessments[name] = _assess(root, name, graph, neural_engine)
+        except mlprogram.UnsupportedError as error:
+            refusals.append(error)
+            if is_declared or len(refusals) == len(graphs):
+                raise
+            # In somebody's folder, one pipeline should not hide the other models.
+            assessments[name] = _skipped(source_of(graph), str(error).replace(f"{root}/", ""))
+    return assessments
+
+
+def _graphs_in(root: Path) -> dict[str, Graph]:
+    """The graphs that `init` would declare. No file is hashed."""
+    require_model(root, files := list_files(root))
+    manifest = new_manifest(root.name, "0.0.0")
+    manifest["files"] = {path: File(size=0, sha256="") for path in files}
+    pair_models(manifest)
+    return manifest["graphs"]
+
+
+def present_model(root: Path, graph: Graph) -> str | None:
+    """The path of a graph's package if this copy has it, or else of its compiled model."""
+    for relative in filter(None, (source_of(graph), graph["formats"].get("mlmodelc"))):
+        refuse_broken_link(path_in(root, relative))
+        if path_in(root, relative).exists():
+            return relative
+    return None
+
+
+def _skipped(where: str, reason: str) -> Assessment:
+    message = f"the graph was not linted: {reason.rstrip('.')}"
+    finding = Finding(rule="lint-skipped", severity="warning", where=where, message=message)
+    return Assessment(findings=(finding,), functions={})
 
 
 def single_model(argument: StrPath) -> Path | None:
@@ -47,18 +93,8 @@ def single_model(argument: StrPath) -> Path | None:
 
 def _assess(root: Path, name: str, graph: Graph, on_request: bool) -> Assessment:
     pointer = f"{MANIFEST}#/graphs/{name.replace('~', '~0').replace('/', '~1')}"
-    relative = graph["formats"].get("mlpackage")
-    if relative is not None:
-        refuse_broken_link(path_in(root, relative))
-    if relative is None or not path_in(root, relative).exists():
-        skipped = Finding(
-            rule="lint-skipped",
-            severity="warning",
-            where=pointer,
-            message="the graph was not linted, because its .mlpackage is not in this copy",
-            cure="Lint a copy that has the package. A compiled model cannot be linted.",
-        )
-        return Assessment(findings=(skipped,), functions={})
+    if (relative := present_model(root, graph)) is None:
+        return _skipped(pointer, "it is not in this copy")
     waivers = [
         Waiver(rule=each["rule"], reason=each["reason"], tensors=each.get("tensors", ()))
         for each in graph.get("waivers", [])

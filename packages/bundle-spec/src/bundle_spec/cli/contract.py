@@ -13,6 +13,14 @@ from bundle_spec.spec.manifest import MANIFEST
 commands = typer.Typer()
 _log = logging.getLogger(__name__)
 
+TargetArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="BUNDLE",
+        help="A folder, owner/name[@revision] on the Hub, or a single .mlpackage or .mlmodelc.",
+    ),
+]
+
 
 @commands.command()
 def validate(
@@ -54,7 +62,7 @@ def init(
 
 @commands.command()
 def inspect(
-    bundle: BundleArgument,
+    bundle: TargetArgument,
     cost: Annotated[
         bool, typer.Option("--cost", help="Count each function's bytes, multiply-adds and ops.")
     ] = False,
@@ -68,8 +76,10 @@ def inspect(
 
 @commands.command()
 def diff(
-    old: Annotated[str, typer.Argument(metavar="OLD", help="The bundle that the app knows.")],
-    new: Annotated[str, typer.Argument(metavar="NEW", help="The bundle that would replace it.")],
+    old: Annotated[
+        str, typer.Argument(metavar="OLD", help="The bundle or model that the app knows.")
+    ],
+    new: Annotated[str, typer.Argument(metavar="NEW", help="The one that would replace it.")],
     as_json: JsonOption = False,
 ) -> None:
     """Say whether an app written for OLD works with NEW."""

@@ -12,6 +12,7 @@ import typer
 import bundle_spec
 import mlprogram
 from bundle_spec import console
+from bundle_spec.cli.contract import TargetArgument
 from bundle_spec.console import ComputeUnitsOption, JsonOption
 from bundle_spec.spec.manifest import Platform
 from mlprogram import Finding
@@ -22,12 +23,6 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 _log = logging.getLogger(__name__)
 
-TargetArgument = Annotated[
-    str,
-    typer.Argument(
-        metavar="BUNDLE", help="A folder, owner/name[@revision] on the Hub, or a single .mlpackage."
-    ),
-]
 _DEVICES = {"neural_engine": "Neural Engine", "gpu": "GPU", "cpu": "CPU"}
 _COSTLIEST = 3
 

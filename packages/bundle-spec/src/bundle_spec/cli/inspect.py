@@ -1,43 +1,41 @@
 """What `inspect` prints: a bundle, as an app developer needs to see it."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 
 from bundle_spec import console
 from bundle_spec.checks import inspect
-from bundle_spec.hub.locate import locate
+from bundle_spec.checks.diff.snapshot import Snapshot
 from bundle_spec.spec import signatures
 from bundle_spec.spec.digests import current_comparisons, current_replays, is_verified
-from bundle_spec.spec.manifest import Graph, Manifest, Sidecar, Tensor, read_manifest
+from bundle_spec.spec.manifest import MANIFEST, Graph, Manifest, Sidecar, Tensor
 from mlprogram import Cost
 
 
 def print_bundle(bundle: str, *, cost: bool, as_json: bool) -> None:
-    root = locate(bundle)
-    manifest = read_manifest(root)
+    subject = inspect.open_subject(bundle)
+    manifest = subject.manifest
     if as_json:
         variants = manifest.get("variants", {})
         result = {
             "manifest": manifest,
             "verified": is_verified(manifest),
-            "download": inspect.downloads(root, manifest, None),
-            "variants": {name: inspect.downloads(root, manifest, name) for name in variants},
+            "download": inspect.downloads(subject, None),
+            "variants": {name: inspect.downloads(subject, name) for name in variants},
         }
-        console.print_json(result | ({"cost": inspect.costs(root, manifest)} if cost else {}))
+        console.print_json(result | ({"cost": inspect.costs(subject)} if cost else {}))
         return
-    for line in _summary(manifest):
+    for line in _summary(manifest, is_declared=subject.declared):
         print(console.printable(line))
     if cost:
-        _print_costs(inspect.costs(root, manifest), manifest)
+        _print_costs(inspect.costs(subject), manifest)
     else:
         _print_contract(manifest)
-        _print_downloads(root, manifest)
+        _print_downloads(subject)
 
 
-def _summary(manifest: Manifest) -> Iterator[str]:
-    yield f"{manifest['name']} {manifest['version']}" + " (a stand-in)" * bool(
-        manifest.get("stand_in")
-    )
+def _summary(manifest: Manifest, *, is_declared: bool) -> Iterator[str]:
+    version = manifest["version"] if is_declared else f"(no {MANIFEST}: read from its files)"
+    yield f"{manifest['name']} {version}" + " (a stand-in)" * bool(manifest.get("stand_in"))
     yield from manifest.get("description", "").splitlines()
     yield f"Minimum OS: {', '.join(' '.join(each) for each in manifest['minimum_os'].items())}"
     if formats := manifest.get("required_formats"):
@@ -98,10 +96,10 @@ def _scaling(sidecar: Sidecar) -> str:
     return f"stored x {scales['path']}[index on axis {scales['axis']}] / {scales['divisor']:g}"
 
 
-def _print_downloads(root: Path, manifest: Manifest) -> None:
-    variants = manifest.get("variants", {})
+def _print_downloads(subject: Snapshot) -> None:
+    variants = subject.manifest.get("variants", {})
     for name in variants or (None,):
-        sizes = inspect.downloads(root, manifest, name)
+        sizes = inspect.downloads(subject, name)
         title = "Download" if name is None else f"Download of variant {name}"
         title += f": {sum(sizes.values()):,} bytes"
         if name is not None and "description" in variants[name]:
@@ -127,7 +125,9 @@ def _print_costs(costs: Mapping[str, Mapping[str, Cost]], manifest: Manifest) ->
     if not all(cost.exact for _, _, cost in each):
         print("* Flexible axes are counted as 1.")
     if absent := [name for name in manifest["graphs"] if name not in costs]:
-        print(console.printable(f"Not counted, for want of a .mlpackage: {', '.join(absent)}"))
+        print(
+            console.printable(f"Not counted, since they are not in this copy: {', '.join(absent)}")
+        )
 
 
 def _section(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from bundle_spec.errors import BundleError
-from bundle_spec.spec.manifest import CARD, MANIFEST, File, fold
+from bundle_spec.spec.manifest import CARD, MANIFEST, File, fold, model_folder
+from mlprogram.internal import HEAD_BYTES, is_web_page
 
 # Version control, download caches, Finder and Python leave these. The model card is for people.
 _IGNORED_NAMES = {".git", ".gitattributes", ".cache", ".ds_store", "__pycache__"}
@@ -46,6 +47,14 @@ def is_listable(relative: str) -> bool:
 def _is_ignored(name: str) -> bool:
     """In any spelling, since `.GIT/config` is git's own file on a Mac."""
     return fold(_INVISIBLE.sub("", name)) in _IGNORED_NAMES
+
+
+def is_saved_page(root: Path, relative: str) -> bool:
+    """Whether a model's file, or a binary one, holds what a proxy or a login page answered."""
+    if not (model_folder(relative) or relative.endswith((".bin", ".model", ".npy"))):
+        return False
+    with (root / relative).open("rb") as file:
+        return is_web_page(file.read(HEAD_BYTES))
 
 
 def hash_file(path: Path, *, stop: threading.Event | None = None) -> str:

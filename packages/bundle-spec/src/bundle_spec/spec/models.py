@@ -4,7 +4,7 @@ from pathlib import Path
 
 import mlprogram
 from bundle_spec.spec.manifest import Feature, Function, Manifest
-from mlprogram.internal import Package, is_compiled
+from mlprogram.internal import Package
 
 # Decoding every op takes about half a second for each MiB of program.
 MAX_DECODED_BYTES = 2**20
@@ -18,15 +18,17 @@ _OS_FOR_SPECIFICATION = {
 }
 
 
-def describe(model: Path, *, check: bool = False) -> mlprogram.Description:
-    """As `mlprogram.describe`, in little memory. Of a large program, only weights are checked."""
-    if is_compiled(model):
-        return mlprogram.describe(model, check=check)
+def describe(model: Path, *, check: bool = False, whole: bool = False) -> mlprogram.Description:
+    """As `mlprogram.describe`, in little memory.
+
+    Of a large program only the weights are checked, unless the `whole` is asked for.
+    """
     package = Package(model, weights_only=True)
-    if check and package.model_file.stat().st_size <= MAX_DECODED_BYTES:
-        package = Package(model)
-    for name in package.description.functions if check else ():
-        package.function(name)
+    if check:
+        is_small = package.model_file.is_file() and (
+            package.model_file.stat().st_size <= MAX_DECODED_BYTES
+        )
+        (Package(model) if whole or is_small else package).check()
     return package.description
 
 

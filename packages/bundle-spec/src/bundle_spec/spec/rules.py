@@ -38,6 +38,7 @@ VALIDATE = {
     "file-lfs-pointer": Rule(
         "A Git LFS pointer stands in a file's place", "Run `git lfs pull`, or `coreml-bundle pull`."
     ),
+    "file-web-page": Rule("A download saved a web page in a file's place", _AGAIN),
     "file-symlink": Rule(
         "A file or folder is a symbolic link, which Core ML cannot load through",
         "Copy the real file into its place. `coreml-bundle pull` gives real files.",
@@ -67,6 +68,7 @@ VALIDATE = {
     ),
     "minimum-os": Rule("A model needs a later OS than is declared", "Raise minimum_os."),
     "compiled-differs": Rule("A .mlmodelc has another signature than its package", _COMPILE),
+    "compiled-program": Rule("A .mlmodelc has another program than its package", _COMPILE),
     "compiled-stale": Rule("A .mlmodelc was compiled from another package", _COMPILE),
     "package-missing": Rule(
         "A graph ships only as a .mlmodelc",

@@ -8,7 +8,7 @@ import mlprogram
 from bundle_spec.errors import BundleError, FileError, HubError
 from bundle_spec.paths import user_path
 from bundle_spec.spec import schema
-from bundle_spec.spec.files import list_files, measure_files
+from bundle_spec.spec.files import is_saved_page, list_files, measure_files
 from bundle_spec.spec.manifest import (
     MANIFEST,
     Graph,
@@ -57,6 +57,11 @@ def init(
         if is_new and not any(map(model_folder, present)):
             raise BundleError(f"{folder}: expected a .mlpackage or .mlmodelc in it, found none.")
         remeasure(root, manifest, present)
+        for path in (each for each in present if is_saved_page(root, each)):
+            raise BundleError(
+                f"{root / path}: it is a web page, which a download saved in the file's place. "
+                "Download it again."
+            )
         built = set(map(model_folder, listed)) - {None}
         for path in present:
             entry = manifest["files"][path]
@@ -110,7 +115,7 @@ def survey(
 
     Returns the paths that could not be read, each with its error.
     """
-    _pair_models(manifest)
+    pair_models(manifest)
     errors: list[tuple[str, mlprogram.Error]] = []
     here = set(filter(None, map(model_folder, present)))
     for graph in manifest["graphs"].values():
@@ -136,7 +141,7 @@ def survey(
     return errors
 
 
-def _pair_models(manifest: Manifest) -> None:
+def pair_models(manifest: Manifest) -> None:
     """Make the graphs match the listed models. `x.mlpackage` and `x.mlmodelc` are one graph."""
     models = {folder for folder in map(model_folder, manifest["files"]) if folder}
     graphs = manifest["graphs"]

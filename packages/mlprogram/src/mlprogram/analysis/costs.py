@@ -30,8 +30,8 @@ class Cost:
 
 
 def count_cost(path: StrPath) -> dict[str, Cost]:
-    """The cost of each function of a `.mlpackage`. No weight is read."""
-    package = Package(path)
+    """The cost of each function of a `.mlpackage` or a `.mlmodelc`. No weight is read."""
+    package = Package(path, weights="optional")
     costs = {}
     for name in package.description.functions:
         with reading(package.path, name):

@@ -29,6 +29,7 @@ class Dataflow:
 
     def __init__(self, function: Function) -> None:
         self.function = function
+        self.unread = 0  # how often a value was wanted from an absent weight file
         self.ops: list[Op] = []
         self.constant_ops: list[Op] = []
         self.producers: dict[str, Op] = {}
@@ -76,7 +77,10 @@ class Dataflow:
     def value(self, op: Op, parameter: str) -> Array | None:
         """An operand's value, if it is given and is a plain constant."""
         constant = self.stored(op.inputs[parameter][0]) if parameter in op.inputs else None
-        return None if constant is None else constant.read()
+        if constant is None:
+            return None
+        self.unread += constant.is_absent
+        return None if constant.is_absent else constant.read()
 
     @cached_property
     def softmax_inputs(self) -> set[str]:

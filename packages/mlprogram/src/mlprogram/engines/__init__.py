@@ -9,7 +9,6 @@ from mlprogram.engines.coreml.model import CoreMLModel
 from mlprogram.engines.numpy.model import NumpyModel
 from mlprogram.errors import InputError, UnsupportedError
 from mlprogram.reader.describe import describe
-from mlprogram.reader.mlmodelc import is_compiled
 from mlprogram.reader.mlpackage.package import Package
 from mlprogram.reader.signature import Description
 from mlprogram.trace import Trace
@@ -23,7 +22,7 @@ def load(
     compute_units: ComputeUnits | None = None,
     trace: Trace | None = None,
 ) -> Model:
-    """Load one function of a `.mlpackage`, or on a Mac of a `.mlmodelc`.
+    """Load one function of a `.mlpackage` or a `.mlmodelc`.
 
     `auto` is Core ML on a Mac. Elsewhere it is `onnx` if ONNX Runtime is installed, else `numpy`;
     the two run the same programs. With a `trace` it is `numpy-fp16`, the one engine that fills it.
@@ -45,11 +44,11 @@ def load(
 
 def open_function(path: Path, function: str | None) -> tuple[Package, str]:
     """What a portable engine reads a function from, and the function's name."""
-    if is_compiled(path):
-        raise UnsupportedError(
-            f"{path}: only Core ML, on a Mac, runs a compiled model. Use its .mlpackage."
-        )
     package = Package(path)
+    if package.compiled and package.compiled.is_classifier:
+        raise UnsupportedError(
+            f"{path}: only Core ML can read a compiled classifier's labels. Use its .mlpackage."
+        )
     return package, _function_name(path, package.description, function)
 
 

@@ -1,1 +1,1 @@
-"""A `.mlpackage` as Python objects. Nothing here writes to it or imports coremltools."""
+"""Either format as Python objects. Nothing here writes to it or imports coremltools."""

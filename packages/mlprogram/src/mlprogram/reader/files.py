@@ -1,6 +1,7 @@
 """Opening the files of a package, which may be anything that a download leaves behind."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -9,6 +10,28 @@ from typing import BinaryIO
 from mlprogram.errors import PackageError, damaged
 
 LFS_POINTER = b"version https://git-lfs"
+HEAD_BYTES = 256
+
+_WEB_PAGE = re.compile(
+    rb"(?:\xef\xbb\xbf)?\s*(?:<\?xml[^>]*>\s*)?<(?:!doctype html|!--|html|head|body|error>)", re.I
+)
+
+
+def is_web_page(head: bytes) -> bool:
+    """Whether a file starts as the page does that a proxy or a server sends in a file's place."""
+    return _WEB_PAGE.match(head) is not None
+
+
+def is_absent(path: Path) -> bool:
+    """Whether a file was never downloaded: nothing is in its place, or only a Git LFS pointer."""
+    refuse_broken_link(path)
+    try:
+        if not path.is_file():
+            return not path.exists()
+        with path.open("rb") as file:
+            return file.read(len(LFS_POINTER)) == LFS_POINTER
+    except OSError:
+        return False  # opening it says what is wrong
 
 
 @contextmanager
@@ -18,8 +41,11 @@ def open_file(path: Path) -> Iterator[BinaryIO]:
         if path.exists() and not path.is_file():  # opening a pipe would wait for ever
             raise damaged(path, "it is not a regular file")
         with path.open("rb") as file:
-            if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            head = file.read(HEAD_BYTES)
+            if head.startswith(LFS_POINTER):
                 raise PackageError(f"{path}: it is a Git LFS pointer. Run `git lfs pull`.")
+            if is_web_page(head):
+                raise damaged(path, "it is a web page, which a download saved in the file's place")
             file.seek(0)
             yield file
     except OSError as error:

@@ -27,11 +27,16 @@ class Variable:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Constant:
-    """A stored value, read on demand. Constants with equal keys hold equal values."""
+    """A stored value, read on demand. Constants with equal keys hold equal values.
+
+    One that `is_stored` lies in a weight file. If that `is_absent`, it cannot be read.
+    """
 
     type: Type
     key: Hashable
     read: Callable[[], Array]
+    is_stored: bool = False
+    is_absent: bool = False
 
 
 Argument = str | Constant

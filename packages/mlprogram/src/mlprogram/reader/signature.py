@@ -57,6 +57,16 @@ class Description:
     functions: Mapping[str, Signature]
 
 
+def read_description(spec: Any) -> Description:
+    """Read a `Model` message."""
+    functions = {entry.name: read_signature(entry) for entry in spec.description.functions}
+    return Description(
+        specification_version=spec.specificationVersion,
+        default_function=spec.description.defaultFunctionName if functions else "main",
+        functions=functions or {"main": read_signature(spec.description)},
+    )
+
+
 def read_signature(description: Any) -> Signature:
     """Read a `ModelDescription` or a `FunctionDescription`."""
     return Signature(

@@ -106,3 +106,24 @@ class Blob:
 
     def _chunk(self, at: int) -> Array:
         return self.file.read(self.start + at, min(_CHUNK, self.size - at))
+
+
+class AbsentWeightFile:
+    """Stands for a weight file that is not read. `length` is the least that it would have."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.length = 0
+
+    def blob(self, offset: int, size: int) -> "AbsentBlob":
+        self.length = max(self.length, offset + _SLOT + size)
+        return AbsentBlob(self.name, offset)
+
+
+@dataclass(frozen=True, slots=True)
+class AbsentBlob:
+    file: str
+    offset: int
+
+    def read(self) -> Array:
+        raise damaged(self.file, "the file is absent")

@@ -10,7 +10,7 @@ import mlprogram
 from bundle_spec import BundleError, Draft, Session
 from bundle_spec.internal import ComputeUnitsChoice
 from bundle_spec.spec import boxes, each_feature, function_of, violations
-from mlprogram.internal import COMPUTE_UNIT_NAMES, uses_core_ml
+from mlprogram.internal import COMPUTE_UNIT_NAMES
 from mlprogram.types import StrPath
 from moss_tts_coreml import contract
 from moss_tts_coreml.contract import Sizes
@@ -26,11 +26,6 @@ def open_bundle(
         if not session.has_graph(name):
             raise BundleError(
                 f"{session.path}: expected a MOSS-TTS bundle, with {name}.mlpackage or .mlmodelc."
-            )
-        if not uses_core_ml(engine) and not session.file(f"{name}.mlpackage").is_dir():
-            raise mlprogram.UnsupportedError(
-                f"{session.path}: {name} is here only as a .mlmodelc, which needs Core ML on a "
-                f"Mac. `{contract.NAME} build` makes a bundle that runs anywhere."
             )
     return session
 

@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 
 from bundle_spec.checks.diff import data, graphs, snapshot
 from bundle_spec.checks.diff.snapshot import Snapshot
+from bundle_spec.checks.lint import single_model
 from bundle_spec.errors import BundleError, HubError
 from bundle_spec.hub.locate import is_on_hub, locate, require_model
 from bundle_spec.hub.remote import DEFAULT_BRANCH, Remote, parse_address
@@ -29,9 +30,12 @@ class Diff:
 
 
 def diff(old: StrPath, new: StrPath) -> Diff:
-    """Compare two bundles. Neither needs a `bundle.json`, and no weights are downloaded."""
+    """Compare two bundles. Neither needs a `bundle.json`, and no weights are downloaded.
+
+    Two single models are compared as two versions of one, whatever their names and formats.
+    """
     with TemporaryDirectory() as scratch:
-        before, after = _open(old, Path(scratch, "old")), _open(new, Path(scratch, "new"))
+        before, after = _open_both(old, new, Path(scratch))
         findings = tuple(compare(before, after))
         manifest = after.manifest_file()
         extra = manifest["size"] if manifest and manifest != before.manifest_file() else 0
@@ -51,6 +55,18 @@ def diff(old: StrPath, new: StrPath) -> Diff:
 def compare(old: Snapshot, new: Snapshot) -> list[Finding]:
     checks = (data.check_files, graphs.check_graphs, data.check_contents, _check_settings)
     return list(dict.fromkeys(finding for check in checks for finding in check(old, new)))
+
+
+def _open_both(old: StrPath, new: StrPath, scratch: Path) -> tuple[Snapshot, Snapshot]:
+    first, second = single_model(old), single_model(new)
+    if first and second:
+        name = snapshot.name_of(first)
+        return snapshot.of_model(first, name), snapshot.of_model(second, name)
+    if first or second:
+        raise BundleError(
+            f"{old} and {new}: expected two bundles or two models, found one of each."
+        )
+    return _open(old, scratch / "old"), _open(new, scratch / "new")
 
 
 def _open(bundle: StrPath, scratch: Path) -> Snapshot:

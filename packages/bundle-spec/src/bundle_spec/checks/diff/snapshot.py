@@ -17,8 +17,10 @@ from bundle_spec.spec.manifest import (
     path_in,
     read_manifest,
 )
+from bundle_spec.spec.models import describe
 from bundle_spec.strict_json import read_json
 from bundle_spec.writing.init import Fetch, remeasure, survey
+from mlprogram.internal import is_compiled
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,26 @@ def of_folder(root: Path) -> Snapshot:
 
     unread = {path for path, _ in survey(manifest, present, fetch)}
     return Snapshot(manifest, fetch, declared, unread)
+
+
+def of_model(model: Path, name: str) -> Snapshot:
+    """One model, as if it lay alone in a folder and had that name."""
+
+    def fetch(relative: str) -> Path:
+        return model / relative.partition("/")[2]
+
+    describe(model)  # with nothing else to compare, one that cannot be read is bad input
+    manifest = new_manifest(model.stem, "0.0.0")
+    files = measure_files(model, list_files(model))
+    manifest["files"] = {f"{name}/{path}": entry for path, entry in files.items()}
+    survey(manifest, list(manifest["files"]), fetch)
+    return Snapshot(manifest, fetch, declared=False)
+
+
+def name_of(model: Path) -> str:
+    return (
+        model.name if is_compiled(model) else f"{model.name.removesuffix('.mlpackage')}.mlpackage"
+    )
 
 
 class HubCommit:

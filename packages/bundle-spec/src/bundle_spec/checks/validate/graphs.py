@@ -19,15 +19,20 @@ from bundle_spec.spec.manifest import (
 from bundle_spec.spec.models import describe, measure_functions, minimum_os, os_order
 from bundle_spec.spec.rules import broken
 from mlprogram import Finding
+from mlprogram.internal import program_differences
 
 
 def check_models(subject: Subject) -> Iterator[Finding]:
     spoiled = {model_folder(fault.where) for fault in subject.unusable}
     models = set(map(model_folder, subject.readable)) - spoiled
     for name, graph in subject.manifest["graphs"].items():
+        sound = {}
         for path in filter(models.__contains__, graph["formats"].values()):
+            is_alone = (
+                format_of(path) == "mlmodelc" and graph["formats"].get("mlpackage") not in models
+            )
             try:
-                description = describe(subject.root / path, check=True)
+                description = describe(subject.root / path, check=True, whole=is_alone)
             except mlprogram.UnsupportedError as error:
                 yield broken("graph-unsupported", path, subject.explain(error, path))
             except mlprogram.Error as error:
@@ -36,6 +41,9 @@ def check_models(subject: Subject) -> Iterator[Finding]:
                 yield from _check_items(subject, path)
                 yield from _check_os(subject, path, description)
                 yield from _check_signatures(name, graph, path, description)
+                sound[format_of(path)] = path
+        if len(sound) == 2:
+            yield from _check_program(subject, sound["mlpackage"], sound["mlmodelc"])
 
 
 def check_formats(subject: Subject) -> Iterator[Finding]:
@@ -55,6 +63,24 @@ def check_formats(subject: Subject) -> Iterator[Finding]:
             expected = f"a model compiled from {source_of(graph)} as it is now"
             path = graph["formats"]["mlmodelc"]
             yield broken("compiled-stale", path, expected=expected, found="other contents")
+
+
+def _check_program(subject: Subject, package: str, compiled: str) -> Iterator[Finding]:
+    """A manifest can only say what was compiled. This reads what the app will load."""
+    try:
+        for function, found in program_differences(subject.root / package, subject.root / compiled):
+            expected = f"the program of {package}"
+            yield broken(
+                "compiled-program", f"{compiled}:{function}", expected=expected, found=found
+            )
+    except mlprogram.Error as error:  # in a part of a large program that was not decoded before
+        path = package if str(error).startswith(str(subject.root / package)) else compiled
+        rule = (
+            "graph-unsupported"
+            if isinstance(error, mlprogram.UnsupportedError)
+            else "graph-damaged"
+        )
+        yield broken(rule, path, subject.explain(error, path))
 
 
 def _check_items(subject: Subject, path: str) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from bundle_spec.spec.files import list_files
+from bundle_spec.spec.files import is_saved_page, list_files
 from bundle_spec.spec.manifest import MANIFEST, Manifest, lineage
 from bundle_spec.spec.rules import broken
 from bundle_spec.spec.schema import to_pointer
@@ -82,5 +82,8 @@ def _examine(root: Path, relative: str) -> Iterator[Finding]:
                 if file.read(len(LFS_POINTER)) == LFS_POINTER:
                     found = f"a pointer of {status.st_size} bytes"
                     yield broken("file-lfs-pointer", relative, expected="the file", found=found)
+            if is_saved_page(root, relative):
+                found = f"a page of {status.st_size:,} bytes"
+                yield broken("file-web-page", relative, expected="the file", found=found)
     except OSError as error:
         yield broken("file-unreadable", relative, expected="a file", found=error.strerror)

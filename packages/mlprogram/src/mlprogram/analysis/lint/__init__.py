@@ -1,17 +1,14 @@
 """Known reasons why a package would not load, leave the Neural Engine or give wrong numbers."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import get_args
 
 from mlprogram.analysis.dataflow import reading
 from mlprogram.analysis.lint import loading, numerics, operations, sizes, states  # noqa: F401
 from mlprogram.analysis.lint.registry import CHECKS, Hit, Subject
-from mlprogram.errors import UnsupportedError
 from mlprogram.findings import Finding, Severity
-from mlprogram.reader.mlmodelc import is_compiled
 from mlprogram.reader.mlpackage.package import Package
 from mlprogram.reader.program import Op
 from mlprogram.types import StrPath
@@ -68,9 +65,10 @@ class _Place:
 def lint(
     path: StrPath, *, neural_engine: bool = False, waivers: Sequence[Waiver] = ()
 ) -> list[Finding]:
-    """The rules that a `.mlpackage` breaks, gravest first, with one finding for each.
+    """The rules that a package or a compiled model breaks, gravest first, with one finding each.
 
-    Those whose ids begin with `ane-` apply only with `neural_engine`.
+    Those whose ids begin with `ane-` apply only with `neural_engine`. A compiled model may lack its
+    weights; a `lint-skipped` finding then names the rules that wanted them.
     """
     return list(assess(path, neural_engine=neural_engine, waivers=waivers).findings)
 
@@ -79,16 +77,19 @@ def assess(
     path: StrPath, *, neural_engine: bool = True, waivers: Sequence[Waiver] = ()
 ) -> Assessment:
     """The lint's findings, and how much of each function has no known obstacle."""
-    if is_compiled(Path(path)):
-        raise UnsupportedError(f"{path}: a compiled model cannot be linted. Use its .mlpackage.")
-    package = Package(path)
+    package = Package(path, weights="optional")
     checks = [each for each in CHECKS.values() if neural_engine or not each.is_for_neural_engine]
     places: dict[tuple[str, str | None], list[_Place]] = defaultdict(list)
-    functions = {}
+    functions, hindered = {}, set()
     for function in package.description.functions:
         subject = Subject(package, function)
-        with reading(package.path, function):
-            hits = [(check, hit) for check in checks for hit in check.find(subject)]
+        hits = []
+        for check in checks:
+            subject.unread = 0
+            with reading(package.path, function):
+                hits += [(check, hit) for hit in check.find(subject)]
+            if subject.unread:
+                hindered.add(check.rule.id)
         held: dict[str, set[Op]] = defaultdict(set)
         for check, hit in hits:
             reason = _reason(check.rule.id, hit, waivers)
@@ -101,8 +102,25 @@ def assess(
         if neural_engine:
             functions[function] = _eligibility(subject, held)
     findings = [_finding(package, *key, group) for key, group in places.items()]
+    findings += _skipped(package, hindered)
     findings.sort(key=lambda f: (f.waived is not None, get_args(Severity).index(f.severity)))
     return Assessment(findings=tuple(findings), functions=functions)
+
+
+def _skipped(package: Package, hindered: set[str]) -> Iterator[Finding]:
+    lacks = {}
+    if package.compiled and not package.compiled.is_described:
+        lacks["coremldata.bin"] = "signatures came from the program, and images passed for arrays"
+    rules = f"{', '.join(sorted(hindered))} skipped" if hindered else "no rule needed"
+    lacks |= {each.name: f"{rules} the values in it" for each in package.absent_weights}
+    for file, effect in lacks.items():
+        yield Finding(
+            rule="lint-skipped",
+            severity="warning",
+            where=f"{package.path.absolute().name}/{file}",
+            message=f"the file is absent, so {effect}",
+            cure="Core ML needs it. Download it, or run `git lfs pull`, and lint again.",
+        )
 
 
 def _reason(rule: str, hit: Hit, waivers: Sequence[Waiver]) -> str | None:

@@ -221,6 +221,9 @@ def _infinite_constants(subject: Subject) -> Iterator[tuple[str, Array]]:
         for argument in (each for arguments in op.inputs.values() for each in arguments):
             if not isinstance(argument, Constant) or argument.type.dtype != "float16":
                 continue
+            if argument.is_absent:
+                subject.unread += 1
+                continue
             if argument.key not in scanned:
                 scanned[argument.key] = _is_finite(argument)
             if not scanned[argument.key]:

@@ -28,6 +28,7 @@ Shape = tuple[int | None, ...]
 )
 def ane_package_size(subject: Subject) -> Iterator[Hit]:
     size = sum(file.stat().st_size for file in subject.package.path.rglob("*") if file.is_file())
+    size += sum(each.length for each in subject.package.absent_weights)
     if size >= _MAX_PACKAGE_BYTES:
         yield Hit(None, f"{size / 1e9:.2f} GB", "under 1 GB")
 

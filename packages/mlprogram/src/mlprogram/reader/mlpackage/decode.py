@@ -11,7 +11,7 @@ from mlprogram.dtypes import SUB_BYTE_BITS, storage_dtype, unpack_bits
 from mlprogram.errors import UnsupportedError, damaged
 from mlprogram.reader.mlpackage import proto
 from mlprogram.reader.program import Argument, Block, Constant, Function, Op, Type, Variable
-from mlprogram.reader.weights import WeightFile
+from mlprogram.reader.weights import AbsentWeightFile, WeightFile
 from mlprogram.types import Array, Shape
 
 _UNSUPPORTED_DTYPES = {"unused_type", "bfloat16", "float8e4m3fn", "float8e5m2"}
@@ -26,9 +26,10 @@ def _dtype_names() -> dict[int, str]:
 class Decoder:
     """Decodes the functions of the model file `where`. `weights` opens a blob file by name."""
 
-    def __init__(self, where: str, weights: Callable[[str], WeightFile]) -> None:
+    def __init__(self, where: str, weights: Callable[[str], WeightFile | AbsentWeightFile]) -> None:
         self._where = where
         self._weights = weights
+        self._types: dict[bytes, Type] = {}
 
     def function(self, name: str, message: Any) -> Function:
         version = message.opset.removeprefix("CoreML")
@@ -65,6 +66,12 @@ class Decoder:
         return Variable(message.name, self._type(message.type))
 
     def _type(self, message: Any) -> Type:
+        """A program has few distinct types, so each is decoded once."""
+        if (key := message.SerializeToString()) not in self._types:
+            self._types[key] = self._new_type(message)
+        return self._types[key]
+
+    def _new_type(self, message: Any) -> Type:
         match message.WhichOneof("type"):
             case "tensorType":
                 return self._tensor_type(message.tensorType)
@@ -103,7 +110,13 @@ class Decoder:
             if type.dtype == "string":
                 raise damaged(self._where, "a string is said to lie in a weight file")
             blob = file.blob(message.blobFileValue.offset, _byte_size(type.dtype, shape))
-            return Constant(type, (type, blob), lambda: _from_bytes(blob.read(), type.dtype, shape))
+            return Constant(
+                type,
+                (type, blob),
+                lambda: _from_bytes(blob.read(), type.dtype, shape),
+                is_stored=True,
+                is_absent=isinstance(file, AbsentWeightFile),
+            )
 
         tensor = message.immediateValue.tensor
         field = tensor.WhichOneof("value")

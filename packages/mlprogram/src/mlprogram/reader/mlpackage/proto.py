@@ -7,9 +7,11 @@ modules import only each other, so they load alone under a private package name.
 import importlib
 import importlib.util
 import sys
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from mlprogram.errors import UnsupportedError
 
@@ -27,3 +29,11 @@ def module(name: str) -> ModuleType:
         package.__path__ = [str(Path(spec.origin).parent / "proto")]
         sys.modules[_PRIVATE_NAME] = package
     return importlib.import_module(f"{_PRIVATE_NAME}.{name}_pb2")
+
+
+def walk(block: Any) -> Iterator[Any]:
+    """Every `Operation` of a `Block` in order, those in nested blocks too."""
+    for op in block.operations:
+        yield op
+        for inner in op.blocks:
+            yield from walk(inner)
