@@ -38,18 +38,22 @@ def after_prefill(decoder: Decoder, ids: list[int], borders: Iterable[int], reac
 
 
 def plan_routes(decoder: Decoder, count: int) -> dict[str, list[int]]:
-    """The positions to compare on each route, in the order in which they are reached."""
+    """The positions to compare on each route, in the order in which they are reached.
+
+    Position 0 is left out. Its huge values cancel in the last layers, which magnifies any rounding,
+    and no reply is drawn from it. Every later position reads its keys and values.
+    """
     *shorter, longest = decoder.contexts
 
     def around(*borders: int | None) -> list[int]:
         kept = sorted({border for border in borders if border and border < longest})
         reach = max(count // 2 // max(len(kept), 1), 2)
-        return sorted({p for b in kept for p in range(max(b - reach, 0), min(b + reach, longest))})
+        return sorted({p for b in kept for p in range(max(b - reach, 1), min(b + reach, longest))})
 
     first, block = decoder.contexts[0], decoder.blocks.tokens if decoder.blocks else 0
     middle = min(first // 2, 3 * block or count)
     routes = {
-        "steps": list(range(min(count, longest))),
+        "steps": list(range(1, min(count + 1, longest))),
         "prefill, then steps": around(2 * block + block // 2, *decoder.host.windows.values())
         if block
         else [],
@@ -57,7 +61,7 @@ def plan_routes(decoder: Decoder, count: int) -> dict[str, list[int]]:
         "rewind": list(range(middle, min(middle + count, first))),
     }
     end = max(max(positions, default=0) for positions in routes.values())
-    routes["prefill"] = sorted({*np.linspace(0, end, count).astype(int).tolist()}) if block else []
+    routes["prefill"] = sorted({*np.linspace(1, end, count).astype(int).tolist()}) if block else []
     return {subject: positions for subject, positions in routes.items() if positions}
 
 
