@@ -71,6 +71,8 @@ def take_route(decoder: Decoder, route: str, ids: list[int], positions: list[int
         blocks = Decoder(decoder.session, decoder.host, at_least=len(ids)).blocks
         assert blocks
         return by_blocks(blocks, ids, positions)
+    if route == "steps":
+        decoder.hidden(ids[:1])  # or a prefill would bring it
     if route == "rewind":  # past other tokens, whose keys must leave no trace
         decoder.cache(ids[: positions[0]] + ids[positions[-1] : positions[0] : -1])
     return by_steps(decoder, ids, positions)
