@@ -174,3 +174,12 @@ def test_nesting_is_refused_just_past_the_limit():
 def test_what_is_written_is_read_back():
     value = {TEXT: ["\0\ud800\\", 1e-320, 2**70, None]}
     assert parse_json(format_json(value), "file") == json.loads(format_json(value)) == value
+
+
+@pytest.mark.parametrize("padding", range(4))
+def test_a_stray_nul_is_named(tmp_path, padding):
+    (path := tmp_path / "text").write_bytes(
+        b"What is 2 + 2?\0\nAnswer in a word." + b"\n" * padding
+    )
+    with pytest.raises(FileError, match="NUL character"):
+        read_text(path)

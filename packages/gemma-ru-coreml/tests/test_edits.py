@@ -7,12 +7,13 @@ import pytest
 import regex
 from hypothesis import given, settings, strategies as st
 
+from coreml_model_kit.runtime import compose
 from coreml_model_kit.runtime.text.sentences import Span
 from gemma_ru_coreml.evaluate import find_corrections
 from gemma_ru_coreml.runtime.diff import unified_diff
 from gemma_ru_coreml.runtime.edits import apply_edits, filter_edits
 from gemma_ru_coreml.runtime.flags import parse_flag, resolve_flags
-from gemma_ru_coreml.runtime.words import compose, find_words
+from gemma_ru_coreml.runtime.words import find_words
 from mlprogram import InputError
 
 

@@ -150,11 +150,12 @@ def test_an_abandoned_stream_leaves_the_next_reply_as_it_would_be(pipeline):
         ("\udcff", {}, "not valid Unicode"),
         ([{"role": "robot", "content": "a"}], {}, "Message 1"),
         (["a"], {}, "Message 1"),
+        ([{"role": "system", "text": "a"}, {"role": "user", "content": "b"}], {}, "Message 1"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "Message 1"),
         ("a", {"schema": {"type": "nonsense"}}, "schema cannot be used"),
         ("a", {"schema": {"$ref": "#/nowhere"}}, "schema cannot be used"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_chat_is_refused_at_the_call(pipeline, messages, options, message):
     with pytest.raises(InputError, match=message):
@@ -174,7 +175,7 @@ class TestCommands:
                 run_cli(app, "chat", toy, *arguments, "--json", "--max-tokens", 4, stdin=stdin).out
             )
 
-        (text := tmp_path / "text").write_text("Olá\nHi\n", "utf-16", newline="\r\n")
+        (text := tmp_path / "text").write_text("Ola\u0301\nHi\n", "utf-16", newline="\r\n")
         (turns := tmp_path / "turns").write_text(
             json.dumps([{"role": "user", "content": "Olá\nHi"}])
         )

@@ -32,6 +32,7 @@ _NOT_PLAIN_TEXT = {
     b"\x1f\x8b": "compressed with gzip. Unpack it",
 }
 _REMEDY = "Save the file as UTF-8, or, if it is a command's input, give --encoding."
+_HAS_NUL = f"it has a NUL character: it is binary, or UTF-16 with no byte order mark. {_REMEDY}"
 
 _BREAKS = r"\n\r\v\f\x1c-\x1e\x85\u2028\u2029"
 _LINE = re.compile(rf"(?!\Z)([^{_BREAKS}]*)(?:\r\n|[{_BREAKS}])?")
@@ -85,12 +86,14 @@ def decode(
     try:
         text = data.decode(chosen)
     except UnicodeDecodeError as error:
+        if b"\0" in data and not is_settled and not encoding:  # chardet took that for UTF-16
+            raise FileError(f"{where}: {_HAS_NUL}") from error
         line = error.object[: error.start].decode(chosen, "replace").count("\n") + 1
         raise FileError(f"{where}, line {line}: not valid {chosen}. {_REMEDY}") from error
     except (LookupError, ValueError) as error:
         raise FileError(f"{where}: cannot be read as {chosen} ({error}).") from error
     if "\0" in text and chosen not in _MARKED:
-        raise FileError(f"{where}: binary, or UTF-16 with no byte order mark. {_REMEDY}")
+        raise FileError(f"{where}: {_HAS_NUL}")
     if not encoding and chosen not in _UNICODE:
         _log.warning("%s is not Unicode: assuming %s. If that is wrong: %s", where, chosen, _REMEDY)
     return text.removeprefix(MARK), chosen

@@ -1,5 +1,6 @@
 """`llm-coreml`: argument parsing and printing only."""
 
+import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -171,12 +172,12 @@ def _parse_lengths(given: list[str] | None) -> list[int] | None:
 
 
 def _read(given: str | Path, encoding: str | None) -> str:
-    """A file's line ends, and any at its end, are the editor's and not the writer's."""
+    """A file's line ends and Unicode form are its editor's choice, and not its writer's."""
+    from coreml_model_kit.runtime import compose
+
     if isinstance(given, str):
         return given
-    return (
-        read_text(given, encoding=encoding).replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
-    )
+    return compose(re.sub(r"\r\n?", "\n", read_text(given, encoding=encoding)).rstrip("\n"))
 
 
 def _read_json(path: Path | None, kind: type, encoding: str | None) -> Any:

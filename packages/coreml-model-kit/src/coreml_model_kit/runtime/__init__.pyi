@@ -28,6 +28,7 @@ from .speech.stream import (
 )
 from .text.numbers import PHRASE as PHRASE, Speller as Speller, is_one_phrase as is_one_phrase
 from .text.plain_text import (
+    compose as compose,
     is_speakable as is_speakable,
     require_speakable as require_speakable,
     to_plain_text as to_plain_text,

@@ -6,8 +6,8 @@ from typing import Any
 
 import regex
 
-from coreml_model_kit.runtime import Span
-from gemma_ru_coreml.runtime.words import WORD, compose, plain
+from coreml_model_kit.runtime import Span, compose
+from gemma_ru_coreml.runtime.words import WORD, plain
 
 _COMPOUND = regex.compile(rf"{WORD.pattern}(?:-{WORD.pattern})*+")
 _NOT_PROSE = regex.compile(r"://|www\.|[@#_\\]|/.*/|\.(?:[a-z]{2,}|рф|рус)\b", regex.IGNORECASE)

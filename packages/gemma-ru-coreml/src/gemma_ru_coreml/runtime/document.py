@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bundle_spec.internal import MARK, FileError, decode, iter_lines, name_of, read_bytes
-from gemma_ru_coreml.runtime.words import compose
+from coreml_model_kit.runtime import compose
 
 LEGACY = "cp1251"
 

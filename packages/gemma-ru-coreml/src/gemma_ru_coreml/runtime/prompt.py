@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Literal, TypedDict
 
 from bundle_spec.internal import FileError
-from coreml_model_kit.runtime import Tokenizer
+from coreml_model_kit.runtime import Tokenizer, compose
 from gemma_ru_coreml.contract import BEGIN, DEFAULT_PROMPT, ROLES, TEXT_SLOT, TURN_END, TURN_START
 from gemma_ru_coreml.runtime.document import read_document
-from gemma_ru_coreml.runtime.words import compose
 from mlprogram import InputError
 from mlprogram.types import StrPath
 

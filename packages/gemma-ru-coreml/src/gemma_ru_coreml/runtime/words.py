@@ -1,19 +1,16 @@
 """The words of a text, and which words of a corrected text stand for which."""
 
-import unicodedata
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import regex
 from rapidfuzz.distance import Indel, Levenshtein
 
-from coreml_model_kit.runtime import Span
+from coreml_model_kit.runtime import Span, compose
 
 # A soft hyphen is invisible, so it does not end a word. A visible hyphen does.
 WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{M}\p{N}]*+(?:\xad[\p{L}\p{M}\p{N}]++)*+")
 
-_MANY_MARKS = regex.compile(r"\p{M}{30}")  # Unicode's own limit, in its Stream-Safe Text Format
 _UNREAD = str.maketrans({"\xad": None, "\u0300": None, "\u0301": None})  # and stress marks
 # How many words may stand for how many. A spelled-out number can take eight.
 _SHAPES = ((1, 1), (1, 0), (0, 1), *((1, n) for n in range(2, 9)), (2, 1), (3, 1))
@@ -29,12 +26,6 @@ class Pair(NamedTuple):
 
 def find_words(text: str) -> list[Span]:
     return [Span(*word.span()) for word in WORD.finditer(text)]
-
-
-def compose(text: str) -> str:
-    """NFC, in linear time. Python sorts a run of marks in quadratic time, so a long one is cut."""
-    cuts = [0, *(run.end() for run in _MANY_MARKS.finditer(text)), len(text)]
-    return "".join(unicodedata.normalize("NFC", text[start:end]) for start, end in pairwise(cuts))
 
 
 def plain(word: str) -> str:

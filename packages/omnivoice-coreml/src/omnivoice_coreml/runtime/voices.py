@@ -1,6 +1,5 @@
 """A voice is a few seconds of speech as codes, with what is said in them."""
 
-import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 
 from bundle_spec import BundleError
 from bundle_spec.internal import user_path
-from coreml_model_kit.runtime import is_speakable, read_checked_json
+from coreml_model_kit.runtime import compose, is_speakable, read_checked_json
 from mlprogram import InputError
 from mlprogram.types import Array, StrPath
 from omnivoice_coreml import contract
@@ -45,7 +44,7 @@ class Voice:
             raise BundleError(f"{path}#/text: expected the words that are said in the voice.")
         return cls(
             name=path.stem,
-            text=" ".join(_composed(document["text"]).split()),  # as an editor may have left it
+            text=" ".join(compose(document["text"]).split()),  # as an editor may have left it
             rms=document["rms"],
             codes=np.array(rows, np.int32),
             source=document["source"],
@@ -73,7 +72,7 @@ def voice_files(folder: Path) -> dict[str, Path]:
 
 def match_name(name: str, names: Iterable[str]) -> str | None:
     """`name` as `names` has it. A file's name may have й as two code points, or a typed one may."""
-    return next((each for each in names if _composed(each) == _composed(name)), None)
+    return next((each for each in names if compose(each) == compose(name)), None)
 
 
 def find_voice(bundle: Path, voice: StrPath, settings: Settings) -> Voice:
@@ -95,7 +94,3 @@ def _advice(voice: StrPath, names: Collection[str]) -> str:
     return (
         f"{suggest(name, names)} `voice add` makes one from a recording or a description.".strip()
     )
-
-
-def _composed(text: str) -> str:
-    return unicodedata.normalize("NFC", text)

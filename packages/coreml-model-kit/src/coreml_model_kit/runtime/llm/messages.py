@@ -50,7 +50,8 @@ def for_template(messages: Sequence[Mapping[str, Any]], source: str) -> list[dic
     for number, given in enumerate(messages, 1):
         try:
             message = {key: value for key, value in given.items() if value not in (None, [])}
-            content = message.get("content", "")
+            is_reply = message["role"] == "assistant"  # which may be only a call
+            content = message.get("content", "") if is_reply else message["content"]
             text = content if isinstance(content, str) else "".join(p["text"] for p in content)
             calls = [_with_arguments(call) for call in message.pop("tool_calls", ())]
             if message["role"] not in _ROLES:

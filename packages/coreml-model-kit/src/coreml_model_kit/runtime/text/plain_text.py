@@ -1,6 +1,7 @@
 """From text as people paste it to the words that are to be spoken."""
 
 import unicodedata
+from itertools import pairwise
 
 import regex
 
@@ -13,6 +14,7 @@ MAX_CHARACTERS = 1_000_000
 _LINE_BREAK = regex.compile(r"\r\n?|[\v\f\x1c-\x1f\x85\u2028\u2029]")
 # Terminal colours, then control and format characters. The two joiners shape words in some scripts.
 _INVISIBLE = regex.compile(r"\x1b\[[\d;]*+[A-Za-z]|(?![\n\t\u200c\u200d])[\p{Cc}\p{Cf}]")
+_MANY_MARKS = regex.compile(r"\p{M}{30}")  # Unicode's own limit, in its Stream-Safe Text Format
 _HALF_WIDTH_KANA = regex.compile(r"[\uff61-\uff9f]+")
 
 
@@ -31,7 +33,13 @@ def to_plain_text(text: str, *, keep_short_lines: bool = False) -> str:
     text = _HALF_WIDTH_KANA.sub(lambda run: unicodedata.normalize("NFKC", run[0]), text)
     blocks = remove_markdown(text, keep_short_lines=keep_short_lines)
     lines = (" ".join(_INVISIBLE.sub("", block).split()) for block in blocks)  # as in &shy;
-    return unicodedata.normalize("NFC", "\n".join(filter(None, lines)))
+    return compose("\n".join(filter(None, lines)))
+
+
+def compose(text: str) -> str:
+    """NFC, in linear time. Python sorts a run of marks in quadratic time, so a long one is cut."""
+    cuts = [0, *(run.end() for run in _MANY_MARKS.finditer(text)), len(text)]
+    return "".join(unicodedata.normalize("NFC", text[start:end]) for start, end in pairwise(cuts))
 
 
 def is_speakable(text: str) -> bool:
