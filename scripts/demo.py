@@ -67,7 +67,7 @@ def run_trained() -> None:
         print(f"Left out, since it needs the network. {error}")
         return
     bundle = f"{OUT}/smollm2"
-    run("llm-coreml", "build", "--out", bundle, "--context", "512")
+    run("llm-coreml", "build", "--out", bundle, "--context", "512", "--calibration", "none")
     run("coreml-bundle", "validate", bundle)
     run("llm-coreml", "chat", bundle, QUESTION)
 

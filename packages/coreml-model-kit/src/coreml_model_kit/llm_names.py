@@ -9,6 +9,7 @@ HIDDEN_OUT = "hidden_states_out"
 POSITION = "position"
 LOGITS = "logits"
 CACHE = "kv_cache"
+CALIBRATION_IDS = "sidecars/calibration_ids.npy"
 
 # In a checkpoint.
 TOKENS = "embed_tokens.weight"

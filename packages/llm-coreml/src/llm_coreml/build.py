@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from bundle_spec.internal import read_text, user_path
-from coreml_model_kit.defaults import FIRST_VERSION
+from coreml_model_kit.defaults import FIRST_VERSION, check_bits
 from coreml_model_kit.jobs import new_bundle, require_converter
 from coreml_model_kit.llm_names import MAX_AXIS
 from llm_coreml import contract, samples
@@ -24,7 +24,8 @@ def build(
     checkpoint: StrPath | None = None,
     stand_in: bool = False,
     adapter: StrPath | None = None,
-    bits: int = 8,
+    bits: float = 8,
+    calibration: StrPath = contract.OWN_TEXTS,
     context: int | Sequence[int] | None = None,
     prefill_length: int | None = None,
     separate: bool = False,
@@ -36,19 +37,27 @@ def build(
 
     By default it has contexts of 512 and 2048 tokens and prefills 64 at a time, as far as the model
     allows. With `separate`, each function is a package, with its own copy of the weights.
+
+    `bits` is the layers' mean width, from 4 to 8, or 16. Their rounding is calibrated on texts that
+    the model writes ("self"), on a text file, or not at all ("none").
     """
-    if bits not in contract.BITS:
-        raise InputError(f"--bits: expected {' or '.join(map(str, contract.BITS))}, found {bits}.")
+    check_bits(bits)
+    is_file = calibration not in (contract.OWN_TEXTS, contract.NO_CALIBRATION)
+    if is_file and bits == 16:
+        raise InputError("--calibration: 16 bits need none. Leave it out, or lower --bits.")
+    text = read_text(user_path(calibration), encoding=encoding) if is_file else None
     terms = read_text(user_path(license_file), encoding=encoding) if license_file else None
     if terms is not None and not terms.strip():
         raise InputError(f"{license_file}: expected the text of a licence, found nothing.")
     require_converter(contract.NAME)
 
-    from coreml_model_kit.converter import Layout, carry_license, check_head_size, write_packages
+    from coreml_model_kit import converter
+    from coreml_model_kit.jobs import cut_texts, open_texts
     from llm_coreml.converter import app_files
     from llm_coreml.converter.config import Config
+    from llm_coreml.converter.forward import Forward, rotate
     from llm_coreml.converter.headroom import measure_scales
-    from llm_coreml.converter.network import Chunk
+    from llm_coreml.converter.network import Chunk, input_block
 
     with (
         ADAPTER.open(adapter) if adapter is not None else nullcontext() as tuning,
@@ -56,23 +65,37 @@ def build(
     ):
         config = Config(source.folder)
         contexts, block = _sizes(context, prefill_length, config.max_position_embeddings)
-        layout = Layout(contexts=contexts, prefill_length=block, bits=bits, separate=separate)
-        weights = config.open_weights(source.folder, tuning.folder if tuning else None)
+        layout = converter.Layout(
+            contexts=contexts, prefill_length=block, bits=bits, separate=separate
+        )
+        stated = config.open_weights(source.folder, tuning.folder if tuning else None)
+        weights = stated if bits == 16 else rotate(config, stated)
         vocabulary = app_files.read_vocabulary(source.folder, config)
-        check_head_size(config.head_dim)
+        texts = None if text is None else cut_texts(vocabulary, text, calibration)
+        converter.check_head_size(config.head_dim)
         sources = {CHECKPOINT.role: source} | ({ADAPTER.role: tuning} if tuning else {})
-        with new_bundle(out, contract.NAME, version, sources) as draft:
+        with (
+            new_bundle(out, contract.NAME, version, sources) as draft,
+            converter.temporary_shelf(draft) as shelf,
+        ):
             _log.info("Measuring how large the activations grow")
-            scales = measure_scales(config, weights, samples.for_scales(vocabulary))
-            chains = write_packages(
-                draft, weights, layout, partial(Chunk, config, weights, scales, bits)
+            block_of = partial(input_block, config, bits)
+            scales = measure_scales(config, weights, samples.for_scales(vocabulary), block_of)
+            compressor = converter.Compressor(
+                Forward(config, weights), bits, shelf, factor=scales.of_matrix, block=block_of
             )
+            if texts is not None:
+                compressor.calibrate(texts, "file")
+            elif calibration == contract.OWN_TEXTS and bits < 16:
+                compressor.calibrate_on_own_texts(open_texts(vocabulary), vocabulary.tokenizer.size)
+            chunk = partial(Chunk, config, compressor, scales)
+            chains = converter.write_packages(draft, compressor, layout, chunk)
             app_files.write_tokenizer(draft, vocabulary, config)
             app_files.write_config(
                 draft, source.folder, config, weights, vocabulary, layout, chains
             )
-            rounded = "fp16" if bits == 16 else f"int{bits}"
-            carry_license(
+            rounded = "fp16" if bits == 16 else f"{bits:g} bits"
+            converter.carry_license(
                 draft, source.folder, f"with the weights rescaled and rounded to {rounded}", terms
             )
             draft.manifest["description"] = f"{source.source['location']} for the Neural Engine."

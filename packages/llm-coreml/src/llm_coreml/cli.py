@@ -20,7 +20,7 @@ from bundle_spec.console import (
 from bundle_spec.internal import read_json, read_text
 from coreml_model_kit.cli import chat as chatting, choose_input, commands
 from coreml_model_kit.defaults import FIRST_VERSION
-from llm_coreml.contract import DEFAULT_POSITIONS
+from llm_coreml.contract import DEFAULT_POSITIONS, OWN_TEXTS
 from mlprogram import InputError
 
 app = console.App(
@@ -34,7 +34,11 @@ def build(
     checkpoint: commands.CheckpointOption = None,
     stand_in: commands.StandInOption = False,
     adapter: chatting.AdapterOption = None,
-    bits: Annotated[int, typer.Option(help="For each weight: 8 or 16.")] = 8,
+    bits: Annotated[float, typer.Option(help="The layers' mean width: 4 to 8, or 16.")] = 8,
+    calibration: Annotated[
+        str,
+        typer.Option(metavar="self|none|FILE", help="Text to round by. self: the model writes it."),
+    ] = OWN_TEXTS,
     context: Annotated[
         list[str] | None,
         typer.Option(metavar="N,...", help="Lengths of the cache. [default: 512,2048]"),

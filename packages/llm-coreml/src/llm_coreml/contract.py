@@ -9,7 +9,7 @@ CONFIG_SCHEMA = resources.files("llm_coreml") / "schemas/model_config.schema.jso
 TOKENIZER_FOLDER = "tokenizer"
 TOKEN_EMBEDDING = "token_embedding"
 
-BITS = (8, 16)
+OWN_TEXTS, NO_CALIBRATION = "self", "none"  # what `--calibration` takes, besides a file
 DEFAULT_CONTEXTS = (512, 2048)
 DEFAULT_PREFILL_LENGTH = 64
 DEFAULT_POSITIONS = 32  # that `verify` compares on each route

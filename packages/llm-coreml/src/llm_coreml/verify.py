@@ -2,14 +2,17 @@
 
 import gc
 import logging
+from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from bundle_spec import Session
-from bundle_spec.internal import ComputeUnitsChoice, read_text
+from bundle_spec.internal import ComputeUnitsChoice, read_json, read_text
+from coreml_model_kit.defaults import COMPRESSION_RECORD
 from coreml_model_kit.errors import CheckpointError
 from coreml_model_kit.jobs import (
     PROBE_TOKENS,
@@ -17,7 +20,9 @@ from coreml_model_kit.jobs import (
     Evidence,
     LogitParity,
     Verification,
+    blame,
     compare,
+    logit_bounds,
     make_probes,
     plan_routes,
     require_extra,
@@ -29,14 +34,8 @@ from coreml_model_kit.runtime import LONGEST_TOKEN, Vocabulary
 from llm_coreml import contract, samples
 from llm_coreml.runtime.bundle import open_decoder, read_config
 from llm_coreml.upstream import ADAPTER, CHECKPOINT
-from mlprogram import Engine, InputError
-from mlprogram.types import StrPath
-
-# By compression. docs/llm.md has the figures of the trained models that these come from.
-BOUNDS = {
-    "none": {"mean_kl": Bound(maximum=0.002), "top1_or_tie": Bound(minimum=0.95)},
-    "int8": {"mean_kl": Bound(maximum=0.03), "top1_or_tie": Bound(minimum=0.85)},
-}
+from mlprogram import Engine, Finding, InputError
+from mlprogram.types import Array, StrPath
 
 _log = logging.getLogger(__name__)
 
@@ -61,19 +60,27 @@ def verify(
     words = None if text is None else read_text(Path(text), encoding=encoding).strip()
     if words == "":
         raise InputError(f"{text}: it holds no text to compare on.")
-    job = partial(_compare, checkpoint=checkpoint, adapter=adapter, text=words, count=positions)
-    return run_verification(
+    blamed = list[Finding]()
+
+    def job(session: Session) -> Evidence:
+        compression = read_json(session.file(COMPRESSION_RECORD))
+        evidence = _compare(session, checkpoint, adapter, words, positions, compression["bits"])
+        blamed.extend(blame(evidence[0], compression))
+        return evidence
+
+    result = run_verification(
         bundle, job, engine=engine, compute_units=compute_units, record=record, report=report
     )
+    return replace(result, findings=(*result.findings, *blamed))
 
 
 def _compare(
     session: Session,
-    *,
     checkpoint: StrPath | None,
     adapter: StrPath | None,
     text: str | None,
     count: int,
+    bits: float,
 ) -> Evidence:
     from llm_coreml.reference import Reference
 
@@ -107,18 +114,20 @@ def _compare(
     gc.collect()  # before the bundle is loaded
 
     record = partial(compare, reference=name, engine=session.model(HEAD).engine)
-    bounds = BOUNDS[session.manifest["graphs"][HEAD]["compression"]]
     comparisons = [
         record("tokenizer", {"same_ids": float(np.mean(same))}, {"same_ids": Bound(minimum=1)})
     ]
     decoder = open_decoder(session, "always" if steps.blocks else "never")
+
+    def compare_rows(subject: str, rows: Mapping[int, Array], width: float) -> None:
+        parity, found = LogitParity(), np.stack([decoder.head(row) for row in rows.values()])
+        parity.add(found, logits[np.searchsorted(wanted, list(rows))])
+        comparisons.append(record(subject, parity.figures(), logit_bounds(width)))
+
+    compare_rows(HEAD, dict(zip(wanted, hidden, strict=True)), max(bits, 8))
     for subject, positions in routes.items():
         _log.info("Comparing %s", subject)
-        rows = take_route(decoder, subject, ids, positions)
-        parity = LogitParity()
-        found = np.stack([decoder.head(row) for row in rows.values()])
-        parity.add(found, logits[np.searchsorted(wanted, list(rows))])
-        comparisons.append(record(subject, parity.figures(), bounds))
+        compare_rows(subject, take_route(decoder, subject, ids, positions), bits)
     decoder.reset()
     probes = [
         probe

@@ -9,6 +9,7 @@ from .compression.forms import (
 from .compression.linear import quantize as quantize
 from .compression.palette import palettize as palettize
 from .compression.recipe import Recipe as Recipe
+from .compression.rotation import BLOCK as BLOCK, rotate_blocks as rotate_blocks
 from .compression.rounding import compress as compress
 from .graph import layers as layers
 from .graph.builder import scope as scope
@@ -27,11 +28,14 @@ from .graph.tensor import (
     op as op,
     where as where,
 )
+from .llm.calibration import Compressor as Compressor, temporary_shelf as temporary_shelf
 from .llm.chunks import check_head_size as check_head_size, store as store
 from .llm.head import head_function as head_function, head_weight as head_weight
 from .llm.links import axes as axes, link_outputs as link_outputs, link_states as link_states
+from .llm.network import Multiply as Multiply, Past as Past, Source as Source
 from .llm.packages import Chains as Chains, Layout as Layout, write_packages as write_packages
 from .llm.rope import read_rope as read_rope
+from .llm.rotated import Rotated as Rotated
 from .llm.tables import write_rope as write_rope, write_table as write_table
 from .notices import (
     NOTICE as NOTICE,

@@ -13,6 +13,7 @@ from .evaluate_speech import (
 )
 from .extras import require_converter as require_converter, require_extra as require_extra
 from .llm.benchmark import Benchmark as Benchmark, benchmark_decoder as benchmark_decoder
+from .llm.blame import blame as blame
 from .llm.probes import PROBE_TOKENS as PROBE_TOKENS, make_probes as make_probes
 from .llm.routes import (
     after_prefill as after_prefill,
@@ -21,11 +22,13 @@ from .llm.routes import (
     plan_routes as plan_routes,
     take_route as take_route,
 )
+from .llm.texts import cut_texts as cut_texts, open_texts as open_texts
 from .parity import (
     NEAR_TIE as NEAR_TIE,
     Bound as Bound,
     LogitParity as LogitParity,
     compare as compare,
+    logit_bounds as logit_bounds,
     precision_of as precision_of,
 )
 from .verify import (

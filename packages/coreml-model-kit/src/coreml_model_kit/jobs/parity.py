@@ -26,6 +26,21 @@ class Bound:
         return low <= value <= (math.inf if self.maximum is None else self.maximum)
 
 
+# For each mean width: the greatest mean KL, and the least share of first choices that are the same
+# or a tie. docs/compression.md has the figures of the trained models that these come from.
+_LOGIT_BOUNDS = {4: (0.35, 0.6), 6: (0.04, 0.8), 8: (0.01, 0.9), 16: (0.002, 0.95)}
+
+
+def logit_bounds(bits: float) -> dict[str, Bound]:
+    """For `LogitParity`'s figures. Between two widths, each bit lowers KL by the same factor."""
+    widths, (most, least) = list(_LOGIT_BOUNDS), np.transpose(list(_LOGIT_BOUNDS.values()))
+    kl, share = np.exp(np.interp(bits, widths, np.log(most))), np.interp(bits, widths, least)
+    return {
+        "mean_kl": Bound(maximum=float(f"{kl:.2g}")),
+        "top1_or_tie": Bound(minimum=round(float(share), 2)),
+    }
+
+
 def precision_of(engine: str) -> Literal["fp16", "fp32"]:
     """What an engine computes an fp16 graph in, and so which bounds it can keep."""
     return "fp16" if engine in ("coreml", "numpy-fp16") else "fp32"

@@ -9,8 +9,8 @@ import numpy as np
 from bundle_spec import Draft
 from bundle_spec.internal import read_json, read_text
 from bundle_spec.spec import Place
-from coreml_model_kit.checkpoint import Weights, read_optional, require_file
-from coreml_model_kit.converter import Chains, Layout, axes, layers, write_rope, write_table
+from coreml_model_kit.checkpoint import read_optional, require_file
+from coreml_model_kit.converter import Chains, Layout, Source, axes, layers, write_rope, write_table
 from coreml_model_kit.errors import CheckpointError
 from coreml_model_kit.llm_names import HIDDEN, HIDDEN_OUT, TOKENS, rope_path
 from coreml_model_kit.runtime import TEMPLATES, Vocabulary
@@ -53,7 +53,7 @@ def write_config(
     draft: Draft,
     folder: Path,
     config: Config,
-    weights: Weights,
+    weights: Source,
     vocabulary: Vocabulary,
     layout: Layout,
     chains: Chains,

@@ -5,14 +5,15 @@ Every scale is a power of two that a later norm or matrix takes out again, so th
 
 import logging
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from coreml_model_kit.checkpoint import Weights
-from coreml_model_kit.llm_names import TOKENS
+from coreml_model_kit.converter import Source, rotate_blocks
 from llm_coreml.converter.config import Config
+from llm_coreml.converter.forward import Forward
 from mlprogram.types import Array
 
 # The Neural Engine's products overflow at 32768. Three doublings below it on these texts leaves
@@ -25,95 +26,69 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class Scales:
-    """`of` has the factor of a module's output. `centres` [kv heads, 1, size] come off the keys."""
+    """The factors of modules' inputs and outputs, if not 1, and what comes off a layer's keys."""
 
     stream: float = 1.0
-    of: dict[str, float] = field(default_factory=dict)
-    centres: dict[int, Array] = field(default_factory=dict)
+    before: dict[str, float] = field(default_factory=dict)
+    after: dict[str, float] = field(default_factory=dict)
+    centres: dict[int, Array] = field(default_factory=dict)  # [kv heads, 1, size]
+
+    def of_matrix(self, name: str) -> float:
+        module = name.removesuffix(".weight")
+        return self.after.get(module, 1) / self.before.get(module, 1)
 
 
-def measure_scales(config: Config, weights: Weights, texts: Sequence[Sequence[int]]) -> Scales:
+def measure_scales(
+    config: Config, weights: Source, texts: Sequence[Sequence[int]], block_of: Callable[[str], int]
+) -> Scales:
     """Each text starts at position 0, whose token has the greatest values by far."""
-    return _Run(config, weights, texts).scales
+    run = _Watched(config, weights)
+
+    def multiply(name: str, x: Array) -> Array:
+        if name.endswith(("o_proj.weight", "down_proj.weight")):  # as the graph will have it
+            run.see(name.rsplit(".", 2)[0], rotate_blocks(x, block_of(name)))
+        return x @ weights.read(name).T
+
+    h = run.embed(np.array([np.resize(ids, max(map(len, texts))) for ids in texts]))
+    for block in run.blocks:
+        h = run.run(block, h, multiply)
+    run.finish(h)
+
+    def fit(*names: str) -> float:
+        """The greatest power of two, up to 1, that brings them under the ceiling."""
+        return 2.0 ** -math.ceil(math.log2(max(*(run.peaks.pop(n) / _CEILING for n in names), 1)))
+
+    scales = Scales(fit("stream"), centres=run.centres)
+    for block, _, norm in (each for layer in config.layers for each in config.blocks(layer)):
+        parts = ("up", "down") if block.endswith("mlp") else ("v", "o")
+        inner, last = (f"{block}.{part}_proj" for part in parts)
+        scales.after[inner] = scales.before[last] = fit(inner, block)
+        own = fit(last)
+        scales.after[last] = own if norm else scales.stream
+        run.peaks.pop(norm or "", None)  # it is a part of the stream
+        if parts[0] == "v":  # scaling the queries, not the scores, keeps their product small
+            query = f"{block}.q_{'norm' if config.family.has_qk_norm else 'proj'}"
+            scales.after[query] = config.query_scale
+    for name, peak in run.peaks.items():
+        if peak > 2 * _CEILING:
+            message = "%s reaches %.0f, and cannot be scaled. Run `verify --engine numpy-fp16`."
+            _log.warning(message, name, peak)
+    return scales
 
 
-class _Run:
-    """The texts lie end to end, [tokens, ...], and each sees only itself."""
+class _Watched(Forward):
+    def __init__(self, config: Config, weights: Source) -> None:
+        super().__init__(config, weights)
+        self.peaks, self.centres = defaultdict[str, float](float), dict[int, Array]()
 
-    def __init__(self, config: Config, weights: Weights, texts: Sequence[Sequence[int]]) -> None:
-        self._config, self._weights, self.scales = config, weights, Scales()
-        self._positions = positions = np.concatenate([np.arange(len(ids)) for ids in texts])
-        self._rope = config.rope_tables(positions.max() + 1)
-        self._age = np.arange(len(positions))[:, None] - np.arange(len(positions))
-        rows = [weights.read(TOKENS, slice(id, id + 1)) for ids in texts for id in ids]
-        h = np.concatenate(rows) * np.float32(config.embedding_scale)
-        stream = _fit(h)
-        for layer in config.layers:
-            for block, norm, after in config.blocks(layer):
-                x = self._norm(norm, h)
-                y = self._attention(layer, block, x) if "attn" in block else self._mlp(block, x)
-                if after:
-                    self.scales.of[block] = _fit(y)
-                    y = self._norm(after, y, is_scaled=True)
-                stream = min(stream, _fit(y), _fit(h := h + y))
-        self._norm("norm", h)
-        self.scales.stream = stream
+    def see(self, name: str, values: Array) -> Array:
+        self.peaks[name] = max(self.peaks[name], float(np.abs(values).max()))
+        return values
 
-    def _attention(self, layer: int, name: str, x: Array) -> Array:
-        config, kind = self._config, self._config.kinds[layer]
-
-        def heads(part: str) -> Array:  # [kv heads, heads that share each, tokens, size]
-            y = self._linear(f"{name}.{part}_proj", x, is_scaled=part == "v")
-            y = y.reshape(len(x), config.kv_heads, -1, config.head_dim).transpose(1, 2, 0, 3)
-            if part != "v" and config.family.has_qk_norm:
-                y = self._norm(f"{name}.{part}_norm", y)
-            if part != "v" and config.has_rope[layer]:
-                cos, sin = (table[self._positions].astype("f") for table in self._rope[kind])
-                first, second = np.split(y, 2, -1)
-                y = y * cos + np.concatenate([-second, first], -1) * sin
-            return y
-
-        q, k, v = heads("q") * config.query_scale, heads("k"), heads("v")
-        scores = q @ k.swapaxes(-1, -2)
+    def scores(self, layer: int, q: Array, k: Array) -> Array:
+        scores = super().scores(layer, q, k)
         if np.abs(scores).max() > _COARSE_SCORES:  # as the large biases of Qwen2.5's keys cause
-            centre = k.mean(2, keepdims=True)  # taken from every key, it moves a row's scores alike
-            self.scales.centres[layer], scores = centre[:, 0], q @ (k - centre).swapaxes(-1, -2)
-        _watch(f"the scores of {name}", scores)
-        reach = (self._positions + 1).clip(max=config.windows[kind.mask] or len(x))
-        scores = np.where((self._age >= 0) & (self._age < reach[:, None]), scores, -np.inf)
-        shares = np.exp(scores - scores.max(-1, keepdims=True))
-        y = shares / shares.sum(-1, keepdims=True) @ v
-        self.scales.of[f"{name}.v_proj"] = _fit(v)
-        y = y.transpose(2, 0, 1, 3).reshape(len(x), -1)
-        return self._linear(f"{name}.o_proj", y, is_scaled=True)
-
-    def _mlp(self, name: str, x: Array) -> Array:
-        gate = self._linear(f"{name}.gate_proj", x)
-        up = self._linear(f"{name}.up_proj", x, is_scaled=True)
-        is_gelu = self._config.family.is_gemma
-        turn = (2 / math.pi) ** 0.5 * (gate + 0.044715 * gate**3) if is_gelu else gate / 2
-        y = gate / 2 * (1 + np.tanh(turn)) * up
-        self.scales.of[f"{name}.up_proj"] = min(_fit(up), _fit(y))
-        return self._linear(f"{name}.down_proj", y, is_scaled=True)
-
-    def _linear(self, name: str, x: Array, *, is_scaled: bool = False) -> Array:
-        y = x @ self._weights.read(f"{name}.weight").T
-        y += self._weights.read(f"{name}.bias") if f"{name}.bias" in self._weights.shapes else 0
-        return y if is_scaled else _watch(name, y)
-
-    def _norm(self, name: str, x: Array, *, is_scaled: bool = False) -> Array:
-        gain = self._weights.read(f"{name}.weight") + self._config.family.is_gemma
-        y = x / np.sqrt(np.square(x).mean(-1, keepdims=True) + self._config.rms_norm_eps) * gain
-        return y if is_scaled else _watch(name, y)
-
-
-def _fit(values: Array) -> float:
-    """The greatest power of two, up to 1, that brings them under the ceiling."""
-    return 2.0 ** -math.ceil(math.log2(max(np.abs(values).max() / _CEILING, 1)))
-
-
-def _watch(name: str, values: Array) -> Array:
-    if (peak := np.abs(values).max()) > 2 * _CEILING:
-        message = "%s reaches %.0f, and cannot be scaled. Run `verify --engine numpy-fp16`."
-        _log.warning(message, name, peak)
-    return values
+            # Taken from every key, it moves all of a row's scores alike.
+            self.centres[layer] = centre = k.mean((0, 3))
+            scores = super().scores(layer, q, k - centre[:, None])
+        return self.see(f"the scores of layers.{layer}.self_attn", scores)

@@ -3,17 +3,18 @@
 import math
 import operator
 from collections.abc import Mapping
-from functools import reduce
+from functools import cache, reduce
 
-from coreml_model_kit.checkpoint import Weights
 from coreml_model_kit.converter import (
+    BLOCK,
+    Compressor,
     Function,
     Input,
+    Rotated,
     State,
     Tensor,
-    Weight,
+    cut,
     layers,
-    quantize,
     scope,
     store,
     to_fp16,
@@ -27,15 +28,26 @@ from mlprogram.types import Shape
 _ALL = slice(None)
 
 
-class Chunk:
-    """It reads and compresses each matrix once, so that its functions share the stored bytes."""
+def input_block(config: Config, bits: float, name: str) -> int:
+    """The blocks in which the graph rotates a matrix's input, where no other weights can do it."""
+    is_down = name.endswith("down_proj.weight")
+    if bits >= 8 or not (is_down or config.family.is_gemma):
+        return 1
+    columns = config.layer_shapes()[name.split(".", 2)[2]][1]
+    return math.gcd(BLOCK, columns, _mlp_step(config) if is_down else 0)
 
-    def __init__(
-        self, config: Config, weights: Weights, scales: Scales, bits: int, span: range
-    ) -> None:
-        self._config, self._weights, self._scales = config, weights, scales
-        self._span, self._bits = span, bits
-        self._matrices: dict[tuple[str, int, int], Weight] = {}
+
+def _mlp_step(config: Config) -> int:
+    """An MLP goes in parts, if it is wider than the Neural Engine can sum over."""
+    return math.ceil(config.intermediate_size / math.ceil(config.intermediate_size / MAX_AXIS))
+
+
+class Chunk:
+    """It fetches each matrix once, so that its functions share the stored bytes."""
+
+    def __init__(self, config: Config, compressor: Compressor, scales: Scales, span: range) -> None:
+        self._config, self._weights, self._scales = config, compressor.weights, scales
+        self._span, self._matrix = span, cache(compressor.matrix)
 
     def __call__(self, tokens: int, context: int) -> Function:
         config, source = self._config, HIDDEN if self._span.start else TOKEN_EMBEDDING
@@ -63,77 +75,65 @@ class Chunk:
         for layer in self._span:
             for name, norm, after in config.blocks(layer):
                 with scope(name):
-                    x, scale = self._norm(norm, h, stream), self._scales.of.get(name, stream)
-                    if name.endswith("mlp"):
-                        y = self._mlp(name, x, scale)
+                    x, is_mlp = self._norm(norm, h, stream), name.endswith("mlp")
+                    if is_mlp:
+                        y = self._mlp(name, x)
                     else:
-                        y = self._attention(layer, x, scale, inputs, states[CACHE], rows)
+                        y = self._attention(layer, x, inputs, states[CACHE], rows)
+                    scale = self._scales.after[f"{name}.{'down' if is_mlp else 'o'}_proj"]
                     h = h + (self._norm(after, y, scale, stream) if after else y)
         if self._span.stop == len(config.layers):
             with scope("norm"):
-                h = self._norm("norm", h, stream)
+                h = self._finish(h)
         return {HIDDEN_OUT: h}
 
-    def _attention(
-        self,
-        layer: int,
-        x: Tensor,
-        scale: float,
-        inputs: Mapping[str, Tensor],
-        cache: State,
-        rows: slice,
-    ) -> Tensor:
-        config, name = self._config, f"layers.{layer}.self_attn"
-        kind, inner = config.kinds[layer], self._scales.of[f"{name}.v_proj"]
+    def _finish(self, h: Tensor) -> Tensor:
+        """The last norm. A rotated stream turns back before the gain, to be upstream's again."""
+        weights, stream = self._weights, self._scales.stream
+        if not isinstance(weights, Rotated):
+            return self._norm("norm", h, stream)
+        h = layers.rms_norm(h, None, self._config.rms_norm_eps * stream**2)
+        back = (to_fp16(m.T, "norm") for m in (weights.rotation.within, weights.rotation.across))
+        return layers.mix(h, *back) * to_fp16(weights.read("norm.weight"), "norm")
 
-        def rotated(part: str, heads: int, factor: float) -> Tensor:  # [1, heads, T, size]
-            is_normed = config.family.has_qk_norm
-            y = self._linear(f"{name}.{part}_proj", x, 1, 1 if is_normed else factor)
-            y = layers.split_heads(y, heads)
-            y = self._norm(f"{name}.{part}_norm", y, 1, factor) if is_normed else y
+    def _attention(
+        self, layer: int, x: Tensor, inputs: Mapping[str, Tensor], cache: State, rows: slice
+    ) -> Tensor:
+        config, name, kind = self._config, f"layers.{layer}.self_attn", self._config.kinds[layer]
+
+        def rotated(part: str, heads: int) -> Tensor:  # [1, heads, T, size]
+            y = layers.split_heads(self._linear(f"{name}.{part}_proj", x), heads)
+            if config.family.has_qk_norm:
+                norm = f"{name}.{part}_norm"
+                y = self._norm(norm, y, 1, self._scales.after.get(norm, 1))
             cos, sin = kind.rotation
             return layers.rope(y, inputs[cos], inputs[sin]) if config.has_rope[layer] else y
 
-        # Scaling the queries here, not the scores later, keeps their product far from overflow.
-        q, k = rotated("q", config.heads, config.query_scale), rotated("k", config.kv_heads, 1)
+        q, k = rotated("q", config.heads), rotated("k", config.kv_heads)
         if layer in self._scales.centres:
             k = k - self._scales.centres[layer][None]
-        v = layers.split_heads(self._linear(f"{name}.v_proj", x, 1, inner), config.kv_heads)
+        v = layers.split_heads(self._linear(f"{name}.v_proj", x), config.kv_heads)
         k, v = store(cache, layer - self._span.start, rows, k, v)  # [1, kv heads, context, size]
-        y = layers.grouped_attention(q, k, v, inputs[kind.mask])
-        return self._linear(f"{name}.o_proj", y, inner, scale)
+        return self._linear(f"{name}.o_proj", layers.grouped_attention(q, k, v, inputs[kind.mask]))
 
-    def _mlp(self, name: str, x: Tensor, scale: float) -> Tensor:
-        """In parts, if it is wider than the Neural Engine can sum over."""
-        width, inner = self._config.intermediate_size, self._scales.of[f"{name}.up_proj"]
-        step, parts = math.ceil(width / math.ceil(width / MAX_AXIS)), []
+    def _mlp(self, name: str, x: Tensor) -> Tensor:
+        width, step, parts = self._config.intermediate_size, _mlp_step(self._config), []
         for part in (slice(start, start + step) for start in range(0, width, step)):
-            gate = self._linear(f"{name}.gate_proj", x, 1, 1, rows=part)
+            gate = self._linear(f"{name}.gate_proj", x, rows=part)
             gate = (
                 layers.gelu(gate, tanh=True) if self._config.family.is_gemma else layers.silu(gate)
             )
-            y = gate * self._linear(f"{name}.up_proj", x, 1, inner, rows=part)
-            parts.append(self._linear(f"{name}.down_proj", y, inner, scale, columns=part))
+            y = gate * self._linear(f"{name}.up_proj", x, rows=part)
+            parts.append(self._linear(f"{name}.down_proj", y, columns=part))
         return reduce(operator.add, parts)
 
-    def _linear(
-        self,
-        name: str,
-        x: Tensor,
-        given: float,
-        wanted: float,
-        rows: slice = _ALL,
-        columns: slice = _ALL,
-    ) -> Tensor:
-        """`x` is the model's value times `given`, and the result is the model's times `wanted`."""
-        if (key := (name, rows.start, columns.start)) not in self._matrices:
-            weight = self._weights.read(f"{name}.weight")[rows, columns] * (wanted / given)
-            half = to_fp16(weight, name)
-            self._matrices[key] = half if self._bits == 16 else quantize(weight, self._bits)
+    def _linear(self, name: str, x: Tensor, rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
+        """Its input and its output are the model's times their `Scales`."""
         bias = None
         if f"{name}.bias" in self._weights.shapes and not columns.start:
-            bias = to_fp16(self._weights.read(f"{name}.bias")[rows] * wanted, name)
-        return layers.linear(x, self._matrices[key], bias)
+            scaled = self._weights.read(f"{name}.bias")[rows] * self._scales.after.get(name, 1)
+            bias = to_fp16(scaled, name)
+        return layers.linear(x, cut(self._matrix(f"{name}.weight"), rows, columns), bias)
 
     def _norm(self, name: str, x: Tensor, given: float, wanted: float = 1) -> Tensor:
         gain = (self._weights.read(f"{name}.weight") + self._config.family.is_gemma) * wanted

@@ -13,9 +13,10 @@ from coreml_model_kit.converter.compression.rotation import in_blocks
 from mlprogram.types import Array
 
 _DAMPING = 0.01  # of the median input's mean square
-_DOUBT = 0.2  # of each input's own, when there are as many samples as inputs
+_DOUBT = 2.0  # of each input's own, when there are as many samples as inputs
 _CELLS = 2**15
 _COLUMNS_BY_HAND = 8
+_PANEL = 128
 
 
 class Feedback(NamedTuple):
@@ -61,9 +62,19 @@ class Inputs:
 def _factor(covariance: Array) -> Feedback:
     """The largest inputs go first, while there are most columns left to make up for them."""
     rising = np.argsort(covariance.diagonal(), kind="stable")
-    lower = np.linalg.cholesky(covariance.take(rising, 0).take(rising, 1))
+    lower = _cholesky(covariance.take(rising, 0).take(rising, 1))
     lower /= lower.diagonal().copy()
     return Feedback(rising[::-1], np.ascontiguousarray(lower[::-1, ::-1]).T)
+
+
+def _cholesky(matrix: Array) -> Array:
+    """In place, and mostly in float32. NumPy's own widens it all, and takes four times as long."""
+    for start in range(0, len(matrix), _PANEL):
+        own = slice(start, start + _PANEL)
+        panel = (matrix[start:, own] - matrix[start:, :start] @ matrix[own, :start].T).astype(float)
+        matrix[start:, own] = panel @ np.linalg.inv(np.linalg.cholesky(panel[:_PANEL])).T
+        matrix[:start, own] = 0
+    return matrix
 
 
 def round_to(levels: Array, weight: Array, feedback: Feedback | None) -> Array:

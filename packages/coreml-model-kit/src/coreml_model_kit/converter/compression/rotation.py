@@ -26,6 +26,11 @@ def in_blocks(x: Array, basis: Array) -> Array:
     return (x.reshape(-1, len(basis)) @ basis.T.astype(np.float32)).reshape(x.shape)
 
 
+def rotate_blocks(x: Array, size: int) -> Array:
+    """What the core of a matrix gets for the input `x`, if it is compressed with this `block`."""
+    return in_blocks(x, hadamard(size)) if size > 1 else x
+
+
 def inverse_for_weights(basis: Array) -> Array:
     """What a matrix's rows go through when its inputs go through `basis`, as fp16 rounded it."""
     return np.linalg.inv(basis.astype(np.float64)).T

@@ -16,7 +16,6 @@ from mlprogram.types import Array
 
 _CLIPS = (1.0, 0.9, 0.8, 0.7, 0.6)  # of a row's peak, tried for the end of its grid
 _WEAKEST_ROW = 1 / 16  # of the median row; a weaker one is rounded as if it were this strong
-_SPREAD = 1.04  # feedback adds to the values that it rounds, so a palette must reach further
 
 
 def compress(
@@ -58,7 +57,7 @@ def to_integers(rows: Array, bits: int, feedback: Feedback | None) -> Quantized:
         for clip in _CLIPS:
             scaled = rows / np.where(steps == 0, 1, steps * clip)
             errors.append(np.square(scaled - np.rint(scaled).clip(-top - 1, top)).sum(1) * clip**2)
-        steps *= np.take(_CLIPS, np.argmin(errors, 0))[:, None] * (_SPREAD if feedback else 1)
+        steps *= np.take(_CLIPS, np.argmin(errors, 0))[:, None]
     scales = steps.astype(np.float16)
     indices = round_to(np.arange(-top - 1, top + 1), rows / np.where(scales, scales, 1), feedback)
     return Quantized((indices - np.uint8(top + 1)).view(np.int8), scales[:, 0], bits)
@@ -74,7 +73,7 @@ def _to_palette(
     unit = float(np.median(sizes) or sizes.max() or 1) / 2
     scales = (sizes / unit).clip(2 * _WEAKEST_ROW, 2.0**14).astype(np.float16)
     even = (groups / (scales.astype(np.float32) * unit)[:, None]).reshape(rows.shape)
-    palette = (fit_palette(even, bits) * (unit * (_SPREAD if feedback else 1))).astype(np.float16)
+    palette = (fit_palette(even, bits) * unit).astype(np.float16)
     indices = round_to(palette.astype(np.float64) / unit, even, feedback)
     if group:
         return Palettized(indices, np.outer(scales, palette)), None

@@ -21,8 +21,6 @@ from coreml_model_kit.converter.graph.tensor import Tensor, concat
 from coreml_model_kit.llm_names import HIDDEN, LM_HEAD, LOGITS
 from mlprogram.types import Array
 
-_POWER = 0.5
-
 
 def head_weight(rows: Iterable[Array], bits: int, hidden: Array | None = None) -> Matrix:
     """From blocks of rows, so that the matrix is never whole in fp32.
@@ -58,7 +56,7 @@ def _even_basis(blocks: Iterable[Array]) -> Array:
     """
     spread: Array = sum(block.T @ block for block in blocks)  # type: ignore[assignment]
     variances, directions = np.linalg.eigh(spread)
-    stretch = (variances / (variances.mean() or 1)).clip(min=2.0**-6) ** _POWER
+    stretch = (variances / (variances.mean() or 1)).clip(min=2.0**-6) ** 0.5
     # No stretch above 1: the new inputs are no longer than the old, and keep their fp16 headroom.
     return Rotation(len(spread))(directions * (stretch / stretch.max()) @ directions.T).T.astype(
         np.float16, order="C"

@@ -10,9 +10,10 @@ import numpy as np
 
 from bundle_spec import Draft
 from bundle_spec.spec import Bucket, Dimension
-from coreml_model_kit.checkpoint.weights import Weights
+from coreml_model_kit.converter.compression.recipe import Recipe
 from coreml_model_kit.converter.graph.package import Function, save_package
-from coreml_model_kit.converter.llm.head import head_function, head_weight
+from coreml_model_kit.converter.llm.calibration import Compressor
+from coreml_model_kit.converter.llm.head import head_function
 from coreml_model_kit.converter.llm.links import Stage, axes, link_outputs, link_states
 from coreml_model_kit.llm_names import CACHE, HEAD, KINDS, LM_HEAD, MAX_AXIS, Role
 
@@ -28,7 +29,7 @@ Chains = dict[tuple[Role, int], list[Stage]]
 class Layout:
     contexts: Sequence[int]
     prefill_length: int
-    bits: int
+    bits: float
     separate: bool
 
     def tokens(self, role: Role) -> int:
@@ -37,36 +38,40 @@ class Layout:
 
 def write_packages(
     draft: Draft,
-    weights: Weights,
+    compressor: Compressor,
     layout: Layout,
     make_chunk: Callable[[range], Callable[[int, int], Function]],
 ) -> Chains:
     """`make_chunk` takes some layers, and gives their function for any tokens and context."""
     chains: Chains = defaultdict(list)
+    recipe = compressor.recipe
     roles: tuple[Role, ...] = ("decode", "prefill")
     keys = [(role, context) for context in layout.contexts for role in roles]
-    for number, span in enumerate(_split_layers(weights, layout.bits), 1):
+    for number, span in enumerate(_split_layers(recipe), 1):
         _log.info("Writing chunk %d: layers %d to %d", number, span[0], span[-1])
         chunk, name = make_chunk(span), f"chunk{number}"
         functions = {}
         for role, context in keys:
             function, label = chunk(layout.tokens(role), context), f"{role}_{context}"
             if layout.separate:
-                _save(draft, f"{name}_{label}", role, function, layout.bits)
+                _save(draft, f"{name}_{label}", role, function, recipe.label)
             chains[role, context] += [
                 (f"{name}_{label}", "main") if layout.separate else (name, label)
             ]
             functions[label] = function
         if not layout.separate:
-            _save(draft, name, "decode", functions, layout.bits)
+            _save(draft, name, "decode", functions, recipe.label)
+        del chunk, function, functions  # before the next chunk's matrices are read
 
     _log.info("Writing the head")
-    size = weights.shapes[LM_HEAD][0]
+    size = compressor.weights.shapes[LM_HEAD][0]
     count = math.ceil(size / MAX_AXIS)
     rows = np.arange(count * math.ceil(size / count)).clip(max=size - 1)
-    head = head_weight(weights.rows(LM_HEAD, rows), layout.bits)
+    head = compressor.head(rows)
     heads = {str(r): head_function(head, tokens=layout.tokens(r), slices=count) for r in roles}
-    _save(draft, HEAD, HEAD, heads["decode"] if layout.separate else heads, layout.bits)
+    form = "none" if layout.bits == 16 else "int8"
+    _save(draft, HEAD, HEAD, heads["decode"] if layout.separate else heads, form)
+    compressor.record(draft)
 
     masks = [kind.mask for kind in KINDS]
     for (role, context), chain in chains.items():
@@ -87,18 +92,17 @@ def write_packages(
     return chains
 
 
-def _split_layers(weights: Weights, bits: int) -> list[range]:
+def _split_layers(recipe: Recipe) -> list[range]:
     """The fewest chunks that each stay under the limit, as even as can be."""
     sizes = Counter[str]()
-    for name, shape in weights.shapes.items():
-        if name.startswith("layers."):
-            sizes[name.split(".")[1]] += math.prod(shape) * bits // 8
+    for name in recipe.shapes:
+        sizes[name.split(".")[1]] += recipe.size(name)
     count = math.ceil(len(sizes) / max(CHUNK_BYTES // max(sizes.values()), 1))
     return [range(part[0], part[-1] + 1) for part in np.array_split(range(len(sizes)), count)]
 
 
 def _save(
-    draft: Draft, name: str, role: str, functions: Function | Mapping[str, Function], bits: int
+    draft: Draft, name: str, role: str, functions: Function | Mapping[str, Function], form: str
 ) -> None:
     save_package(draft.path(f"{name}.mlpackage"), functions, optimize=False)
     draft.add_graph(
@@ -107,5 +111,5 @@ def _save(
         role=role,
         compute_units="cpuAndNeuralEngine",
         precision="float16",
-        compression="none" if bits == 16 else f"int{bits}",
+        compression=form,
     )
