@@ -7,7 +7,7 @@ from .checks.metrics import (
 )
 from .checks.report import write_report as write_report
 from .errors import FileError as FileError
-from .hub.locate import locate as locate
+from .hub.locate import is_on_hub as is_on_hub, locate as locate
 from .hub.remote import DEFAULT_BRANCH as DEFAULT_BRANCH, explain as explain
 from .paths import user_path as user_path
 from .session import ComputeUnitsChoice as ComputeUnitsChoice

@@ -3,6 +3,7 @@ from .files import replacing as replacing
 from .llm.chat import Chat as Chat
 from .llm.decoder import Decoder as Decoder
 from .llm.generate import (
+    ContextError as ContextError,
     Generator as Generator,
     Options as Options,
     Reply as Reply,
@@ -10,10 +11,21 @@ from .llm.generate import (
 )
 from .llm.inputs import Host as Host
 from .llm.messages import ChatReply as ChatReply, ToolCall as ToolCall
+from .llm.schema import SchemaError as SchemaError, Schemas as Schemas
 from .llm.vocabulary import TEMPLATES as TEMPLATES, Vocabulary as Vocabulary
 from .sampling import Sampler as Sampler, seeded as seeded
+from .served import (
+    Capability as Capability,
+    Checkpoint as Checkpoint,
+    Description as Description,
+    Proofreader as Proofreader,
+    Runtime as Runtime,
+    Speaker as Speaker,
+    Writer as Writer,
+)
 from .speech.audio import (
     AudioError as AudioError,
+    pcm16 as pcm16,
     read_audio as read_audio,
     warn_if_cut_off as warn_if_cut_off,
     write_audio as write_audio,

@@ -1,12 +1,20 @@
 """The runtime's public face."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Unpack
+from typing import Any, Unpack
 
 from bundle_spec.internal import ComputeUnitsChoice
 from coreml_model_kit.llm_names import Prefill
-from coreml_model_kit.runtime import Generator, Options, Reply, Stream, Tokenizer, require_unicode
+from coreml_model_kit.runtime import (
+    Generator,
+    Options,
+    Reply,
+    Schemas,
+    Stream,
+    Tokenizer,
+    require_unicode,
+)
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.runtime.bundle import open_bundle, open_decoder, read_config
 from gemma_ru_coreml.runtime.flags import Flag, resolve_flags
@@ -56,30 +64,44 @@ class Pipeline:
         self,
         messages: str | Sequence[Message],
         *,
+        schema: Mapping[str, Any] | None = None,
         seed: int = 0,
         on_text: Callable[[str], object] | None = None,
         **options: Unpack[Options],
     ) -> Reply:
         """The model's next turn, after one message from the user or a whole conversation.
 
-        `on_text` is called with each new piece of the reply.
+        With a `schema`, the reply is JSON for it. `on_text` is called with each new piece.
         """
-        return self.stream(messages, seed=seed, **options).finish(on_text)
+        return self.stream(messages, schema=schema, seed=seed, **options).finish(on_text)
 
     def stream(
-        self, messages: str | Sequence[Message], *, seed: int = 0, **options: Unpack[Options]
+        self,
+        messages: str | Sequence[Message],
+        *,
+        schema: Mapping[str, Any] | None = None,
+        seed: int = 0,
+        **options: Unpack[Options],
     ) -> Stream[Reply]:
         """The same, as an iterator over the pieces."""
-        turns = [Message(role="user", content=messages)] if isinstance(messages, str) else messages
-        if not turns or not str(turns[-1].get("content")).strip():
-            raise InputError("The message is empty.")
-        generator, size = self._generator, sum(len(str(turn.get("content"))) for turn in turns)
-        prompt = generator.fit(size, lambda: chat_ids(generator.tokenizer, turns))
-        return generator.generate(prompt, seed=seed, **options)
+        prompt, constrain = self._prompt_ids(messages), self._schemas.constraint(schema)
+        return self._generator.generate(prompt, seed=seed, constrain=constrain, **options)
 
     def reset(self) -> None:
         """Forget the cache."""
         self._decoder.reset()
+
+    def _prompt_ids(self, messages: str | Sequence[Message]) -> list[int]:
+        turns = [Message(role="user", content=messages)] if isinstance(messages, str) else messages
+        if not turns or not str(turns[-1].get("content")).strip():
+            raise InputError("The message is empty.")
+        generator, size = self._generator, sum(len(str(turn.get("content"))) for turn in turns)
+        return generator.fit(size, lambda: chat_ids(generator.tokenizer, turns))
+
+    @cached_property
+    def _schemas(self) -> Schemas:
+        path, generator = self._session.file(contract.TOKENIZER), self._generator
+        return Schemas(path, generator.tokenizer.size, generator.stop_ids)
 
     @cached_property
     def _generator(self) -> Generator:

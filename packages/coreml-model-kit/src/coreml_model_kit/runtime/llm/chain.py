@@ -21,6 +21,8 @@ class Stage(NamedTuple):
 
 Feed = tuple[Stage, str, Stage, str]
 """A stage and its output, then the stage and the input that it goes to."""
+Rows = list[dict[str, Array]]
+"""For each chunk with state, the start of each cache: [..., tokens, size]."""
 
 
 class Chain:
@@ -90,17 +92,33 @@ class Chain:
             if keep:
                 (_, old), (_, new) = self._held(source), other._held(target)
                 for name in self.signature(source)["states"]:
-                    rows = old.read_state(name)[..., : other.context, :]
-                    room = [(0, 0)] * (rows.ndim - 2) + [
-                        (0, other.context - rows.shape[-2]),
-                        (0, 0),
-                    ]
-                    new.write_state(name, np.pad(rows, room))
+                    new.write_state(name, other._fitted(old.read_state(name)))
             self._states.pop(source, None)
             self._session.release(*source)
 
+    def read_rows(self, tokens: int) -> Rows:
+        """A copy, in the fp16 that states are kept in."""
+        return [
+            {
+                name: self._held(stage)[1].read_state(name)[..., :tokens, :].astype(np.float16)
+                for name in self.signature(stage)["states"]
+            }
+            for stage in self.stateful
+        ]
+
+    def write_rows(self, rows: Rows) -> None:
+        for stage, states in zip(self.stateful, rows, strict=True):
+            for name, values in states.items():
+                self._held(stage)[1].write_state(name, self._fitted(values))
+
     def forget(self) -> None:
         self._states.clear()
+
+    def _fitted(self, rows: Array) -> Array:
+        """[..., tokens, size] -> float32 [..., context, size], cut or padded."""
+        fitted = np.zeros((*rows.shape[:-2], self.context, rows.shape[-1]), np.float32)
+        fitted[..., : rows.shape[-2], :] = rows[..., : self.context, :]
+        return fitted
 
     def _held(self, stage: Stage) -> tuple[Model, State]:
         """A state works only with the model that made it, which the session may have dropped."""

@@ -3,13 +3,9 @@
 import json
 from collections.abc import Callable, Collection, Generator as Coroutine, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, Unpack
 
-import llguidance
-
 from bundle_spec import BundleError
-from bundle_spec.internal import read_text
 from coreml_model_kit.runtime.llm.decoder import Decoder
 from coreml_model_kit.runtime.llm.generate import Generator, Options, Reply, Stream
 from coreml_model_kit.runtime.llm.messages import (
@@ -21,7 +17,7 @@ from coreml_model_kit.runtime.llm.messages import (
     for_template,
     split_reply,
 )
-from coreml_model_kit.runtime.llm.schema import Constraint
+from coreml_model_kit.runtime.llm.schema import Schemas
 from coreml_model_kit.runtime.llm.template import Template
 from coreml_model_kit.runtime.llm.vocabulary import Vocabulary
 from mlprogram import InputError
@@ -42,6 +38,7 @@ class Chat:
         self._vocabulary, tokenizer = vocabulary, vocabulary.tokenizer
         shown = {tokenizer.added[tag]: tag.encode() for tag in vocabulary.tags}
         self._generator = Generator(decoder, tokenizer, stop_ids, sampling, shown)
+        self._schemas = Schemas(vocabulary.path, tokenizer.size, stop_ids)
 
     def chat(
         self,
@@ -91,7 +88,7 @@ class Chat:
             if thinking or opened:
                 marker = self._vocabulary.tokenizer.marker
                 thoughts = (None if opened else marker(THINK), marker(END_THINK))
-            constrain = Constraint(self._grammar_tokenizer, schema, thoughts)
+            constrain = self._schemas.constraint(schema, thoughts)
         elif tools:
             source = self._template(tools).source
             opener = next((tag for tag in (MISTRAL_CALLS, TOOL_CALL) if tag in source), "{")
@@ -116,15 +113,9 @@ class Chat:
         return self._generator.fit(size, lambda: template.ids(turns, **options))
 
     def _template(self, tools: Tools) -> Template:
-        templates = self._vocabulary.templates
-        if not (template := templates.get("tool_use" if tools else "") or templates.get("default")):
+        if not (template := self._vocabulary.template(tools=bool(tools))):
             raise BundleError(f"{self._vocabulary.path.parent}: it has no chat template.")
         return template
-
-    @cached_property
-    def _grammar_tokenizer(self) -> llguidance.LLTokenizer:
-        source, size = read_text(self._vocabulary.path), self._vocabulary.tokenizer.size
-        return llguidance.LLTokenizer(source, size, list(self._generator.stop_ids))
 
     def _parsed(
         self, raw: Stream[Reply], text: str, opener: str | None, on_thinking: Callback

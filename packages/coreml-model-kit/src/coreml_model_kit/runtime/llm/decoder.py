@@ -1,6 +1,6 @@
 """Logits after a sequence of ids, computing as little as the graphs allow."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import get_args
 
 import numpy as np
@@ -9,6 +9,7 @@ from bundle_spec import BundleError, Session
 from coreml_model_kit.llm_names import Prefill
 from coreml_model_kit.runtime.llm.chain import Chain, read_chains
 from coreml_model_kit.runtime.llm.inputs import Host
+from coreml_model_kit.runtime.llm.spares import WORTH_A_COPY, Spares, shared_length
 from mlprogram import Error, InputError
 from mlprogram.types import Array
 
@@ -42,6 +43,17 @@ class Decoder:
         self.computed_tokens = 0
         self._cached: list[int] = []
         self._shortest_block = {"always": 1, "auto": host.min_prefill}.get(prefill)
+        self._checkpoint: Callable[[], None] = lambda: None
+        self._spares: Spares | None = None
+
+    def share(self, checkpoint: Callable[[], None]) -> None:
+        """Get ready for many clients: load the steps, and from now on keep spare caches.
+
+        `checkpoint` is called before each step and each block, and may raise to abandon the rest.
+        """
+        self.logits([0])
+        self._cached.clear()
+        self._checkpoint, self._spares = checkpoint, Spares(2 * self.context)
 
     def logits(self, ids: Sequence[int]) -> Array:
         """[vocabulary], for the token after `ids`."""
@@ -50,6 +62,7 @@ class Decoder:
     def hidden(self, ids: Sequence[int]) -> Array:
         """[hidden], after the final norm, for the last of `ids`."""
         self._cache(ids[:-1], len(ids))
+        self._checkpoint()
         hidden = self.steps.run(self.steps.chunks, ids[-1:], len(self._cached))
         self._note(ids[-1:])
         return hidden[0]
@@ -78,6 +91,8 @@ class Decoder:
     def reset(self) -> None:
         """Forget what is cached."""
         self._cached.clear()
+        if self._spares:
+            self._spares.clear()
         for chain in filter(None, (self.steps, self.blocks)):
             chain.forget()
 
@@ -86,17 +101,24 @@ class Decoder:
             raise InputError(
                 f"Expected at most {self.context} tokens, this bundle's context; found {room}."
             )
-        pairs = enumerate(zip(self._cached, ids, strict=False))
-        differing = (position for position, (old, new) in pairs if old != new)
+        shared, spare = shared_length(self._cached, ids), None
+        if self._spares and len(ids) - shared >= WORTH_A_COPY:
+            spare = self._spares.find(ids, shared + WORTH_A_COPY)
+        if self._spares and len(self._cached) - shared >= WORTH_A_COPY:
+            self._spares.keep(self._cached, self.steps)
         # First, so that an interrupted call leaves nothing stale.
-        del self._cached[next(differing, len(ids)) :]
+        del self._cached[0 if spare else shared :]
         self._use(next(context for context in self.contexts if context >= room))
+        if spare:
+            self.steps.write_rows(spare.rows)
+            self._cached = spare.ids
 
         missing = len(ids) - len(self._cached)
         if self.blocks and self._shortest_block and missing >= self._shortest_block:
             tail = missing % self.blocks.tokens
             self._prefill(self.blocks, ids[: len(ids) - (tail < self._shortest_block) * tail])
         for id in ids[len(self._cached) :]:
+            self._checkpoint()
             self.steps.run(self.steps.stateful, [id], len(self._cached))
             self._note([id])
 
@@ -112,6 +134,7 @@ class Decoder:
         if done := len(self._cached):
             blocks.take_states(self.steps)
         for start in block_starts(done, len(ids), blocks):
+            self._checkpoint()
             blocks.run(blocks.stateful, ids[start : start + blocks.tokens], start)
         self.steps.take_states(blocks)
         self._note(ids[done:])

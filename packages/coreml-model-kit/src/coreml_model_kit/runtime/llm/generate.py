@@ -24,6 +24,10 @@ StopReason = Literal["end", "stop", "length", "context"]
 _R = TypeVar("_R")
 
 
+class ContextError(InputError):
+    """The prompt leaves no room for a reply."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Reply:
     """`stop_reason` is "end" if the model finished, "stop" at a stop string, "length" at the token
@@ -102,11 +106,22 @@ class Generator:
         context = self.decoder.context
         ids = encode() if characters <= context * LONGEST_TOKEN else None
         if ids is None or len(ids) >= context:
-            raise InputError(
+            raise ContextError(
                 f"The conversation takes {len(ids) if ids else f'more than {context}'} tokens, "
                 f"which leaves no room for a reply in the context of {context}. "
                 "Shorten it, or build with a larger --context."
             )
+        return ids
+
+    def raw_ids(self, prompt: str, begin: list[int]) -> list[int]:
+        """Of a whole prompt that its author wrote, markers and all. It gets `begin` only once."""
+
+        def encode() -> list[int]:
+            ids = self.tokenizer.encode_marked(prompt)
+            return ids if ids[: len(begin)] == begin else begin + ids
+
+        if not (ids := self.fit(len(prompt), encode)):
+            raise InputError("The prompt is empty.")
         return ids
 
     def generate(

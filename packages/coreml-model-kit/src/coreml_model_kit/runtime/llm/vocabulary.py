@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from bundle_spec.internal import FileError, read_json, read_text
 from coreml_model_kit.runtime.llm.messages import TAGS
@@ -51,6 +51,19 @@ class Vocabulary:
         for name in sorted(sources.keys() & TEMPLATES):
             self.templates[name] = Template(sources[name], tokenizer, self.named, self.tags)
         self.tags = self.tags.union(*(template.tags for template in self.templates.values()))
+
+    def template(self, *, tools: bool) -> Template | None:
+        return self.templates.get("tool_use" if tools else "") or self.templates.get("default")
+
+    @property
+    def abilities(self) -> list[Literal["tools", "thinking"]]:
+        """What its templates have a place for."""
+        found: list[Literal["tools", "thinking"]] = []
+        if (template := self.template(tools=True)) and "tools" in template.source:
+            found.append("tools")
+        if (template := self.template(tools=False)) and "think" in template.source:
+            found.append("thinking")
+        return found
 
     @cached_property
     def leading_space(self) -> str:

@@ -1,0 +1,42 @@
+"""The entry point that coreml-serve finds."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from coreml_model_kit.runtime import Checkpoint, Description, Reply, Stream
+from gemma_ru_coreml.runtime.bundle import open_bundle, read_config
+from gemma_ru_coreml.runtime.pipeline import Pipeline
+from gemma_ru_coreml.runtime.prompt import Message
+from mlprogram import InputError
+
+
+class Served(Pipeline):
+    def __init__(self, folder: Path, checkpoint: Checkpoint, **options: Any) -> None:
+        super().__init__(folder, **options)
+        self._decoder.share(checkpoint)
+
+    @staticmethod
+    def describe(folder: Path, **options: Any) -> Description:
+        config = read_config(open_bundle(folder, **options))
+        return Description(
+            capabilities=("completion", "proofreading"),
+            architecture=config["architecture"],
+            context=config["context_length"],
+            width=config["hidden_size"],
+            sampling=config["sampling"],
+        )
+
+    def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
+        return self._prompt_ids(messages)
+
+    def complete(self, prompt: str, *, schema: Any = None, **options: Any) -> Stream[Reply]:
+        ids = self._generator.raw_ids(prompt, [self._config["bos_token_id"]])
+        return self._generator.generate(ids, constrain=self._schemas.constraint(schema), **options)
+
+    def corrections(self, sentence: str) -> list[tuple[int, int, str]] | None:
+        try:
+            result = self.proofread(sentence)
+        except InputError:  # it is too long for the context
+            return None
+        return None if result.skipped else [(e.start, e.end, e.replacement) for e in result.edits]

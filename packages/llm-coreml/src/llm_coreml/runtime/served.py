@@ -1,0 +1,32 @@
+"""The entry point that coreml-serve finds."""
+
+from pathlib import Path
+from typing import Any
+
+from bundle_spec import Session
+from coreml_model_kit.runtime import Checkpoint, Description, Reply, Stream, Vocabulary
+from llm_coreml.contract import TOKENIZER_FOLDER
+from llm_coreml.runtime.bundle import open_decoder, read_config
+from llm_coreml.runtime.pipeline import Pipeline
+
+
+class Served(Pipeline):
+    def __init__(self, folder: Path, checkpoint: Checkpoint, **options: Any) -> None:
+        super().__init__(folder, **options)
+        self._decoder.share(checkpoint)
+
+    @staticmethod
+    def describe(folder: Path, **options: Any) -> Description:
+        session = Session(folder, **options)
+        config = read_config(session)
+        return Description(
+            capabilities=("completion", *Vocabulary(session.file(TOKENIZER_FOLDER)).abilities),
+            architecture=config["architecture"],
+            context=open_decoder(session).context,
+            width=config["hidden_size"],
+            sampling=config["sampling"],
+        )
+
+    def complete(self, prompt: str, *, schema: Any = None, **options: Any) -> Stream[Reply]:
+        ids = self._generator.raw_ids(prompt, self._vocabulary.tokenizer.prefix)
+        return self._generator.generate(ids, constrain=self._schemas.constraint(schema), **options)
