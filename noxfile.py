@@ -45,10 +45,12 @@ def editable(package: str) -> str:
 
 # All that the stand-ins need. MOSS's own `build` extra has torch, for upstream's pickle.
 WITHOUT_TORCH = [editable("coreml-model-kit[build]"), *(editable(f"{m}-coreml") for m in MODELS)]
+SERVER = editable("coreml-serve")
 
 
 def install_everything(session: nox.Session, *others: str) -> None:
-    install(session, "--group=test", *(editable(f"{m}-coreml[verify]") for m in MODELS), *others)
+    models = (editable(f"{m}-coreml[verify]") for m in MODELS)
+    install(session, "--group=test", *models, SERVER, *others)
     install(session, "--no-deps", "omnivoice==0.2.1")  # upstream, without its web interface
 
 
@@ -73,7 +75,7 @@ def tests(session: nox.Session) -> None:
 @task
 def lint(session: nox.Session) -> None:
     """Check style, types and the direction of imports."""
-    install(session, *WITHOUT_TORCH, "--group=lint")
+    install(session, *WITHOUT_TORCH, SERVER, "--group=lint")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     tools = ["noxfile.py", "scripts", "benchmarks", "packages/mlprogram/conformance"]

@@ -55,6 +55,22 @@ from run_coreml import Pipeline
 audio, codes, report = Pipeline(Path("."), compute_unit="CPU_ONLY").synthesize("Hello.")
 assert len(audio) and soundfile.info("hello.wav").duration
 """
+# It reads the address from the server's first notice that has one, and stops the server at the end.
+SERVE = """
+import json, subprocess, sys, urllib.request
+command = [sys.executable, "-m", "coreml_serve", *sys.argv[1:], "--port=0"]
+with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    try:
+        url = next(line for line in server.stderr if " at http" in line).split()[-1]
+        client = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        post = lambda path, **body: client.open(url + path, json.dumps(body).encode(), 120).read()
+        reply = post("/v1/completions", model="llm", prompt="Hello.", max_tokens=2)
+        assert json.loads(reply)["usage"]["completion_tokens"] == 2
+        for kind in ("mp3", "opus", "pcm"):
+            assert post("/v1/audio/speech", model="tts-1", input="Hello.", response_format=kind)
+    finally:
+        server.terminate()
+"""
 
 
 class Checker:
@@ -121,6 +137,18 @@ class Checker:
         extras = set(extras_of("coreml-model-kit")) - {"verify"}
         environment.install("coreml-model-kit", *extras)
         environment.run("python", "-c", IMPORT_ALL, "coreml_model_kit")
+
+    def server(self) -> None:
+        """Alone it has no runtime. It must say how to get each, and that must work."""
+        environment = self.runtime("coreml-serve")
+        bundles = [self.folder / model for model in ("llm", "moss-tts")]
+        for bundle in bundles:
+            if self.setup.versions == "newest":
+                advice = environment.run("coreml-serve", bundle, "--port=0", status=2).stderr
+                run(*shlex.split(advice.partition("Run: ")[2]), cwd=self.folder)
+            else:
+                environment.install(f"{bundle.name}-coreml")
+        environment.run("python", "-c", SERVE, *bundles)
 
     def moss_bundle(self, python: str, *, pip: bool) -> None:
         """Someone who has the MOSS bundle, and no clone, does as its card says."""
@@ -199,6 +227,7 @@ def check_setup(checker: Checker, options: argparse.Namespace, other_python: str
         "mlprogram": checker.mlprogram,
         "bundle-spec": checker.bundle_spec,
         "coreml-model-kit": checker.kit,
+        "coreml-serve": checker.server,
     }
     if setup.versions == "newest":
         # pip takes far longer than uv, so it has its turn on one route.

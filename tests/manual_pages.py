@@ -15,10 +15,11 @@ MODELS = ["zenz", "gemma-ru", "moss-tts", "omnivoice", "llm"]
 MODULES = {"coreml-bundle": "bundle_spec"} | {
     f"{model}-coreml": f"{model}-coreml".replace("-", "_") for model in MODELS
 }
+PROGRAMS = MODULES | {"coreml-serve": "coreml_serve"}  # which has no Python API
 
 
 def app_of(program):
-    return importlib.import_module(f"{MODULES[program]}.cli").app
+    return importlib.import_module(f"{PROGRAMS[program]}.cli").app
 
 
 def flags(command):
@@ -37,7 +38,7 @@ def commands(page, until=None):
     """The words of each line that runs one of our programs, up to any pipe or redirection."""
     for line in "".join(blocks(page, "sh", until)).replace("\\\n", "").splitlines():
         words = shlex.split(line, comments=True)
-        if words and words[0] in MODULES:
+        if words and words[0] in PROGRAMS:
             yield words[
                 : next((i for i, word in enumerate(words) if word in ("<", ">", "|")), None)
             ]

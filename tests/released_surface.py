@@ -9,7 +9,7 @@ import re
 from typing import Literal, Unpack, get_args, get_origin
 
 import typer.main
-from manual_pages import MODULES, app_of
+from manual_pages import MODULES, PROGRAMS, app_of
 
 
 def surface():
@@ -18,7 +18,7 @@ def surface():
         module = importlib.import_module(package)
         for name in module.__all__:
             lines |= _describe(f"{package}.{name}", getattr(module, name))
-    for program in MODULES:
+    for program in PROGRAMS:
         lines |= _commands(program, typer.main.get_command(app_of(program)))
     return lines | {"rules": _rules()}
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import soundfile
 import typer.main
-from manual_pages import MODELS, MODULES, PAGES, ROOT, app_of, blocks, commands, flags
+from manual_pages import MODELS, PAGES, PROGRAMS, ROOT, app_of, blocks, commands, flags
 from op_caps import CAPS, misfits
 
 import bundle_spec
@@ -53,7 +53,7 @@ def test_commands_have_the_subcommands_and_flags_that_are_shown(page):
 
 
 def test_the_flags_in_the_prose_exist():
-    ours = set().union(*(flags(typer.main.get_command(app_of(each))) for each in MODULES))
+    ours = set().union(*(flags(typer.main.get_command(app_of(each))) for each in PROGRAMS))
     for page in PAGES:
         if page.name not in ("ops.md", "performance.md"):  # these have tools of their own
             prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.M | re.S)

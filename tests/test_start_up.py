@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from manual_pages import MODULES, ROOT
+from manual_pages import MODULES, PROGRAMS, ROOT
 
 STUBS = sorted(ROOT.glob("packages/*/src/*/internal.pyi")) + sorted(
     ROOT.glob("packages/*/src/*/*/*.pyi")
 )
-each_program = pytest.mark.parametrize("package", MODULES.values())
+each_program = pytest.mark.parametrize("package", PROGRAMS.values())
 
 INTERRUPTED = """
 import signal, sys, time
@@ -52,7 +52,7 @@ def python(*arguments):
 def test_help_imports_nothing_heavy(package):
     result = python("-X", "importtime", "-m", package, "--help")
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "Commands:" in result.stdout
+    assert "Options:" in result.stdout
     assert "typer" in imported
     assert imported.isdisjoint({"huggingface_hub", "jsonschema", "numpy", "regex", "rich", "yaml"})
 
@@ -60,7 +60,7 @@ def test_help_imports_nothing_heavy(package):
 @pytest.mark.parametrize(
     ("package", "module", "how", "arguments"),
     [
-        *((package, "typer", "directly", ["--help"]) for package in MODULES.values()),
+        *((package, "typer", "directly", ["--help"]) for package in PROGRAMS.values()),
         ("bundle_spec", "numpy", "in_an_extension", ["validate", "."]),
         ("bundle_spec", "numpy", "in_a_finalizer", ["validate", "."]),
     ],

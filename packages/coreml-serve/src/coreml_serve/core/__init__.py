@@ -1,0 +1,1 @@
+"""The models that are served, and their processes. Nothing here knows a protocol."""

@@ -1,0 +1,152 @@
+"""LanguageTool's check, over the Russian proofreader. Its offsets are UTF-16 units."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from urllib.parse import parse_qsl
+
+from starlette.responses import PlainTextResponse, Response
+
+from coreml_serve.errors import RequestError
+from coreml_serve.jobs import Proofread, Sentence
+from coreml_serve.protocols.exchange import Exchange, Json, Routes, json_response
+from coreml_serve.protocols.fields import Fields, expected
+
+_LONGEST_TEXT = 100_000  # characters, without markup
+_CONTEXT = 40  # characters on each side of a match
+_RUSSIAN = {"name": "Russian", "code": "ru-RU"}
+_RULE = {
+    "id": "COREML_RU_SPELLING",
+    "description": "Орфография",
+    "issueType": "misspelling",
+    "category": {"id": "TYPOS", "name": "Опечатки"},
+}
+_SOFTWARE = {"name": "coreml-serve", "version": version("coreml-serve"), "apiVersion": 1}
+
+
+@dataclass(frozen=True)
+class _Document:
+    """`text` has no markup. `offsets` has where each of its characters starts in the request.
+
+    A character that stands in for markup is among the `borrowed`.
+    """
+
+    text: str
+    offsets: list[int]
+    borrowed: set[int]
+
+    def span(self, start: int, end: int) -> tuple[int, int]:
+        return self.offsets[start], self.offsets[end - 1] + _units(self.text[end - 1])
+
+    def is_plain(self, start: int, end: int) -> bool:
+        """Replacing a word that has markup inside it would delete the markup."""
+        first, last = self.span(start, end)
+        is_whole = last - first == _units(self.text[start:end])
+        return is_whole and self.borrowed.isdisjoint(range(start, end))
+
+
+def form(exchange: Exchange) -> dict[str, str]:
+    """Of the query and the body."""
+    try:
+        text = f"{exchange.request.scope['query_string'].decode()}&{exchange.text}"
+        return dict(parse_qsl(text, keep_blank_values=True, errors="strict", max_num_fields=100))
+    except ValueError:
+        raise RequestError("expected a form in UTF-8, of at most 100 fields.", "body") from None
+
+
+async def _check(exchange: Exchange) -> Response:
+    given = form(exchange)
+    if given.get("language", "").lower() not in ("ru", "ru-ru", "auto"):
+        raise expected("ru, ru-RU or auto", given.get("language"), "language")
+    document = _read(given)
+    if not (models := exchange.service.catalog.able("proofreading")):
+        raise RequestError("no bundle on this server proofreads it.", "language")
+    sentences: list[Sentence] = []
+    disabled = f"{given.get('disabledRules')},{given.get('disabledCategories')}".split(",")
+    if document.text.strip() and {_RULE["id"], "TYPOS"}.isdisjoint(map(str.strip, disabled)):
+        sentences = (await exchange.submit(models[0], Proofread(document.text)).next()).result
+    letters = sum(map(str.isalpha, document.text))
+    share = len(re.findall("[а-яё]", document.text, re.IGNORECASE)) / (letters or 1)
+    return json_response(
+        {
+            "software": _SOFTWARE,
+            "warnings": {"incompleteResults": not all(each.is_checked for each in sentences)},
+            "language": _RUSSIAN | {"detectedLanguage": _RUSSIAN | {"confidence": round(share, 2)}},
+            "matches": [match for each in sentences for match in _matches(document, each)],
+            "sentenceRanges": [document.span(each.start, each.end) for each in sentences],
+        }
+    )
+
+
+def _read(given: dict[str, str]) -> _Document:
+    if ("text" in given) == ("data" in given):
+        raise RequestError("expected exactly one of text and data.", "text")
+    data = Fields.parse(given["data"], "data") if "data" in given else Fields(given)
+    parts = list(data.children("annotation")) if "annotation" in data.values else [data]
+    characters, offsets, borrowed, at = list[str](), list[int](), set[int](), 0
+    for part in parts:
+        markup = None if part is data else part.get("markup", str)
+        text = part.need("text", str) if markup is None else part.get("interpretAs", str) or ""
+        if len(characters) + len(text) > _LONGEST_TEXT:
+            message = f"expected at most {_LONGEST_TEXT} characters, found more."
+            raise RequestError(message, "data" if "data" in given else "text", 413, "too_large")
+        for character in text:
+            offsets.append(at)
+            if markup is None:
+                at += _units(character)
+            else:
+                borrowed.add(len(characters))
+            characters.append(character)
+        at += _units(markup or "")
+    return _Document("".join(characters), offsets, borrowed)
+
+
+def _matches(document: _Document, sentence: Sentence) -> Iterator[Json]:
+    text = document.text
+    for start, end, replacement in sentence.corrections:
+        if document.is_plain(start, end):
+            before, length = text[max(start - _CONTEXT, 0) : start], _units(text[start:end])
+            context = (before + text[start : end + _CONTEXT]).replace("\n", " ")
+            yield {
+                "message": "Возможно, это опечатка.",
+                "shortMessage": "Опечатка",
+                "replacements": [{"value": replacement}],
+                "offset": document.offsets[start],
+                "length": length,
+                "context": {"text": context, "offset": _units(before), "length": length},
+                "sentence": text[sentence.start : sentence.end],
+                "type": {"typeName": "UnknownWord"},
+                "rule": _RULE,
+            }
+
+
+def _units(text: str) -> int:
+    return len(text.encode("utf-16-le")) // 2
+
+
+async def _languages(exchange: Exchange) -> Response:
+    russian = {"name": "Russian", "code": "ru", "longCode": "ru-RU"}
+    return json_response([russian] if exchange.service.catalog.able("proofreading") else [])
+
+
+async def _longest(_: Exchange) -> Response:
+    return PlainTextResponse(str(_LONGEST_TEXT))
+
+
+async def _info(_: Exchange) -> Response:
+    return json_response({"software": _SOFTWARE})
+
+
+async def _health(_: Exchange) -> Response:
+    return PlainTextResponse("OK")
+
+
+ROUTES: Routes = {
+    ("GET", "/v2/check"): _check,
+    ("POST", "/v2/check"): _check,
+    ("GET", "/v2/languages"): _languages,
+    ("GET", "/v2/maxtextlength"): _longest,
+    ("GET", "/v2/info"): _info,
+    ("GET", "/v2/healthcheck"): _health,
+}

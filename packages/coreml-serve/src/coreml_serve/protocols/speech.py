@@ -1,0 +1,115 @@
+"""OpenAI's speech, and the two lists that Open WebUI asks for beside it."""
+
+import re
+import unicodedata
+from base64 import b64encode
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from starlette.responses import Response, StreamingResponse
+
+from coreml_serve.core.catalog import Model
+from coreml_serve.errors import RequestError, unsupported
+from coreml_serve.jobs import AudioFormat, Speak
+from coreml_serve.protocols.exchange import Exchange, Json, Routes, json_response, streamed
+from coreml_serve.protocols.fields import Fields, expected
+from coreml_serve.protocols.openai import error_body
+
+_LONGEST_INPUT = 4096
+_MEDIA_TYPES: dict[AudioFormat, str] = {
+    "mp3": "audio/mpeg",
+    "opus": "audio/ogg",
+    "flac": "audio/flac",
+    "wav": "audio/wav",
+    "pcm": "audio/pcm",
+}
+_STOCK_MODEL = re.compile(r"(?:tts-1|gpt-4o-mini-tts)(?:-[\w-]+)?")
+# By the first letter of the voices that stand in for them, if a bundle has the likes of f1 and m2.
+_STOCK = {
+    "f": ("alloy", "coral", "nova", "sage", "shimmer", "marin"),
+    "m": ("ash", "ballad", "echo", "fable", "onyx", "verse", "cedar"),
+}
+_STOCK_VOICES = [*_STOCK["f"], *_STOCK["m"]]
+
+
+async def _speech(exchange: Exchange) -> Response:
+    async def audio() -> AsyncIterator[bytes]:
+        yield first
+        async for data in turn:
+            yield data
+
+    async def events() -> AsyncIterator[Json]:
+        async for data in audio():
+            yield {"type": "speech.audio.delta", "audio": b64encode(data).decode()}
+        yield {"type": "speech.audio.done"}
+
+    fields, model = exchange.fields, _speaker(exchange)
+    if len(text := fields.need("input", str)) > _LONGEST_INPUT:
+        raise expected(f"at most {_LONGEST_INPUT} characters", len(text), "input")
+    kind = fields.choice("response_format", list(_MEDIA_TYPES), "mp3")
+    as_events = fields.choice("stream_format", ("audio", "sse"), "audio") == "sse"
+    voice, seed = _voice(fields, model)
+    options = {"seed": seed if (given := fields.whole("seed", 0)) is None else given}
+    job = Speak(text=text, voice=voice, format=kind, options=options | _style(fields, model))
+    turn = exchange.submit(model, job)
+    first = await turn.next()
+    if as_events:
+        return streamed(events(), error_body, as_events=True)
+    return StreamingResponse(audio(), media_type=_MEDIA_TYPES[kind])
+
+
+def _speaker(exchange: Exchange) -> Model:
+    catalog, name = exchange.service.catalog, exchange.fields.need("model", str)
+    if name not in catalog and _STOCK_MODEL.fullmatch(name) and (able := catalog.able("speech")):
+        return able[0]
+    model = catalog.find(name)
+    model.require("speech")
+    return model
+
+
+def _style(fields: Fields, model: Model) -> Json:
+    speed, instructions = fields.number("speed", 0.25, 4), fields.get("instructions", str)
+    given = {"speed": None if speed == 1 else speed, "instructions": instructions}
+    for key, value in given.items():
+        if value and key not in model.description.speech_options:
+            raise unsupported(key, f"{model.name} does not support it.")
+    return {key: value for key, value in given.items() if value}
+
+
+def _voice(fields: Fields, model: Model) -> tuple[str | Path | None, int]:
+    """With a seed. A model that has no voices picks a speaker by it."""
+    is_object = isinstance(fields.values.get("voice"), dict)
+    name = fields.child("voice").need("id", str) if is_object else fields.get("voice", str)
+    key, voices = _key(name or _STOCK_VOICES[0]), {_key(n): v for n, v in model.voices.items()}
+    if key in voices:
+        return voices[key], 0
+    for letter, stock in _STOCK.items():
+        if key in stock:
+            alike = [n for n in voices if re.fullmatch(rf"{letter}\d+", n)] or list(voices)
+            if not alike:
+                return None, _STOCK_VOICES.index(key)
+            return voices[alike[stock.index(key) % len(alike)]], 0
+    known = ", ".join([*model.voices, *_STOCK_VOICES])
+    raise RequestError(f"{model.name} has no voice {key[:40]!r}. It has: {known}.", "voice")
+
+
+def _key(name: str) -> str:
+    return unicodedata.normalize("NFC", name).lower()
+
+
+async def _models(exchange: Exchange) -> Response:
+    models = exchange.service.catalog.able("speech")
+    return json_response({"models": [{"id": model.name} for model in models]})
+
+
+async def _voices(exchange: Exchange) -> Response:
+    own = [name for model in exchange.service.catalog for name in model.voices]
+    names = dict.fromkeys([*own, *_STOCK_VOICES])
+    return json_response({"voices": [{"id": name, "name": name} for name in names]})
+
+
+ROUTES: Routes = {
+    ("POST", "/v1/audio/speech"): _speech,
+    ("GET", "/v1/audio/models"): _models,
+    ("GET", "/v1/audio/voices"): _voices,
+}

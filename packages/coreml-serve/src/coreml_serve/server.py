@@ -1,0 +1,58 @@
+"""The socket, and the server's life from start to shutdown."""
+
+import logging
+import socket
+
+import uvicorn
+
+from coreml_serve.access import Access
+from coreml_serve.app import App
+from coreml_serve.core.pool import Pool
+from coreml_serve.protocols.exchange import Service
+from mlprogram import InputError
+
+_log = logging.getLogger(__name__)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    address = "127.0.0.1" if host == "localhost" else host
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((address, port), family=family)
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}. If Ollama or another server "
+            "has the port, stop it or give --port."
+        ) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or tokens would come in bursts
+    return listener
+
+
+async def serve(
+    listener: socket.socket, bundles: list[str], service: Service, access: Access
+) -> None:
+    """Until SIGINT or SIGTERM."""
+    await service.catalog.add(bundles)
+    config = uvicorn.Config(
+        App(service, access),
+        lifespan="off",
+        ws="none",
+        log_level="warning",
+        access_log=False,  # a query can hold the text to check
+        proxy_headers=False,
+        timeout_graceful_shutdown=2,
+    )
+    host, port = listener.getsockname()[:2]
+    names = ", ".join(model.name for model in service.catalog)
+    _log.info("Serving %s at http://%s:%d", names, f"[{host}]" if ":" in host else host, port)
+    await _Server(config, service.pool).serve([listener])
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, pool: Pool) -> None:
+        super().__init__(config)
+        self._pool = pool
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await self._pool.close()  # first, so that open requests end with an error of their own
+        await super().shutdown(sockets)

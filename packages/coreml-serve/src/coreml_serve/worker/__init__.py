@@ -1,0 +1,1 @@
+"""What runs in a model's own process. Nothing else imports a runtime."""
