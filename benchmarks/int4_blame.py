@@ -4,11 +4,13 @@ python benchmarks/int4_blame.py TEXT FOLDER      # some pages of prose, and a fo
 
 The model takes Apple's route: exported from torch, converted, and compressed by coremltools. The
 ranking comes from the start of the text. Its worth is measured on the rest, by running packages in
-which the worst matrices, or as many bytes of others drawn at random, have 8 bits.
+which some matrices have 8 bits: `v_proj`, which ranks worst; `k_proj`, which is as large and ranks
+low; and the table, which is also the head, so that its error goes straight into the logits.
 """
 
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -24,7 +26,6 @@ from mlprogram.types import Array
 
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS, RANKING_CALLS, JUDGING_CALLS = 128, 2, 8
-KEPT = 10
 
 ct = import_coremltools()
 
@@ -88,19 +89,20 @@ def main(text: Path, folder: Path) -> None:
 
     comparison = mlprogram.compare(fp16, int4, ranking)
     comparison.write_html(folder / "int4.html", title="SmolLM2-135M: int4 against fp16")
-    weighted = [op for op in comparison.ops if op.weights and op.own_error]
-    for op in weighted[:KEPT]:
-        print(f"{op.own_error:7.1%} {op.accumulated_error:7.1%}  {op.type}  {op.layer}")
-    print(f"median of {len(weighted)}: {np.median([op.own_error for op in weighted]):.1%}")
+    print("worst:", *(op.layer for op in comparison.ops[:10]), sep="\n  ")
+    by_kind = defaultdict(list)
+    for op in comparison.ops:
+        if op.weights and op.own_error:
+            kind = re.search(r"[a-z]+_proj", op.weights[0])
+            by_kind[kind[0] if kind else "table"].append(op)
+    for name, ops in by_kind.items():
+        errors = [op.own_error for op in ops]
+        print(f"{name}: own error {np.median(errors):.1%} ({min(errors):.1%} to {max(errors):.1%})")
 
-    names = list(dict.fromkeys(op.weights[0] for op in weighted))
-    worst, others = names[:KEPT], [str(n) for n in np.random.default_rng(0).permutation(names)]
-    drawn: list[str] = []
-    for name in worst:  # the same matrix of another layer, which has as many bytes
-        alike = (n for n in others if re.sub(r"\d", "", n) == re.sub(r"\d", "", name))
-        drawn.append(next((n for n in alike if n not in worst + drawn), name))
     expected = logits(fp16, judging)
-    for path in (int4, compress(fp16, "worst", worst), compress(fp16, "drawn", drawn)):
+    for kinds in ([], ["v_proj"], ["k_proj"], ["table"], ["table", "v_proj"]):
+        wide = (op.weights[0] for kind in kinds for op in by_kind[kind])
+        path = compress(fp16, "-".join(["int4", *kinds]), wide)
         found = logits(path, judging)
         kl = np.mean([kl_divergence(*pair) for pair in zip(found, expected, strict=True)])
         same = np.mean(found.argmax(-1) == expected.argmax(-1))

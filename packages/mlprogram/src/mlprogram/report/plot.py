@@ -1,5 +1,6 @@
 """Inline SVG along the ops of one function: the frame of any plot, and each op's headroom."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from html import escape
 
@@ -11,6 +12,7 @@ _LEAST, _MOST = -4, 20  # doublings; ops beyond these sit on the edge
 _TIGHT = 2
 COLUMNS = 900
 _TICKS = 5
+_LABEL = 26  # characters
 
 
 def headroom_plot(peaks: Sequence[Peak], faulty: Collection[str]) -> str:
@@ -34,7 +36,15 @@ def op_ticks(ops: Sequence[tuple[str, str | None]]) -> Iterator[str]:
         x, (op, layer) = x_of(index, len(ops)), ops[index]
         name = layer.split()[1] if layer and " " in layer else layer or op  # "after X" is near X
         yield f'<line x1="{x:.1f}" x2="{x:.1f}" y1="{BOTTOM}" y2="{BOTTOM + 8}"/>'
-        yield f'<text x="{x:.1f}" y="{BOTTOM + 22}">{escape(name[:24])}</text>'
+        yield f'<text x="{x:.1f}" y="{BOTTOM + 22}">{escape(_fitted(name))}</text>'
+
+
+def _fitted(name: str) -> str:
+    """Layers' names differ most from their first number on."""
+    if len(name) <= _LABEL:
+        return name
+    start = re.search(r"[a-zA-Z]*_?\d", name)
+    return name[start.start() if start else 0 :][:_LABEL]
 
 
 def x_of(index: int, count: int) -> float:
