@@ -10,6 +10,7 @@ from omnivoice_support import MASK, change_tensors, random_codes, rules, save_gr
 import mlprogram
 from bundle_spec import Session
 from coreml_model_kit.checkpoint.tensors import Tensors
+from coreml_model_kit.converter import PlainRecipe
 from coreml_model_kit.converter.graph import layers
 from coreml_model_kit.converter.graph.package import save_package
 from coreml_model_kit.converter.graph.tensor import op
@@ -113,7 +114,9 @@ class TestLargeResidual:
         return folder
 
     def save(self, planted, tmp_path):
-        function = step.Step(Config.read(planted), Tensors(planted)).function(SMALL)
+        function = step.Step(Config.read(planted), Tensors(planted), PlainRecipe(16)).function(
+            SMALL
+        )
         save_package(tmp_path / "step.mlpackage", function, optimize=False)
         return tmp_path / "step.mlpackage"
 

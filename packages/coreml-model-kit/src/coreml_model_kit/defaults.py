@@ -1,10 +1,25 @@
 """Defaults that the jobs share with the command lines, which import a job only to run it."""
 
+import logging
+
 from mlprogram import InputError
 
 FIRST_VERSION = "1.0.0"
 DEFAULT_WHISPER = "openai/whisper-tiny"
 COMPRESSION_RECORD = "compression.json"
+
+_log = logging.getLogger(__name__)
+
+
+def check_plain_bits(bits: float) -> None:
+    """For a model with no calibration, which has nothing to choose a mix of widths by."""
+    if bits not in (4, 6, 8, 16):
+        raise InputError(f"--bits: expected 4, 6, 8 or 16; found {bits:g}.")
+    if bits == 4:
+        _log.warning(
+            "With no calibration, 4 bits changed a third of a trained model's first choices, "
+            "so `verify` is likely to fail. 6 bits changed a tenth."
+        )
 
 
 def check_bits(bits: float) -> None:

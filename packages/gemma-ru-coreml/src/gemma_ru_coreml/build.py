@@ -10,7 +10,8 @@ from bundle_spec.internal import user_path
 from coreml_model_kit.defaults import FIRST_VERSION
 from coreml_model_kit.jobs import new_bundle, require_converter
 from coreml_model_kit.llm_names import HEAD, LM_HEAD, MAX_AXIS, Role
-from gemma_ru_coreml import contract
+from coreml_model_kit.runtime import Tokenizer
+from gemma_ru_coreml import contract, samples
 from gemma_ru_coreml.contract import Compression, HeadWeights, Layout, PrefillChunks
 from gemma_ru_coreml.runtime.document import read_corpus
 from gemma_ru_coreml.runtime.prompt import read_prompt
@@ -21,6 +22,7 @@ from mlprogram.types import StrPath
 if TYPE_CHECKING:
     from coreml_model_kit.checkpoint import Weights
     from gemma_ru_coreml.converter.app_files import Contents
+    from gemma_ru_coreml.converter.calibration import Calibration
 
 _log = logging.getLogger(__name__)
 
@@ -100,9 +102,7 @@ def build(
             vocabulary.write_pruned(draft, kept.tolist())
             sidecars.write_id_maps(draft, kept, config.vocab_size)
             sidecars.write_tables(draft, weights, config, kept, layout)
-            for index in range(contract.CHUNKS):
-                _write_chunk(draft, weights, contents, index)
-            _write_head(draft, weights, contents)
+            _write_graphs(draft, weights, contents)
             write_app_files(draft, contents)
             declare_relations(draft, contents)
     return user_path(out)
@@ -139,37 +139,52 @@ def _give_notices(contents: "Contents", *, is_tuned: bool) -> None:
         check_head_size(width)
 
 
-def _write_chunk(draft: Draft, weights: "Weights", contents: "Contents", index: int) -> None:
-    """Its weights are compressed once for both packages, and are all that is in memory."""
-    from coreml_model_kit.converter import save_package
+def _write_graphs(draft: Draft, weights: "Weights", contents: "Contents") -> None:
+    from coreml_model_kit.converter import PlainRecipe, head_function, head_weight, save_package
     from gemma_ru_coreml.converter.checkpoint import chunk_weights
     from gemma_ru_coreml.converter.chunk import Chunk
     from gemma_ru_coreml.converter.gemma4 import Gemma4
 
     config, layout = contents.config, contents.layout
-    chunk = Chunk(config, config.chunks()[index], layout.context)
-    roles: list[Role] = ["decode"]
-    if chunk.is_stateful or layout.prefill_chunks == "all":
-        roles.append("prefill")
-    _log.info("Writing chunk %d: layers %d to %d", index + 1, chunk.layers[0], chunk.layers[-1])
-    model = Gemma4(config, chunk_weights(weights, config, chunk.layers, layout.compression))
-    for role in roles:
-        path = layout.chunk_path(role, index)
-        # The passes would only merge a few index vectors, and would take most of the build's time.
-        save_package(draft.path(path), chunk.function(model, layout.tokens(role)), optimize=False)
-        compression = "palette8" if layout.compression == "pal8" else "none"
-        _declare(draft, contract.graph_name(role, index), path, role, compression)
+    recipe = PlainRecipe(8 if layout.compression == "pal8" else 16, palettes=True)
+    calibration = _start_calibration(draft, contents) if layout.head == "int4" else None
+    for index, span in enumerate(config.chunks()):
+        _log.info("Writing chunk %d: layers %d to %d", index + 1, span[0], span[-1])
+        chunk = Chunk(config, span, layout.context)
+        # Its weights are compressed once for both packages, and are all that is in memory.
+        model = Gemma4(config, chunk_weights(weights, config, span, recipe))
+        roles: list[Role] = ["decode"]
+        if chunk.is_stateful or layout.prefill_chunks == "all":
+            roles.append("prefill")
+        for role in roles:
+            path, function = (
+                layout.chunk_path(role, index),
+                chunk.function(model, layout.tokens(role)),
+            )
+            # The passes would only merge a few index vectors, and would take most of the time.
+            save_package(draft.path(path), function, optimize=False)
+            _declare(draft, contract.graph_name(role, index), path, role, recipe.label)
+        if calibration:
+            calibration.run(chunk, model)
+        del model, function
 
-
-def _write_head(draft: Draft, weights: "Weights", contents: "Contents") -> None:
-    from coreml_model_kit.converter import head_function, head_weight, save_package
-
-    path, form = contents.layout.head_path, contents.layout.head
     _log.info("Writing the head")
-    bits = {"int4": 4, "int8": 8, "fp16": 16}[form]
-    weight = head_weight(weights.rows(LM_HEAD, contents.kept), bits)
-    save_package(draft.path(path), head_function(weight), optimize=False)
-    _declare(draft, HEAD, path, HEAD, "none" if form == "fp16" else form)
+    bits = {"int4": 4, "int8": 8, "fp16": 16}[layout.head]
+    rows = weights.rows(LM_HEAD, contents.kept)
+    head = recipe.note(
+        LM_HEAD, head_weight(rows, bits, calibration.hidden if calibration else None)
+    )
+    save_package(draft.path(layout.head_path), head_function(head), optimize=False)
+    _declare(draft, HEAD, layout.head_path, HEAD, "none" if bits == 16 else layout.head)
+    recipe.record(draft, calibration.record if calibration else None)
+
+
+def _start_calibration(draft: Draft, contents: "Contents") -> "Calibration":
+    from gemma_ru_coreml.converter.calibration import Calibration, text_shape
+
+    tokenizer = Tokenizer(draft.path(contract.TOKENIZER))
+    texts = samples.for_calibration(tokenizer, contents.prompt, *text_shape(contents.config))
+    return Calibration(draft, contents.config, contents.layout, texts)
 
 
 def _declare(draft: Draft, name: str, path: str, role: str, compression: str) -> None:

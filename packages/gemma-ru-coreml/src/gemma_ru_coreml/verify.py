@@ -3,7 +3,7 @@
 import gc
 import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from bundle_spec import Session
-from bundle_spec.internal import ComputeUnitsChoice, cosine
-from bundle_spec.spec import Comparison
+from bundle_spec.internal import ComputeUnitsChoice, cosine, locate
+from bundle_spec.spec import Comparison, Manifest, read_manifest
 from coreml_model_kit.jobs import (
+    OTHER_CAUSES,
     PROBE_TOKENS,
     Bound,
     Evidence,
@@ -25,10 +26,14 @@ from coreml_model_kit.jobs import (
     by_blocks,
     by_steps,
     compare,
+    failed_figures,
+    fault_in,
+    least_share,
     make_probes,
     precision_of,
     require_extra,
     run_verification,
+    with_blame,
 )
 from coreml_model_kit.llm_names import HEAD
 from coreml_model_kit.runtime import LONGEST_TOKEN, Decoder, Tokenizer
@@ -38,7 +43,7 @@ from gemma_ru_coreml.runtime.bundle import open_decoder, read_config
 from gemma_ru_coreml.runtime.document import read_document
 from gemma_ru_coreml.runtime.prompt import answer_ids, request_ids
 from gemma_ru_coreml.upstream import ADAPTER, CHECKPOINT
-from mlprogram import Engine, InputError
+from mlprogram import Engine, Finding, InputError
 from mlprogram.types import Array, StrPath
 
 # Cosines with upstream, by compression: over all compared positions, and at the worst of them.
@@ -51,6 +56,18 @@ HIDDEN_THRESHOLDS = {
 # What a compressed head may take off the cosine of the logits, and off the worst one.
 HEAD_ALLOWANCE = {"none": 0.0, "int8": 0.001, "int4": 0.03}
 
+# The mean KL that each part may add, and the share of first choices that are upstream's or tie
+# with it. They come from a trained model under the same recipe: see benchmarks/recipes.py.
+LAYERS_KL = {"none": 0.002, "palette8": 0.02}
+HEAD_KL = {"none": 0.001, "int8": 0.015, "int4": 0.12}
+FIRST_CHOICES = {"none": 0.95, "int8": 0.95, "int4": 0.85}
+
+_HEAD_POSITIONS = 128
+_HEAD_CURES = {
+    "int4": "Build with --head int8.",
+    "int8": "Build with --head fp16.",
+    "none": OTHER_CAUSES,
+}
 _AROUND_A_BORDER = 2
 _GOLDEN_TIE = 1.0  # in logits: compression may swap two tokens that upstream rates this close
 
@@ -65,6 +82,7 @@ class _Expected:
     hidden: Array  # [positions, hidden]
     logits: Array  # [positions, vocabulary]
     uncapped: Array  # the same, for the probes' positions
+    head: Array  # [vocabulary, hidden]
     tokenizer: dict[str, float]
     golden: list[int] | None  # the golden ids as the bundle numbers them, where they apply
     golden_logits: Array
@@ -93,9 +111,10 @@ def verify(
     job = partial(
         _compare, checkpoint=checkpoint, adapter=adapter, text=sample, positions=positions
     )
-    return run_verification(
+    result = run_verification(
         bundle, job, engine=engine, compute_units=compute_units, record=record, report=report
     )
+    return with_blame(result, partial(_blame, bundle))
 
 
 def _compare(
@@ -134,6 +153,7 @@ def _compare(
         comparisons.append(judge("prefill, then steps", rows))
 
     record = partial(compare, reference=expected.name, engine=session.model(HEAD).engine)
+    comparisons.append(record(HEAD, *_head_alone(session, decoder, expected)))
     exact = Bound(minimum=1)
     bounds = {"same_tokens": exact, "round_trip": exact}
     comparisons.append(record("tokenizer", expected.tokenizer, bounds))
@@ -183,6 +203,7 @@ def _run_upstream(
         hidden=outputs.hidden,
         logits=outputs.logits,
         uncapped=model.uncapped(outputs.hidden[:PROBE_TOKENS]),
+        head=model.head,
         tokenizer=figures,
         golden=golden,
         golden_logits=model.run(golden).logits if golden else np.zeros(0),
@@ -231,20 +252,75 @@ def _judge(
     """`rows` has the bundle's hidden states, by position."""
     hidden = np.stack(list(rows.values()))
     logits = np.stack([decoder.head(row) for row in hidden])
-    parity = LogitParity()
-    parity.add(logits, expected.logits[list(rows)])
-    figures, bounds = parity.figures(), {}
+    # Nothing is ever drawn after the start token alone, where rounding can move logits far.
+    drawn = [index for index, position in enumerate(rows) if position] or [0]
+    wanted_logits = expected.logits[list(rows)][drawn]
+    figures = _parity(logits[drawn], wanted_logits)
+    exact, cap = hidden[drawn] @ expected.head.T, decoder.host.logit_cap
+    exact = cap * np.tanh(exact / cap) if cap else exact
+    figures["layers_kl"] = _parity(exact, wanted_logits)["mean_kl"]
 
-    graphs, engine = session.manifest["graphs"], session.model(HEAD).engine
-    compression = graphs[graph_name("decode", 0)]["compression"]
+    (compression, head), engine = _compressions(session.manifest), session.model(HEAD).engine
+    bounds = {
+        "mean_kl": _most_kl(LAYERS_KL[compression] + HEAD_KL[head], len(drawn)),
+        "layers_kl": _most_kl(LAYERS_KL[compression], len(drawn)),
+        "top1_or_tie": least_share(FIRST_CHOICES[head], len(drawn)),
+    }
     is_rounded = compression == "none" and precision_of(engine) == "fp16"
     overall, worst = HIDDEN_THRESHOLDS["rounded" if is_rounded else compression]
     for name, found, wanted, allowance in (
         ("hidden", hidden, expected.hidden[list(rows)], 0.0),
-        ("logit", logits, expected.logits[list(rows)], HEAD_ALLOWANCE[graphs[HEAD]["compression"]]),
+        ("logit", logits, expected.logits[list(rows)], HEAD_ALLOWANCE[head]),
     ):
         figures[f"{name}_cosine"] = cosine(found, wanted)
         figures[f"worst_{name}_cosine"] = float(np.min(list(map(cosine, found, wanted))))
         bounds[f"{name}_cosine"] = Bound(minimum=round(overall - allowance, 6))
         bounds[f"worst_{name}_cosine"] = Bound(minimum=round(worst - allowance, 6))
     return compare(subject, figures, bounds, reference=expected.name, engine=engine)
+
+
+def _head_alone(
+    session: Session, decoder: Decoder, expected: _Expected
+) -> tuple[dict[str, float], dict[str, Bound]]:
+    """Figures and bounds for the bundle's head on upstream's hidden states."""
+    rows = np.unique(np.linspace(0, len(expected.hidden) - 1, _HEAD_POSITIONS).astype(int))
+    logits = np.stack([decoder.head(row) for row in expected.hidden[rows]])
+    _, head = _compressions(session.manifest)
+    return _parity(logits, expected.logits[rows]), {
+        "mean_kl": _most_kl(HEAD_KL[head], len(rows)),
+        "top1_or_tie": least_share(FIRST_CHOICES[head], len(rows)),
+    }
+
+
+def _parity(found: Array, expected: Array) -> dict[str, float]:
+    parity = LogitParity()
+    parity.add(found, expected)
+    return parity.figures()
+
+
+def _most_kl(bound: float, count: int) -> Bound:
+    """The mean of fewer positions than usual varies more."""
+    return Bound(maximum=round(bound * max(contract.DEFAULT_POSITIONS / count, 1) ** 0.5, 4))
+
+
+def _compressions(manifest: Manifest) -> tuple[str, str]:
+    """Of the layers, and of the head."""
+    graphs = manifest["graphs"]
+    return graphs[graph_name("decode", 0)]["compression"], graphs[HEAD]["compression"]
+
+
+def _blame(bundle: StrPath, failed: list[Comparison]) -> Iterator[Finding]:
+    layers, head = _compressions(read_manifest(locate(bundle)))
+    head_cure = _HEAD_CURES[head]
+    layers_cure = OTHER_CAUSES
+    if layers != "none":
+        layers_cure = "Build with --compression none. If that fails too: " + OTHER_CAUSES
+    is_head_wrong = any(row["subject"] == HEAD for row in failed)
+    for row in failed:
+        of_layers = [name for name in failed_figures(row) if "layers" in name or "hidden" in name]
+        if row["subject"] == HEAD:
+            yield fault_in("head", row, head_cure)
+        elif of_layers:
+            yield fault_in("layers", row, layers_cure, *of_layers)
+        elif "layers_kl" in row["figures"] and not is_head_wrong:
+            yield fault_in("head", row, head_cure)  # since the layers keep their bounds

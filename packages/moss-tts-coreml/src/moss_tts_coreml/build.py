@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from bundle_spec.internal import user_path
-from coreml_model_kit.defaults import FIRST_VERSION
+from coreml_model_kit.defaults import FIRST_VERSION, check_plain_bits
 from coreml_model_kit.jobs import new_bundle, require_compiled, require_converter
 from mlprogram.types import StrPath
 from moss_tts_coreml import contract
@@ -19,12 +19,17 @@ def build(
     checkpoint: StrPath | None = None,
     codec: StrPath | None = None,
     stand_in: bool = False,
+    bits: int = 16,
     version: str = FIRST_VERSION,
 ) -> Path:
-    """Write the bundle to `out`. On a Mac with Xcode, the graphs are compiled too."""
+    """Write the bundle to `out`. On a Mac with Xcode, the graphs are compiled too.
+
+    `bits` is the width of the global decoder's matrices.
+    """
+    check_plain_bits(bits)
     require_converter(contract.NAME)
 
-    from coreml_model_kit.converter import save_package
+    from coreml_model_kit.converter import PlainRecipe, save_package
     from moss_tts_coreml.checkpoint import read_codec_weights, read_configs, read_speech_weights
     from moss_tts_coreml.converter.app_files import write_app_files
     from moss_tts_coreml.converter.codec_decoder import codec_decoder
@@ -44,8 +49,9 @@ def build(
         write_tokenizer(draft, speech_source.folder, speech_config.vocab_size)
         speech = speech_config, read_speech_weights(speech_source.folder, speech_config)
         audio = codec_config, read_codec_weights(codec_source.folder, codec_config)
+        recipe = PlainRecipe(bits)
         for name, function, is_mixed in (
-            (contract.GLOBAL_DECODER, global_decoder(*speech), True),
+            (contract.GLOBAL_DECODER, global_decoder(*speech, recipe), True),
             (contract.LOCAL_DECODER, local_decoder(*speech), False),
             (contract.CODEC_ENCODER, codec_encoder(*audio), False),
             (contract.CODEC_DECODER, codec_decoder(*audio), True),
@@ -58,8 +64,9 @@ def build(
                 role=contract.ROLES[name],
                 compute_units=contract.COMPUTE_UNITS,
                 precision="mixed" if is_mixed else "float32",
-                compression="none",
+                compression=recipe.label if name == contract.GLOBAL_DECODER else "none",
             )
+        recipe.record(draft)
         write_app_files(draft, speech_config, codec_config)
         require_compiled(draft)
     return user_path(out)

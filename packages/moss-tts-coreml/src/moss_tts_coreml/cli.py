@@ -33,6 +33,7 @@ ComputeUnitOption = Annotated[
 def build(
     out: commands.OutOption,
     codec: commands.CheckpointOption = None,
+    bits: Annotated[int, typer.Option(help="Of the global decoder's layers: 4, 6, 8 or 16.")] = 16,
     checkpoint: commands.CheckpointOption = None,
     stand_in: commands.StandInOption = False,
     version: commands.VersionOption = FIRST_VERSION,

@@ -7,7 +7,7 @@ the first near tie.
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,20 +15,23 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bundle_spec import Probe, Session
-from bundle_spec.internal import ComputeUnitsChoice, Tolerance, agreement, cosine, snr_db
-from bundle_spec.spec import Comparison
+from bundle_spec.internal import ComputeUnitsChoice, Tolerance, agreement, cosine, locate, snr_db
+from bundle_spec.spec import Comparison, Manifest, read_manifest
 from coreml_model_kit.errors import CheckpointError
 from coreml_model_kit.jobs import (
     Bound,
     Evidence,
     Verification,
     compare,
+    fault_in,
     precision_of,
     require_extra,
     run_verification,
+    wider_bits,
+    with_blame,
 )
 from coreml_model_kit.runtime import seeded
-from mlprogram import Engine, InputError
+from mlprogram import Engine, Finding, InputError
 from mlprogram.types import Array, StrPath
 from moss_tts_coreml import contract
 from moss_tts_coreml.contract import AUDIO, AUDIO_LOGITS, CODES, HIDDEN, TEXT_LOGITS, Sizes, Token
@@ -48,6 +51,12 @@ if TYPE_CHECKING:
 THRESHOLDS = {
     "fp32": {"min_cosine": Bound(minimum=0.9999), "snr_db": Bound(minimum=35)},
     "fp16": {"min_cosine": Bound(minimum=0.999), "snr_db": Bound(minimum=25)},
+}
+# For a compressed global decoder, from trained GPT-2 under the same recipe: see
+# benchmarks/recipes.py. 4 bits are held to the bounds of 6.
+COMPRESSED = {
+    "int8": {"min_cosine": Bound(minimum=0.9), "snr_db": Bound(minimum=25)},
+    "pal6": {"snr_db": Bound(minimum=17)},
 }
 NEAR_TIE = 5e-4
 """Where the best two cosines are this close, fp16 state may change a code, and those after it."""
@@ -88,9 +97,22 @@ def verify(
     if frames is not None and not 1 <= frames <= 10_000:
         raise InputError(f"--frames: expected 1 to 10000, found {frames}.")
     job = partial(_compare, checkpoint=checkpoint, codec=codec, frames=frames)
-    return run_verification(
+    result = run_verification(
         bundle, job, engine=engine, compute_units=compute_units, record=record, report=report
     )
+    return with_blame(result, partial(_blame, bundle))
+
+
+def _blame(bundle: StrPath, failed: list[Comparison]) -> list[Finding]:
+    compression = _compression(read_manifest(locate(bundle)))
+    rows = (
+        row for row in failed if row["subject"].endswith(f" {HIDDEN}") and compression != "none"
+    )
+    return [fault_in("layers", row, wider_bits(compression)) for row in rows]
+
+
+def _compression(manifest: Manifest) -> str:
+    return manifest["graphs"][contract.GLOBAL_DECODER].get("compression", "none")
 
 
 def _compare(
@@ -136,6 +158,9 @@ def _compare(
             else:
                 figures = _value_figures(name, found, expected)
                 bounds = THRESHOLDS[precision_of(engine)]
+            if name == HIDDEN and (compression := _compression(session.manifest)) != "none":
+                bounds = COMPRESSED.get(compression, COMPRESSED["pal6"])
+                script[:] = map(_allowing, script, found)
             comparisons.append(row(f"{graph} {name}", figures, bounds))
 
     prompter = Prompter(session.file(contract.TOKENIZER), sizes)
@@ -212,6 +237,12 @@ def _global_calls(speech: "SpeechModel", sizes: Sizes, spoken: Array) -> list[_C
         _Call(calls.global_inputs(rows[start:end], start), HIDDEN, hidden[end - 1])
         for start, end in zip([0, *ends], ends, strict=False)
     ]
+
+
+def _allowing(call: _Call, found: Array) -> _Call:
+    """A device may be three times as far from the reference as compression took this engine."""
+    least = min(_ON_A_DEVICE["min_cosine"], round(1 - 3 * (1 - cosine(found, call.expected)), 4))
+    return replace(call, tolerance=Tolerance(min_cosine=max(least, -1)))
 
 
 def _clear(margins: Array) -> Tolerance:

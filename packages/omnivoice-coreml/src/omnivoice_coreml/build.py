@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bundle_spec import Draft
 from bundle_spec.internal import read_text, user_path
-from coreml_model_kit.defaults import FIRST_VERSION
+from coreml_model_kit.defaults import FIRST_VERSION, check_plain_bits
 from coreml_model_kit.jobs import new_bundle, require_compiled, require_converter
 from mlprogram import InputError
 from mlprogram.types import StrPath
@@ -38,14 +38,16 @@ def build(
     longest_voice: float | None = None,
     voices: StrPath | None = None,
     license_files: Sequence[StrPath] = (),
+    bits: int = 16,
     version: str = FIRST_VERSION,
 ) -> Path:
     """Write the bundle to `out`. Voices and licence texts that are already there stay.
 
     `buckets` are target lengths in frames. Each leaves room for a voice of `longest_voice`
     seconds: by default 5, or the longest in the bundle. `voices` is another bundle, a folder of
-    voices or one voice's file, to import from.
+    voices or one voice's file, to import from. `bits` is the width of the step's layers.
     """
+    check_plain_bits(bits)
     targets = _targets(buckets, stand_in)
     if longest_voice is not None and not VOICE_SECONDS[0] <= longest_voice <= VOICE_SECONDS[1]:
         shortest, longest = VOICE_SECONDS
@@ -55,7 +57,7 @@ def build(
     require_converter(contract.NAME)
 
     from coreml_model_kit.checkpoint import Tensors
-    from coreml_model_kit.converter import save_package
+    from coreml_model_kit.converter import PlainRecipe, save_package
     from omnivoice_coreml.converter import app_files, licenses, relations
     from omnivoice_coreml.converter.checkpoint import CodecConfig, Config
     from omnivoice_coreml.converter.decoder import Decoder
@@ -71,7 +73,7 @@ def build(
         codec_folder = source.folder / contract.CODEC_FOLDER
         model = Config.read(source.folder)
         codec = CodecConfig.read(codec_folder, model)
-        licenses.write_licenses(draft, source, license_files)
+        licenses.write_licenses(draft, source, license_files, is_compressed=bits < 16)
         special_tokens = copy_tokenizer(draft, source.folder, model.vocab_size)
         prompter = Prompter(draft.path(contract.TOKENIZER), special_tokens)
         kept = _gather_voices(draft, imported, model.num_audio_codebook, model.mask_id)
@@ -95,7 +97,9 @@ def build(
 
         _log.info("Reading the weights")
         decoder = Decoder(codec, Tensors(codec_folder), model.num_audio_codebook)
-        step = Step(model, Tensors(source.folder))
+        recipe = PlainRecipe(bits)
+        step = Step(model, Tensors(source.folder), recipe)
+        recipe.record(draft)
         for graph, functions in (
             (DECODER, {contract.decoder_function(n): decoder.function(n) for n in targets}),
             (STEP, {bucket.function: step.function(bucket) for bucket in contents.buckets}),
@@ -103,7 +107,7 @@ def build(
             _log.info("Writing %s: %s", PACKAGES[graph], ", ".join(functions))
             # The graphs are written as they should be saved, so the passes would only take time.
             save_package(draft.path(PACKAGES[graph]), functions, optimize=False)
-        relations.declare_graphs(draft, contents)
+        relations.declare_graphs(draft, contents, recipe.label)
         require_compiled(draft)
     return user_path(out)
 

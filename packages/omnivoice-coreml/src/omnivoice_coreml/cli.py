@@ -61,6 +61,9 @@ def build(
             help="Meta's or Boson's licence text. May be repeated.",
         ),
     ] = None,
+    bits: Annotated[
+        int, typer.Option(help="Of the step's layers: 4, 6, 8 or 16. At 16 it is over 1 GB.")
+    ] = 16,
     checkpoint: commands.CheckpointOption = None,
     stand_in: commands.StandInOption = False,
     version: commands.VersionOption = FIRST_VERSION,

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bundle_spec import Probe, Session
-from bundle_spec.internal import ComputeUnitsChoice, Tolerance, snr_db
+from bundle_spec.internal import ComputeUnitsChoice, Tolerance, cosine, locate, snr_db
+from bundle_spec.spec import Comparison, Manifest, read_manifest
 from coreml_model_kit.errors import CheckpointError
 from coreml_model_kit.jobs import (
     NEAR_TIE,
@@ -23,12 +24,15 @@ from coreml_model_kit.jobs import (
     Evidence,
     Verification,
     compare,
+    fault_in,
     precision_of,
     require_extra,
     run_verification,
+    wider_bits,
+    with_blame,
 )
 from coreml_model_kit.runtime import SpeechError, seeded
-from mlprogram import Engine, InputError
+from mlprogram import Engine, Finding, InputError
 from mlprogram.types import Array, StrPath
 from omnivoice_coreml import contract
 from omnivoice_coreml.contract import DECODER, STEP, Bucket
@@ -42,7 +46,7 @@ if TYPE_CHECKING:
     from omnivoice_coreml.reference.codec import Codec
     from omnivoice_coreml.reference.model import Model
 
-# By the precision in which an engine computes. The weights are fp16 on all of them.
+# By the precision in which an engine computes. These are for fp16 weights.
 THRESHOLDS = {
     "fp32": {
         STEP: {"top1_or_tie": Bound(minimum=0.999), "mean_score_error": Bound(maximum=0.03)},
@@ -52,6 +56,12 @@ THRESHOLDS = {
         STEP: {"top1_or_tie": Bound(minimum=0.99), "mean_score_error": Bound(maximum=0.1)},
         DECODER: {"worst_snr_db": Bound(minimum=40)},
     },
+}
+# For a compressed step, from a trained model under the same recipe: see benchmarks/recipes.py.
+# Guidance can multiply that model's errors by 3.6. 4 bits are held to the bounds of 6.
+COMPRESSED = {
+    "int8": {"top1_or_tie": Bound(minimum=0.9), "mean_score_error": Bound(maximum=0.2)},
+    "pal6": {"top1_or_tie": Bound(minimum=0.6), "mean_score_error": Bound(maximum=0.5)},
 }
 
 _PROBE_TOLERANCES = {
@@ -102,9 +112,20 @@ def verify(
     if not 1 <= steps <= MAX_STEPS:
         raise InputError(f"--steps: expected 1 to {MAX_STEPS}, found {steps}.")
     job = partial(_compare, checkpoint=checkpoint, steps=steps)
-    return run_verification(
+    result = run_verification(
         bundle, job, engine=engine, compute_units=compute_units, record=record, report=report
     )
+    return with_blame(result, partial(_blame, bundle))
+
+
+def _blame(bundle: StrPath, failed: list[Comparison]) -> list[Finding]:
+    compression = _compression(read_manifest(locate(bundle)))
+    rows = (row for row in failed if row["subject"] == STEP and compression != "none")
+    return [fault_in("layers", row, wider_bits(compression)) for row in rows]
+
+
+def _compression(manifest: Manifest) -> str:
+    return manifest["graphs"][STEP].get("compression", "none")
 
 
 def _compare(session: Session, *, checkpoint: StrPath | None, steps: int) -> Evidence:
@@ -122,6 +143,8 @@ def _compare(session: Session, *, checkpoint: StrPath | None, steps: int) -> Evi
     prompter = Prompter(session.file(contract.TOKENIZER), settings.special_tokens)
     engine = session.model(DECODER).engine
     bounds = THRESHOLDS[precision_of(engine)]
+    if (compression := _compression(session.manifest)) != "none":
+        bounds = bounds | {STEP: COMPRESSED.get(compression, COMPRESSED["pal6"])}
 
     calls = _lead(upstream, prompter, settings, steps)
     step, step_probe, speech = _compare_steps(session, settings, calls)
@@ -190,7 +213,10 @@ def _compare_steps(
         if call.voice is None:
             inputs = step_inputs(call.bucket, call.text_ids, None, call.codes, settings.mask_id)
             outputs = {contract.TOKENS: best, contract.SCORES: best_scores}
-            probe.call(STEP, inputs, function=call.bucket.function, expected=_expect(outputs))
+            checks = _expect(outputs)
+            if _compression(session.manifest) != "none":
+                checks = _allowing(outputs, tokens, scores)
+            probe.call(STEP, inputs, function=call.bucket.function, expected=checks)
     gap = np.concatenate(gaps)
     figures = {
         "cells": len(gap),
@@ -224,6 +250,19 @@ def _compare_decoder(
             inputs = decoder_inputs(length, codes)
             probe.call(DECODER, inputs, function=function, expected=_expect(outputs))
     return {"worst_snr_db": float(np.min(ratios))}, probe
+
+
+def _allowing(
+    outputs: dict[str, Array], tokens: Array, scores: Array
+) -> dict[str, tuple[Array, Tolerance]]:
+    """A device has its usual room, on top of what compression cost on this engine."""
+    best, best_scores = outputs[contract.TOKENS], outputs[contract.SCORES]
+    agreement = _PROBE_TOLERANCES[contract.TOKENS]["min_agreement"] * np.mean(tokens == best)
+    closeness = _PROBE_TOLERANCES[contract.SCORES]["min_cosine"] * cosine(scores, best_scores)
+    return {
+        contract.TOKENS: (best[None], Tolerance(min_agreement=round(float(agreement), 3))),
+        contract.SCORES: (best_scores[None], Tolerance(min_cosine=round(closeness, 4))),
+    }
 
 
 def _expect(outputs: dict[str, Array]) -> dict[str, tuple[Array, Tolerance]]:

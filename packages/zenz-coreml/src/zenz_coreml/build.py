@@ -9,7 +9,7 @@ from coreml_model_kit.jobs import new_bundle, require_converter
 from mlprogram import InputError
 from mlprogram.types import StrPath
 from zenz_coreml import contract
-from zenz_coreml.contract import VARIANTS, Shapes, VariantName
+from zenz_coreml.contract import VARIANTS, HeadWeights, Shapes, VariantName
 from zenz_coreml.upstream import CHECKPOINT
 
 _log = logging.getLogger(__name__)
@@ -23,14 +23,20 @@ def build(
     context: int = contract.DEFAULT_CONTEXT,
     shapes: Shapes = "range",
     only: VariantName | None = None,
+    head: HeadWeights = "pal8",
     version: str = FIRST_VERSION,
 ) -> Path:
-    """Write the bundle to `out`: all four variants, or `only` one."""
+    """Write the bundle to `out`: all four variants, or `only` one.
+
+    With `head="fp16"`, the 8-bit variants keep their embedding tables, and so their head, in fp16.
+    """
+    if head not in ("pal8", "fp16"):
+        raise InputError(f"--head: expected pal8 or fp16, found {head!r}.")
     if shapes not in ("range", "fixed") or only not in (None, *VARIANTS):
         raise InputError(f"Expected shapes range or fixed, and a variant of {', '.join(VARIANTS)}.")
     require_converter(contract.NAME)
 
-    from coreml_model_kit.converter import palettize, save_package
+    from coreml_model_kit.converter import PlainRecipe, save_package
     from zenz_coreml.converter.app_files import Contents, write_app_files
     from zenz_coreml.converter.checkpoint import Config, read_weights
     from zenz_coreml.converter.gpt2 import GPT2
@@ -52,9 +58,17 @@ def build(
         matrices = {name: array for name, array in weights.items() if array.ndim == 2}
         vectors = {name: array for name, array in weights.items() if array.ndim == 1}
         models = {"fp16": GPT2(config, matrices, vectors)}
-        if any(variant.weights == "8bit" for variant in variants):
-            _log.info("Palettizing %d tensors", len(matrices))
-            models["8bit"] = GPT2(config, {n: palettize(a) for n, a in matrices.items()}, vectors)
+        is_compressed = any(variant.weights == "8bit" for variant in variants)
+        recipe = PlainRecipe(8 if is_compressed else 16, palettes=True)
+        _log.info("Storing %d matrices in %d bits", len(matrices), recipe.bits)
+        stored = {
+            name: (recipe.note if head == "fp16" and name in contract.TABLES else recipe.store)(
+                name, matrix
+            )
+            for name, matrix in matrices.items()
+        }
+        models["8bit"] = GPT2(config, stored, vectors)
+        recipe.record(draft)
 
         for variant in variants:
             _log.info("Writing %s", variant.path)
@@ -67,7 +81,7 @@ def build(
                 role=variant.role,
                 compute_units=variant.compute_units,
                 precision="float16",
-                compression="palette8" if variant.weights == "8bit" else "none",
+                compression=recipe.label if variant.weights == "8bit" else "none",
             )
         write_tokenizer(draft, vocabulary)
         contents = Contents(

@@ -24,6 +24,7 @@ from zenz_coreml.contract import (
     DEFAULT_CONTEXT,
     DEFAULT_POSITIONS,
     LEGACY_ENCODING,
+    HeadWeights,
     Shapes,
     VariantName,
 )
@@ -50,6 +51,9 @@ def build(
         typer.Option(help="fixed: one token a call, for devices that refuse ranges with state."),
     ] = "range",
     only: Annotated[VariantName | None, typer.Option(help="Build one variant.")] = None,
+    head: Annotated[
+        HeadWeights, typer.Option(help="fp16: the 8-bit variants keep the head and tables in fp16.")
+    ] = "pal8",
     checkpoint: commands.CheckpointOption = None,
     stand_in: commands.StandInOption = False,
     version: commands.VersionOption = FIRST_VERSION,

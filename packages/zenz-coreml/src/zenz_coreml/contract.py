@@ -19,6 +19,8 @@ KEY_CACHE = "keyCache"
 VALUE_CACHE = "valueCache"
 PAST_LENGTH = "pastLen"
 
+TABLES = ("wte.weight", "wpe.weight")  # the first is the head too
+
 END_TOKEN = "</s>"
 
 DEFAULT_POSITIONS = 2048  # that `verify` compares
@@ -28,6 +30,7 @@ MAX_CONTEXT = 2048  # `pastLen` is fp16, which holds every integer up to here
 APP_MASK_LENGTH = 128  # the input method's port always sends a mask this wide
 
 Shapes = Literal["range", "fixed"]
+HeadWeights = Literal["pal8", "fp16"]
 VariantName = Literal["stateful-fp16", "stateful-8bit", "stateless-fp16", "stateless-8bit"]
 
 

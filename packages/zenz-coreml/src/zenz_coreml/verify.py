@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,17 +10,22 @@ import numpy as np
 
 from bundle_spec import Probe, Session
 from bundle_spec.internal import ComputeUnitsChoice, Tolerance, kl_divergence, read_text
+from bundle_spec.spec import Comparison
+from coreml_model_kit.defaults import COMPRESSION_RECORD
 from coreml_model_kit.errors import CheckpointError
 from coreml_model_kit.jobs import (
+    OTHER_CAUSES,
     Bound,
     Evidence,
     LogitParity,
     Verification,
     compare,
+    fault_in,
     require_extra,
     run_verification,
+    with_blame,
 )
-from mlprogram import Engine, InputError
+from mlprogram import Engine, Finding, InputError
 from mlprogram.types import Array, StrPath
 from zenz_coreml import contract, stand_in
 from zenz_coreml.contract import LOGITS, VARIANTS
@@ -34,6 +39,7 @@ from zenz_coreml.upstream import CHECKPOINT
 if TYPE_CHECKING:
     from zenz_coreml.reference import Reference
 
+# These come from trained GPT-2 under the same recipe: see benchmarks/recipes.py.
 THRESHOLDS = {
     "fp16": {"mean_kl": Bound(maximum=1e-3), "top1_or_tie": Bound(minimum=0.995)},
     "8bit": {"mean_kl": Bound(maximum=0.05), "top1": Bound(minimum=0.85)},
@@ -69,9 +75,10 @@ def verify(
         if not sample.strip():
             raise InputError(f"{text}: it holds no text to compare on.")
     job = partial(_compare, checkpoint=checkpoint, text=sample, positions=positions)
-    return run_verification(
+    result = run_verification(
         bundle, job, engine=engine, compute_units=compute_units, record=record, report=report
     )
+    return with_blame(result, _blame)
 
 
 def _compare(
@@ -92,6 +99,7 @@ def _compare(
         )
     expected = [upstream.logits(ids) for ids in sequences]
 
+    harms = cache(partial(_harms, session, upstream, sequences, expected))
     comparisons, probes = [], []
     for name in names:
         _log.info("Comparing %s", name)
@@ -100,7 +108,10 @@ def _compare(
         for ids, logits in zip(sequences, expected, strict=True):
             parity.add(_as_an_input_method_would(decoder, ids), logits)
         row = partial(compare, reference=reference.NAME, engine=model.engine)
-        comparisons.append(row(name, parity.figures(), THRESHOLDS[VARIANTS[name].weights]))
+        figures, bounds = parity.figures(), THRESHOLDS[VARIANTS[name].weights]
+        if VARIANTS[name].weights == "8bit" and not row(name, figures, bounds)["passed"]:
+            figures |= harms()
+        comparisons.append(row(name, figures, bounds))
         probe_ids = config["golden"]["ids"][-min(_PROBE_TOKENS, context) :]
         probes.append(_probe(name, config["artifacts"][name], decoder, upstream, probe_ids))
         del model, decoder
@@ -109,6 +120,41 @@ def _compare(
     same = np.mean([tokenizer.encode(each) == upstream.encode(each) for each in texts])
     comparisons.append(row("tokenizer", {"same_ids": float(same)}, {"same_ids": Bound(minimum=1)}))
     return comparisons, probes
+
+
+def _harms(
+    session: Session, upstream: "Reference", sequences: list[list[int]], expected: list[Array]
+) -> dict[str, float]:
+    """The KL that upstream itself gets from the palettes of the tables, and of the layers."""
+    from coreml_model_kit.converter import PlainRecipe, to_dense
+
+    _log.info("Finding the part that is to blame")
+    matrices, recipe = upstream.matrices, PlainRecipe(8, palettes=True)
+    if COMPRESSION_RECORD in session.manifest["files"]:
+        stored = session.read_json(COMPRESSION_RECORD)["weights"]
+        matrices = {k: v for k, v in matrices.items() if stored.get(k, {}).get("form") != "fp16"}
+    harms = {}
+    for figure, of_tables in (("tables_kl", True), ("layers_kl", False)):
+        names = (name for name in matrices if (name in contract.TABLES) == of_tables)
+        rounded = {name: to_dense(recipe.store(name, matrices[name])) for name in names}
+        parity = LogitParity()
+        for ids, logits in zip(sequences, expected, strict=True):
+            parity.add(upstream.logits(ids, rounded), logits)
+        harms[figure] = parity.figures()["mean_kl"]
+    return harms
+
+
+def _blame(failed: list[Comparison]) -> Iterator[Finding]:
+    for row in (row for row in failed if row["subject"] in VARIANTS):
+        values = {name: figure["value"] for name, figure in row["figures"].items()}
+        tables, layers, total = (values.get(f"{n}_kl") for n in ("tables", "layers", "mean"))
+        if tables is None or layers is None or total is None or tables + layers < total / 2:
+            yield fault_in("graph", row, OTHER_CAUSES)
+        elif tables > layers:
+            yield fault_in("head", row, "Build with --head fp16.", "mean_kl", "tables_kl")
+        else:
+            cure = f"Build with --only {VARIANTS[row['subject']].role}-fp16."
+            yield fault_in("layers", row, cure, "mean_kl", "layers_kl")
 
 
 def _as_an_input_method_would(decoder: Decoder, ids: list[int]) -> Array:

@@ -8,6 +8,7 @@ from .compression.forms import (
 )
 from .compression.linear import quantize as quantize
 from .compression.palette import palettize as palettize
+from .compression.plain import PlainRecipe as PlainRecipe
 from .compression.recipe import Recipe as Recipe
 from .compression.rotation import BLOCK as BLOCK, rotate_blocks as rotate_blocks
 from .compression.rounding import compress as compress

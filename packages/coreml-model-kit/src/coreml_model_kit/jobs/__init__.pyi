@@ -5,6 +5,14 @@ from .benchmark import (
     peak_memory_mib as peak_memory_mib,
     timed as timed,
 )
+from .blaming import (
+    OTHER_CAUSES as OTHER_CAUSES,
+    failed_figures as failed_figures,
+    fault_in as fault_in,
+    least_share as least_share,
+    wider_bits as wider_bits,
+    with_blame as with_blame,
+)
 from .build import new_bundle as new_bundle, require_compiled as require_compiled
 from .evaluate_speech import (
     Case as Case,

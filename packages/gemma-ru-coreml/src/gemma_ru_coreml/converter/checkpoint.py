@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from coreml_model_kit.checkpoint import Adapter, Tensors, Weights
-from coreml_model_kit.converter import Weight, palettize, to_fp16
+from coreml_model_kit.converter import Matrix, Recipe, to_fp16
 from coreml_model_kit.llm_names import TOKENS
-from gemma_ru_coreml.contract import TEXT_PREFIXES, TOWERS, Compression, text_name
+from gemma_ru_coreml.contract import TEXT_PREFIXES, TOWERS, text_name
 from gemma_ru_coreml.converter.config import Config
 
 
@@ -24,16 +24,16 @@ def open_weights(folder: Path, config: Config, adapter: Path | None = None) -> W
 
 
 def chunk_weights(
-    weights: Weights, config: Config, layers: range, compression: Compression
-) -> dict[str, Weight]:
+    weights: Weights, config: Config, layers: range, recipe: Recipe
+) -> dict[str, Matrix]:
     """What a chunk of these layers stores. Vectors stay fp16."""
     starts = [f"layers.{layer}." for layer in layers]
     if layers.start == 0:
         starts.append("per_layer_")
     if layers.stop == len(config.kinds):
         starts.append("norm.")
-    stored: dict[str, Weight] = {}
+    stored: dict[str, Matrix] = {}
     for name in (name for name in weights.shapes if name.startswith(tuple(starts))):
-        half = to_fp16(weights.read(name), name)
-        stored[name] = palettize(half) if half.ndim == 2 and compression == "pal8" else half
+        weight = weights.read(name)
+        stored[name] = recipe.store(name, weight) if weight.ndim == 2 else to_fp16(weight, name)
     return stored

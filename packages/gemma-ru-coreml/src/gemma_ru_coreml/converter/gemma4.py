@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coreml_model_kit.converter import Tensor, Weight, constant, layers, scope
+from coreml_model_kit.converter import Matrix, Tensor, constant, layers, scope
 from gemma_ru_coreml.converter.config import Config
 
 KeysAndValues = tuple[Tensor, Tensor]
@@ -30,7 +30,7 @@ class LayerInputs:
 @dataclass(frozen=True)
 class Gemma4:
     config: Config
-    weights: Mapping[str, Weight]
+    weights: Mapping[str, Matrix]
 
     def embed(self, tokens: Tensor, per_layer: Tensor) -> tuple[Tensor, Tensor]:
         """Rows of the two tables -> hidden [1, T, hidden] and inputs [1, layers, T, width]."""
@@ -58,7 +58,7 @@ class Gemma4:
             y = self._gate(f"{name}.per_layer_input_gate", h) * given.per_layer_inputs[:, layer]
             y = self._linear(f"{name}.per_layer_projection", y)
             h = h + self._norm(f"{name}.post_per_layer_input_norm", y)
-            return h * constant(self.weights[f"{name}.layer_scalar"])
+            return h * constant(np.asarray(self.weights[f"{name}.layer_scalar"]))
 
     def final_norm(self, h: Tensor) -> Tensor:
         with scope("norm"):

@@ -5,6 +5,7 @@ import numpy as np
 from bundle_spec import Draft
 from coreml_model_kit.checkpoint import Weights
 from coreml_model_kit.converter import layers, write_rope, write_table
+from coreml_model_kit.llm_names import Attention
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.contract import Layout
 from gemma_ru_coreml.converter.config import Config
@@ -16,11 +17,15 @@ def write_tables(
 ) -> None:
     for tensor, table in contract.TABLES.items():
         write_table(draft, weights.rows(f"{table}.weight", kept), **layout.table_paths(tensor))
-    for kind, rope in config.rope.items():
-        size = config.head_dim[kind]
-        frequencies = layers.rope_frequencies(size, rope.theta)
-        frequencies[int(rope.share * size // 2) :] = 0  # these pairs do not turn
-        write_rope(draft, kind, layers.rope_tables(frequencies, layout.context))
+    for kind in config.rope:
+        write_rope(draft, kind, rope_tables(config, kind, layout.context))
+
+
+def rope_tables(config: Config, kind: Attention, positions: int) -> tuple[Array, Array]:
+    rope, size = config.rope[kind], config.head_dim[kind]
+    frequencies = layers.rope_frequencies(size, rope.theta)
+    frequencies[int(rope.share * size // 2) :] = 0  # these pairs do not turn
+    return layers.rope_tables(frequencies, positions)
 
 
 def write_id_maps(draft: Draft, kept: Array, vocab_size: int) -> None:

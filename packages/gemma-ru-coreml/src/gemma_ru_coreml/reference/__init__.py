@@ -60,6 +60,11 @@ class Reference:
             logits = self.model(torch.tensor([ids]), use_cache=False).logits
         return Outputs(hidden[0][0].numpy(), logits[0].numpy())
 
+    @property
+    def head(self) -> Array:
+        """[vocabulary, hidden]. It outlives the model."""
+        return self.model.lm_head.weight.detach().numpy()
+
     def uncapped(self, hidden: Array) -> Array:
         with torch.inference_mode():
             return self.model.lm_head(torch.tensor(hidden)).numpy()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from coreml_model_kit.converter import Function, Input, Range, State, Tensor, layers, scope
+from coreml_model_kit.converter import Function, Input, Range, Recipe, State, Tensor, layers, scope
 from moss_tts_coreml.architecture import SpeechConfig
 from moss_tts_coreml.checkpoint import Weights
 from moss_tts_coreml.contract import CONTEXT, HIDDEN, INPUT_IDS, POSITION, PREFILL_LIMIT
@@ -12,8 +12,8 @@ from moss_tts_coreml.converter.network import Network
 from moss_tts_coreml.converter.speech import Stack, audio_tables
 
 
-def global_decoder(config: SpeechConfig, weights: Weights) -> Function:
-    network = Network(weights, "fp16")
+def global_decoder(config: SpeechConfig, weights: Weights, recipe: Recipe) -> Function:
+    network = Network(weights, "fp16", recipe)
     stack = Stack("transformer", config, network, CONTEXT)
 
     def forward(inputs: Mapping[str, Tensor], states: Mapping[str, State]) -> dict[str, Tensor]:

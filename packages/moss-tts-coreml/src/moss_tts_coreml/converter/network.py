@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from coreml_model_kit.converter import KVCache, Tensor, layers, op, to_fp16
+from coreml_model_kit.converter import KVCache, Recipe, Tensor, layers, op, to_fp16
 from mlprogram.types import Array
 from moss_tts_coreml.checkpoint import Weights
 
@@ -39,6 +39,7 @@ def rotary(positions: Tensor, size: int, base: float) -> tuple[Tensor, Tensor]:
 class Network:
     weights: Weights
     dtype: Literal["fp16", "fp32"]
+    recipe: Recipe | None = None  # for the matrices of `linear`, in an fp16 network
 
     def stored(self, array: Array, name: str) -> Array:
         return to_fp16(array, name) if self.dtype == "fp16" else np.ascontiguousarray(array)
@@ -46,11 +47,9 @@ class Network:
     def linear(self, name: str, x: Tensor, rows: Array | slice = slice(None)) -> Tensor:
         """`rows` reorders the outputs."""
         weight, bias = self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
-        return layers.linear(
-            x.astype(self.dtype),
-            self.stored(weight[rows], name),
-            None if bias is None else bias[rows],
-        )
+        x, weight = x.astype(self.dtype), weight[rows]
+        matrix = self.recipe.store(name, weight) if self.recipe else self.stored(weight, name)
+        return layers.linear(x, matrix, None if bias is None else bias[rows])
 
     def norm(self, name: str, x: Tensor, eps: float) -> Tensor:
         weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]

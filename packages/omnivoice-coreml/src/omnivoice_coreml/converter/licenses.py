@@ -55,14 +55,16 @@ _CHANGES = (
 _log = logging.getLogger(__name__)
 
 
-def write_licenses(draft: Draft, checkpoint: Checkpoint, given: Sequence[StrPath]) -> None:
+def write_licenses(
+    draft: Draft, checkpoint: Checkpoint, given: Sequence[StrPath], *, is_compressed: bool
+) -> None:
     """A text that is `given` wins over the checkpoint's, and that over one already in the draft."""
     if (shipped := checkpoint.folder / CODEC_FOLDER / "LICENSE").is_file():
         draft.write_text(BOSON, read_text(shipped, legacy=["cp1252"]))
     for path in given:
         text = read_text(Path(path), legacy=["cp1252"])
         draft.write_text(_name_of(text, path), text)
-    write_notice(draft, _CREDITS, _CHANGES)
+    write_notice(draft, _CREDITS, _CHANGES + "; step's layers are compressed" * is_compressed)
     draft.manifest["licenses"] = [
         License(id="CC-BY-NC-4.0", files=[NOTICE], credit=_STEP_CREDIT),
         License(id="LicenseRef-Boson-Higgs-Audio-2", files=[BOSON], credit=_CODEC_CREDIT),

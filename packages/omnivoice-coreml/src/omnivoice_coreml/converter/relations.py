@@ -19,16 +19,17 @@ _WAIVERS = {
 }
 
 
-def declare_graphs(draft: Draft, contents: Contents) -> None:
+def declare_graphs(draft: Draft, contents: Contents, step_compression: str) -> None:
     for graph, package in contract.PACKAGES.items():
+        compression = step_compression if graph == STEP else "none"
         draft.add_graph(
             graph,
             package,
             role=graph,
             compute_units=contract.COMPUTE_UNITS,
             precision="float16",
-            compression="none",
-            waivers=[_WAIVERS[graph]],
+            compression=compression,
+            waivers=[_WAIVERS[graph]] if compression == "none" else [],
         )
     draft.manifest["buckets"] = [
         each

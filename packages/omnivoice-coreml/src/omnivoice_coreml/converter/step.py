@@ -12,6 +12,8 @@ from coreml_model_kit.checkpoint import Tensors
 from coreml_model_kit.converter import (
     Function,
     Input,
+    Matrix,
+    Recipe,
     State,
     Tensor,
     concat,
@@ -31,7 +33,7 @@ from omnivoice_coreml.converter.checkpoint import Config
 class Attention:
     """Queries and keys share one projection, one norm and one rotation, which saves ops."""
 
-    def __init__(self, config: Config, tensors: Tensors, prefix: str) -> None:
+    def __init__(self, config: Config, tensors: Tensors, recipe: Recipe, prefix: str) -> None:
         self.config = config
         width, size = config.hidden_size, config.head_dim
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
@@ -41,9 +43,9 @@ class Attention:
         # Reordered so that query head h reads KV head h % kv_heads: a concat then repeats those.
         q = q.reshape(kv_heads, -1, size, width).swapaxes(0, 1).reshape(q.shape)
         o = o.reshape(width, kv_heads, -1, size).swapaxes(1, 2).reshape(o.shape)
-        self.qk_proj = to_fp16(np.concatenate([q, k])[..., None, None], f"{prefix}.q_proj, k_proj")
-        self.v_proj = _projection(tensors, f"{prefix}.v_proj", kv_heads * size, width)
-        self.o_proj = to_fp16(o[..., None, None], f"{prefix}.o_proj")
+        self.qk_proj = recipe.store(f"{prefix}.qk_proj", np.concatenate([q, k])[..., None, None])
+        self.v_proj = _projection(tensors, recipe, f"{prefix}.v_proj", kv_heads * size, width)
+        self.o_proj = recipe.store(f"{prefix}.o_proj", o[..., None, None])
 
         # Scaling the queries here, not the scores later, keeps their product far from overflow.
         q_norm = tensors.read(f"{prefix}.q_norm.weight", (size,)) * size**-0.5
@@ -78,11 +80,11 @@ def block_diagonal_attention(q: Tensor, k: Tensor, v: Tensor, masks: Sequence[Te
 
 
 class MLP:
-    def __init__(self, config: Config, tensors: Tensors, prefix: str) -> None:
+    def __init__(self, config: Config, tensors: Tensors, recipe: Recipe, prefix: str) -> None:
         width, inner = config.hidden_size, config.intermediate_size
-        self.gate_proj = _projection(tensors, f"{prefix}.gate_proj", inner, width)
-        self.up_proj = _projection(tensors, f"{prefix}.up_proj", inner, width)
-        self.down_proj = _projection(tensors, f"{prefix}.down_proj", width, inner)
+        self.gate_proj = _projection(tensors, recipe, f"{prefix}.gate_proj", inner, width)
+        self.up_proj = _projection(tensors, recipe, f"{prefix}.up_proj", inner, width)
+        self.down_proj = _projection(tensors, recipe, f"{prefix}.down_proj", width, inner)
 
     def __call__(self, x: Tensor) -> Tensor:
         gate = op("silu", x=layers.project(x, self.gate_proj))
@@ -102,11 +104,11 @@ class Norm:
 
 
 class Layer:
-    def __init__(self, config: Config, tensors: Tensors, prefix: str) -> None:
+    def __init__(self, config: Config, tensors: Tensors, recipe: Recipe, prefix: str) -> None:
         self.input_layernorm = Norm(config, tensors, f"{prefix}.input_layernorm")
-        self.self_attn = Attention(config, tensors, f"{prefix}.self_attn")
+        self.self_attn = Attention(config, tensors, recipe, f"{prefix}.self_attn")
         self.post_attention_layernorm = Norm(config, tensors, f"{prefix}.post_attention_layernorm")
-        self.mlp = MLP(config, tensors, f"{prefix}.mlp")
+        self.mlp = MLP(config, tensors, recipe, f"{prefix}.mlp")
 
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, masks: Sequence[Tensor]) -> Tensor:
         with scope("self_attn"):
@@ -116,9 +118,13 @@ class Layer:
 
 
 class Step:
-    """The model's weights, from which each bucket's function is written."""
+    """The model's weights, from which each bucket's function is written.
 
-    def __init__(self, config: Config, tensors: Tensors) -> None:
+    The `recipe` is for the layers. The tables and the heads stay in fp16: the CPU reads only some
+    rows of the former, and the latter are small.
+    """
+
+    def __init__(self, config: Config, tensors: Tensors, recipe: Recipe) -> None:
         self.config = config
         width, codebooks = config.hidden_size, config.num_audio_codebook
         audio_rows = codebooks * config.audio_vocab_size
@@ -130,10 +136,11 @@ class Step:
                 f"{tensors.folder}: expected codebook_layer_offsets {self.offsets.tolist()}."
             )
         self.layers = [
-            Layer(config, tensors, f"llm.layers.{i}") for i in range(config.num_hidden_layers)
+            Layer(config, tensors, recipe, f"llm.layers.{i}")
+            for i in range(config.num_hidden_layers)
         ]
         self.norm = Norm(config, tensors, "llm.norm")
-        self.audio_heads = _projection(tensors, "audio_heads", audio_rows, width)
+        self.audio_heads = _matrix(tensors, "audio_heads", audio_rows, width)[..., None, None]
         tensors.check_all_used()
 
     def function(self, bucket: Bucket) -> Function:
@@ -205,8 +212,8 @@ def _matrix(tensors: Tensors, name: str, rows: int, columns: int) -> Array:
     return to_fp16(tensors.read(f"{name}.weight", (rows, columns)), name)
 
 
-def _projection(tensors: Tensors, name: str, outputs: int, inputs: int) -> Array:
-    return _matrix(tensors, name, outputs, inputs)[..., None, None]
+def _projection(tensors: Tensors, recipe: Recipe, name: str, outputs: int, inputs: int) -> Matrix:
+    return recipe.store(name, tensors.read(f"{name}.weight", (outputs, inputs))[..., None, None])
 
 
 def _split(x: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import cast
 
-from coreml_model_kit.converter import KVCache, Tensor, Weight, layers, scope
+from coreml_model_kit.converter import KVCache, Matrix, Tensor, Weight, layers, scope
 from mlprogram.types import Array
 from zenz_coreml.converter.checkpoint import Config
 
@@ -11,17 +12,17 @@ from zenz_coreml.converter.checkpoint import Config
 @dataclass(frozen=True)
 class GPT2:
     config: Config
-    matrices: Mapping[str, Weight]
+    matrices: Mapping[str, Matrix]
     vectors: Mapping[str, Array]
 
     def __call__(
         self, ids: Tensor, positions: Tensor, mask: Tensor, cache: KVCache | None = None
     ) -> Tensor:
         """ids: [1, T], positions: [T], mask: [T, keys] -> logits [1, T, vocabulary]."""
-        tokens = self.matrices["wte.weight"]
+        tokens = self._table("wte")
         with scope("embed"):
             h = layers.embedding(tokens, ids)
-            h = h + layers.embedding(self.matrices["wpe.weight"], positions)
+            h = h + layers.embedding(self._table("wpe"), positions)
         for layer in range(self.config.n_layer):
             with scope(f"h.{layer}.attn"):
                 h = h + self._attention(layer, self._norm(f"h.{layer}.ln_1", h), mask, cache)
@@ -41,6 +42,9 @@ class GPT2:
     def _mlp(self, layer: int, x: Tensor) -> Tensor:
         hidden = layers.gelu(self._linear(f"h.{layer}.mlp.c_fc", x), tanh=True)
         return self._linear(f"h.{layer}.mlp.c_proj", hidden)
+
+    def _table(self, name: str) -> Weight:
+        return cast(Weight, self.matrices[f"{name}.weight"])  # one constant, with no row scales
 
     def _linear(self, name: str, x: Tensor) -> Tensor:
         return layers.linear(x, self.matrices[f"{name}.weight"], self.vectors[f"{name}.bias"])

@@ -1,6 +1,6 @@
 """Upstream's model, run by transformers in fp32. Needs the `verify` extra."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -33,7 +33,14 @@ class Reference:
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
 
-    def logits(self, ids: Sequence[int]) -> Array:
-        """[len(ids), vocabulary], in one pass with no cache."""
+    @property
+    def matrices(self) -> dict[str, Array]:
+        weights = self._model.transformer.named_parameters()
+        return {name: each.detach().numpy() for name, each in weights if each.ndim == 2}
+
+    def logits(self, ids: Sequence[int], replaced: Mapping[str, Array] | None = None) -> Array:
+        """[len(ids), vocabulary], in one pass with no cache, and with some `matrices` replaced."""
+        weights = {f"transformer.{k}": torch.from_numpy(v) for k, v in (replaced or {}).items()}
         with torch.inference_mode():
-            return self._model(torch.tensor([ids]), use_cache=False).logits[0].numpy()
+            call = (torch.tensor([ids]),), {"use_cache": False}
+            return torch.func.functional_call(self._model, weights, *call).logits[0].numpy()
