@@ -1,6 +1,7 @@
 """The manual is true: its links lead somewhere, and its examples run."""
 
 import re
+import shutil
 import sys
 from contextlib import chdir
 
@@ -8,10 +9,13 @@ import numpy as np
 import pytest
 import soundfile
 import typer.main
+from compiled_checks import assert_like_apples, assert_same_bits
+from device_doubles import FakeXcode
 from manual_pages import MODELS, PAGES, PROGRAMS, ROOT, app_of, blocks, commands, flags
 from op_caps import CAPS, misfits
 
 import bundle_spec
+from mlprogram.internal import compile_package, write_compiled
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
@@ -128,6 +132,38 @@ def test_its_probes_pass_on_core_ml_or_off_a_mac_on_its_double(followed, request
     session = bundle_spec.Session(followed, engine="coreml")
     assert session.manifest["probes"]
     assert bundle_spec.replay(session) == []
+
+
+def test_each_graph_gives_the_same_bits_compiled(followed, tmp_path):
+    manifest = bundle_spec.Session(followed).manifest
+    for name, graph in manifest["graphs"].items():
+        package, compiled = followed / graph["formats"]["mlpackage"], tmp_path / f"{name}.mlmodelc"
+        write_compiled(package, compiled)
+        assert_same_bits(package, compiled)
+        # These two apps load nothing else.
+        assert ("mlmodelc" in graph["formats"]) == (followed.name in ("moss-tts", "omnivoice"))
+
+
+def test_the_portable_compiler_writes_what_xcode_does_and_core_ml_runs_it(
+    followed, tmp_path, request, monkeypatch
+):
+    if sys.platform != "darwin":
+        if followed.name != "llm":
+            pytest.skip("platform: needs Xcode; its double checks this test's steps on one model")
+        FakeXcode(monkeypatch, request.getfixturevalue("fake_mac"))
+    bundle = shutil.copytree(followed, tmp_path / "bundle")
+    bundle_spec.compile_bundle(bundle, compiler="portable")
+    session = bundle_spec.Session(bundle, engine="coreml", max_loaded=1)
+    for name, graph in session.manifest["graphs"].items():
+        for function in graph["functions"]:
+            assert session.model(name, function).path.suffix == ".mlmodelc"
+    assert bundle_spec.replay(session) == []
+    for name, graph in session.manifest["graphs"].items():
+        package = bundle / graph["formats"]["mlpackage"]
+        ours, apples = (tmp_path / name / by / "model.mlmodelc" for by in ("ours", "apples"))
+        write_compiled(package, ours)
+        compile_package(package, apples, target=("ios", session.manifest["minimum_os"]["ios"]))
+        assert_like_apples(ours, apples)
 
 
 def test_the_example_of_a_new_graph_runs(tmp_path):

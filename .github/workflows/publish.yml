@@ -7,7 +7,7 @@ on:
         description: owner/name on the Hub
         required: true
       compile:
-        description: Add .mlmodelc folders (the MOSS and OmniVoice apps load only those)
+        description: Compile with Xcode, in place of any .mlmodelc that the portable compiler wrote
         type: boolean
         default: true
       runner:
@@ -35,6 +35,6 @@ jobs:
       - run: uv pip install --constraint constraints.txt ./packages/bundle-spec
       - run: coreml-bundle pull "$REPOSITORY@staging" --out dist/staged
       - if: inputs.compile
-        run: coreml-bundle compile dist/staged
+        run: coreml-bundle compile dist/staged --compiler apple
       - run: coreml-bundle replay dist/staged --engine coreml --repeat 100 --record
       - run: coreml-bundle push dist/staged "$REPOSITORY"

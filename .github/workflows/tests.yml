@@ -15,7 +15,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # On macOS the `auto` engine is Core ML, and further tests compare it with `numpy`.
+        # On macOS the `auto` engine is Core ML, and further tests compare it with `numpy`, and
+        # Xcode's compiler with the portable one.
         os: [ubuntu-latest, macos-15]
         python: ["3.11", "3.12", "3.13"]
     runs-on: ${{ matrix.os }}

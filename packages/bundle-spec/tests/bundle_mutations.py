@@ -301,6 +301,7 @@ GRAPHS = {
         )
         for name in ("coremldata.bin", "analytics/coremldata.bin", "metadata.json", "model.mil")
     },
+    "compiled by another": field("compiled-by", "/graphs/decode/compiled_by", "coremlc 1.0"),
     "compiled from another": field("compiled-stale", "/graphs/decode/compiled_from", "0" * 64),
     "compiled by hand from another": Mutation(
         "file-hash",

@@ -1,15 +1,19 @@
 """Commands on compiled models: in a bundle, in somebody's folder, and alone."""
 
+import importlib.metadata
 import json
 import shutil
 
 import pytest
 import toy_bundle
-from bundle_edits import substitute
+from bundle_edits import load, put, substitute
 from bundle_mutations import WEB_PAGE
+from tiny_programs import editing
 
 import bundle_spec
+from bundle_spec.publish.gates import for_default_branch
 from bundle_spec.spec import models
+from bundle_spec.spec.digests import is_verified
 
 GRAPHS = ("prefill", "decode", "head")
 
@@ -110,3 +114,46 @@ def test_a_large_program_with_no_package_is_read_whole(folder, monkeypatch):
     monkeypatch.setattr(models, "MAX_DECODED_BYTES", 0)
     substitute(folder / "decode.mlmodelc/model.mil", "= add(", "= add((")
     assert "graph-damaged" in {each.rule for each in bundle_spec.validate(folder)}
+
+
+def test_the_portable_compiler_links_weights_and_is_named_in_the_manifest(bundle, cli):
+    for _ in range(2):  # the second replaces the first
+        result = cli("compile", bundle, "--compiler", "portable")
+        assert result.out.split() == [f"{name}.mlmodelc" for name in GRAPHS]
+        assert bundle_spec.validate(bundle) == []
+    manifest = load(bundle)
+    assert is_verified(manifest)
+    for name, graph in manifest["graphs"].items():
+        assert graph["compiled_by"] == f"mlprogram {importlib.metadata.version('mlprogram')}"
+        weights = bundle / f"{name}.mlpackage" / toy_bundle.WEIGHTS
+        assert weights.samefile(bundle / f"{name}.mlmodelc/weights/weight.bin")
+    assert bundle_spec.init(bundle) == manifest
+    shutil.rmtree(bundle / "head.mlmodelc")
+    assert "compiled_by" not in bundle_spec.init(bundle)["graphs"]["head"]
+
+
+def test_a_package_that_it_refuses_leaves_the_bundle_as_it_was(bundle, cli):
+    with editing(bundle / "decode.mlpackage") as program:
+        program.ops["add"].type = "plus"
+    before = sorted(bundle.rglob("*"))
+    result = cli("compile", bundle, "--compiler", "portable")
+    assert (result.code, "has no op 'plus'" in result.err) == (2, True)
+    assert "found one model" in cli("compile", bundle / "head.mlpackage").err
+    assert sorted(bundle.rglob("*")) == before
+
+
+def test_main_needs_core_ml_to_have_run_each_of_those_very_files(bundle, cli, fake_mac):
+    def gates():
+        return [(each.rule, each.found) for each in for_default_branch(load(bundle), [])]
+
+    assert cli("replay", bundle, "--record").code == 0
+    assert gates() == []
+    bundle_spec.compile_bundle(bundle, compiler="portable")
+    assert cli("replay", bundle, "--record", "--engine", "numpy").code == 0
+    assert gates() == [("push-replay", "none for these files")]
+    assert cli("replay", bundle, "--record").code == 0
+    assert gates() == []
+
+    put(bundle, "/probes", ["probes/steps.json"])
+    assert cli("replay", bundle, "--record").code == 0
+    assert gates() == [("push-replay", "no probe that ran the portable compiler's prefill")]

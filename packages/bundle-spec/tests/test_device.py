@@ -16,6 +16,7 @@ import mlprogram
 from bundle_spec.cli import app
 from bundle_spec.spec.manifest import read_manifest
 from bundle_spec.writing.compile import compile_graphs
+from coreml_model_kit.jobs import require_compiled
 from mlprogram.engines.coreml.compiler import compiled_copy
 
 off_mac = pytest.mark.skipif(
@@ -191,11 +192,11 @@ def test_each_graph_reaches_core_ml_with_its_own_units(
 
 
 @off_mac
-@pytest.mark.parametrize("command", ["compile", "placement"])
+@pytest.mark.parametrize("command", [["compile", "--compiler", "apple"], ["placement"]])
 def test_off_a_mac_both_say_that_they_need_one(make_bundle, run_cli, command):
     bundle = make_bundle()
     before = contents(bundle)
-    result = run_cli(app, command, bundle)
+    result = run_cli(app, *command, bundle)
     assert (result.code, result.out) == (2, "")
     assert "needs macOS" in result.err
     assert contents(bundle) == before
@@ -209,6 +210,10 @@ def test_compile_adds_a_compiled_model_to_each_graph(make_bundle, xcode, fake_ma
     assert xcode.targets == [("ios", "18.0")] * 2
     assert "decode/model.mlmodelc/coremldata.bin" in read_manifest(bundle)["files"]
     assert [f for f in bundle_spec.validate(bundle) if f.severity == "error"] == []
+
+    assert read_manifest(bundle)["graphs"]["decode"]["compiled_by"].startswith("coremlc ")
+    weights = bundle / "decode/model.mlmodelc/weights/weight.bin"
+    assert weights.samefile(bundle / "decode/model.mlpackage" / WEIGHTS)
 
     session = bundle_spec.Session(bundle)
     assert session.digest == digest  # so it stays verified
@@ -245,13 +250,16 @@ def test_a_compile_that_fails_changes_nothing(
     assert contents(bundle) == before
 
 
-def test_a_build_can_go_on_without_xcode(make_bundle, xcode):
-    def try_to_compile(draft):
-        with pytest.raises(mlprogram.UnsupportedError):
-            compile_graphs(draft)
+@pytest.mark.parametrize(("installed", "compiler"), [(True, "coremlc"), (False, "mlprogram")])
+def test_a_build_on_a_mac_compiles_with_xcode_or_without(make_bundle, xcode, installed, compiler):
+    xcode.installed = installed
+    graphs = read_manifest(make_bundle(then=require_compiled))["graphs"].values()
+    assert [graph["compiled_by"].split()[0] for graph in graphs] == [compiler] * 2
 
-    xcode.installed = False
-    assert list(make_bundle(then=try_to_compile).rglob("*.mlmodelc")) == []
+
+def test_a_mac_can_choose_the_portable_compiler(make_bundle, xcode, run_cli):
+    assert run_cli(app, "compile", make_bundle(), "--compiler", "portable").code == 0
+    assert xcode.targets == []
 
 
 def test_the_cache_keeps_one_compiled_copy_of_each_package(make_bundle, fake_mac):

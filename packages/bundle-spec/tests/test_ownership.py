@@ -164,10 +164,10 @@ def test_nothing_is_set_aside_inside_a_model(root, replace):
 @pytest.mark.parametrize("by", ["replace", "compile"])
 def test_a_model_compiled_by_hand_is_set_aside_whole(root, replace, by):
     toy_bundle.write_compiled(root / "decode.mlpackage", root / "decode.mlmodelc")
-    write(root, "decode.mlmodelc/model.mil")
+    write(root, "decode.mlmodelc/analytics/coremldata.bin")
     init(root)
     replace(root) if by == "replace" else toy_bundle.add_compiled(root)
-    assert (root / "decode.mlmodelc.orig/model.mil").read_text() == "mine"
+    assert (root / "decode.mlmodelc.orig/analytics/coremldata.bin").read_text() == "mine"
     replace(root)
     assert (validate(root), (root / "decode.mlmodelc").exists()) == ([], False)
 

@@ -4,11 +4,15 @@ import pickle
 import re
 import subprocess
 import sys
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
+from compiled_checks import bits, write_unchecked
 
+import mlprogram
 from mlprogram import ops
+from mlprogram.writer.model import write_compiled
 
 HARNESS = Path(__file__).parents[1] / "conformance"
 PAGE = Path(__file__).parents[3] / "docs" / "ops.md"
@@ -75,3 +79,28 @@ def test_a_record_that_was_cut_off_is_made_again(tmp_path):
     cut.write_bytes(cut.read_bytes()[:100])
     again = conformance(tmp_path, "--only", "iOS14/test_pool")
     assert (again.returncode, again.stdout) == (0, first.stdout)
+
+
+def test_each_package_of_the_sample_gives_the_same_bits_compiled(sample, tmp_path, monkeypatch):
+    """The portable compiler refuses iOS 26. That is written all the same, to test the reader."""
+    cache, *_ = sample
+    monkeypatch.syspath_prepend(HARNESS)
+    calls = defaultdict(list)
+    for path in sorted(cache.glob("*.pickle")):
+        for comparison in getattr(pickle.loads(path.read_bytes()), "comparisons", ()):
+            calls[cache / comparison.package].append(comparison.inputs)
+
+    counts = Counter()
+    for index, (package, inputs) in enumerate(calls.items()):
+        try:
+            expected = bits(mlprogram.load(package, engine="numpy"), inputs)
+        except mlprogram.Error:  # such as a test of a refusal
+            counts["does not run"] += 1
+            continue
+        is_ios_26 = mlprogram.describe(package).specification_version == 10
+        compiled = tmp_path / f"{index}.mlmodelc"
+        (write_unchecked if is_ios_26 else write_compiled)(package, compiled)
+        assert bits(mlprogram.load(compiled, engine="numpy"), inputs) == expected, package
+        counts["same"] += 1
+    assert counts["same"] > 600
+    assert counts["does not run"] <= 2

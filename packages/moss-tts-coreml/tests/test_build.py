@@ -1,6 +1,7 @@
 import base64
 import json
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -11,7 +12,6 @@ from sentencepiece import SentencePieceProcessor
 
 import bundle_spec
 import moss_tts_coreml
-from bundle_spec.console import has_errors
 from bundle_spec.spec.files import hash_file
 from coreml_model_kit.errors import CheckpointError
 from moss_tts_coreml.checkpoint import read_codec_weights, read_configs, read_speech_weights
@@ -34,11 +34,11 @@ def assert_same_weights(found, expected):
 
 
 def test_the_bundle_is_valid_and_has_the_published_files(toy):
-    findings = bundle_spec.validate(toy)
-    assert {finding.rule for finding in findings} <= {"format-missing"}
-    assert not has_errors(findings)
+    assert bundle_spec.validate(toy) == []
     assert not bundle_spec.lint(toy)
     assert {path.name for path in toy.iterdir()} >= {
+        *("GlobalDecoder.mlmodelc", "LocalDecoder.mlmodelc"),
+        *("CodecEncoder.mlmodelc", "CodecDecoder.mlmodelc"),
         *("config.json", "tokenizer.model", "tokenizer_swift.json", "LICENSE"),
         *("run_coreml.py", "benchmark_coreml.py", "requirements-runtime.txt"),
     }
@@ -90,16 +90,14 @@ def test_the_real_tokenizer_gives_a_file_of_the_published_size(small):
     assert (small.bundle / "tokenizer_swift.json").stat().st_size == 1_011_700
 
 
-def test_a_second_build_has_the_same_bytes_and_says_what_is_left(toy, tmp_path, run_cli):
+def test_a_second_build_has_the_same_bytes(toy, tmp_path, run_cli):
     from moss_tts_coreml.cli import app
 
     result = run_cli(app, "build", "--stand-in", "--out", tmp_path / "again", "--json")
     assert json.loads(result.out)["stand_in"] is True
     for path, entry in json.loads((toy / "bundle.json").read_text())["files"].items():
-        if ".mlmodelc/" not in path:  # Apple's compiler makes no such promise
+        if ".mlmodelc/" not in path or sys.platform != "darwin":  # Xcode makes no such promise
             assert hash_file(tmp_path / "again" / path) == entry["sha256"]
-    is_compiled = (toy / "GlobalDecoder.mlmodelc").is_dir()
-    assert is_compiled or "coreml-bundle compile" in result.err
 
 
 def test_a_pickle_with_tied_heads_gives_the_same_weights(sources):

@@ -142,7 +142,7 @@ def test_evaluate_fails_on_noise_and_records_it(toy, tmp_path, run_cli, monkeypa
     for sample in (hello, cloned, long):
         duration = soundfile.info(bundle / f"samples/{sample['name']}.wav").duration
         assert duration == sample["report"]["audio_s"]
-    assert {finding.rule for finding in bundle_spec.validate(bundle)} <= {"format-missing"}
+    assert bundle_spec.validate(bundle) == []
 
 
 def test_benchmark_records_the_published_tables(toy, tmp_path, recording):
@@ -158,7 +158,7 @@ def test_benchmark_records_the_published_tables(toy, tmp_path, recording):
         assert all(0 < r["first_token_ms"] < r["first_audio_ms"] for r in recorded["requests"])
         assert recorded["stand_in"]
         assert recorded["peak_memory_mib"] > 0
-    assert {finding.rule for finding in bundle_spec.validate(bundle)} <= {"format-missing"}
+    assert bundle_spec.validate(bundle) == []
 
 
 def test_speak_passes_on_every_option(speak, monkeypatch):

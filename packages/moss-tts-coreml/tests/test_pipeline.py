@@ -230,7 +230,7 @@ def test_nan_from_any_graph_is_an_error_that_names_it(pipeline, monkeypatch, gra
         (lambda b: edit_json(b / "config.json", lambda c: c.pop("model_type")), "model_type"),
         (lambda b: (b / "tokenizer.model").write_text("not one"), "tokenizer"),
         (lambda b: (b / "tokenizer.model").write_text(""), "tokenizer"),
-        (lambda b: shutil.rmtree(b / "LocalDecoder.mlpackage"), "LocalDecoder"),
+        (lambda b: [*map(shutil.rmtree, list(b.glob("LocalDecoder.*")))], "LocalDecoder"),
     ],
 )
 def test_a_damaged_bundle_is_refused_with_its_cause(toy, tmp_path, damage, cause):

@@ -26,7 +26,7 @@ def test_it_records_figures_and_probes_that_replay(toy, tmp_path, run_cli):
     session = bundle_spec.Session(bundle, engine="numpy")
     assert session.manifest["verification"]["comparisons"] == printed["comparisons"]
     assert len(session.manifest["probes"]) == 4
-    assert {finding.rule for finding in bundle_spec.validate(bundle)} <= {"format-missing"}
+    assert bundle_spec.validate(bundle) == []
     assert not bundle_spec.replay(session)
 
 

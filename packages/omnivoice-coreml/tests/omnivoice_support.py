@@ -18,7 +18,7 @@ BOSON_TEXT = (
 
 
 def build(out, **options):
-    """Without the compiled models that a Mac would add, so that tests see the same anywhere."""
+    """Without compiled models, which few tests need. The manual's build has them."""
     with mock.patch("coreml_model_kit.jobs.build.compile_graphs"):
         return omnivoice_coreml.build(out, **options)
 

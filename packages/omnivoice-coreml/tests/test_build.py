@@ -36,7 +36,7 @@ def own(checkpoint, tmp_path):
     return shutil.copytree(checkpoint, tmp_path / "checkpoint")
 
 
-def test_the_bundle_lacks_only_what_needs_a_mac_or_a_licence_text(bundle):
+def test_the_bundle_lacks_only_a_licence_text_and_what_was_not_compiled(bundle):
     findings = bundle_spec.validate(bundle)
     assert rules(findings) == {"format-missing", "license-missing"}
     assert [f.where for f in findings if f.rule == "license-missing"] == [LLAMA]

@@ -16,6 +16,7 @@ from .reader.files import (
     refuse_broken_link as refuse_broken_link,
 )
 from .reader.mlmodelc import is_compiled as is_compiled
+from .reader.mlmodelc.layout import OUR_COMPILER as OUR_COMPILER
 from .reader.mlpackage.package import Package as Package
 from .reader.mlpackage.wire import wire_fields as wire_fields
 from .report import (

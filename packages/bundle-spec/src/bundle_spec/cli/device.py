@@ -14,7 +14,7 @@ import mlprogram
 from bundle_spec import console
 from bundle_spec.cli.contract import TargetArgument
 from bundle_spec.console import ComputeUnitsOption, JsonOption
-from bundle_spec.spec.manifest import Platform
+from bundle_spec.spec.manifest import Compiler, Platform
 from mlprogram import Finding
 
 if TYPE_CHECKING:
@@ -72,11 +72,15 @@ def compile_(
         str | None,
         typer.Option(metavar="VERSION", help="Such as 18.0. Default: the bundle's minimum OS."),
     ] = None,
+    compiler: Annotated[
+        Compiler,
+        typer.Option(help="auto is Apple's on a Mac, which needs Xcode, and elsewhere portable."),
+    ] = "auto",
     as_json: JsonOption = False,
 ) -> None:
-    """Add a .mlmodelc for each package. Needs macOS and Xcode."""
+    """Add a .mlmodelc for each package."""
     compiled = bundle_spec.compile_bundle(
-        bundle, platform=platform, deployment_target=deployment_target
+        bundle, platform=platform, deployment_target=deployment_target, compiler=compiler
     )
     if as_json:
         console.print_json({"compiled": compiled})

@@ -56,6 +56,7 @@ def _print_contract(manifest: Manifest) -> None:
         traits = (graph["compute_units"], graph.get("precision"), graph.get("compression"))
         title = f"Graph {name} (role {graph['role']}; {', '.join(filter(None, traits))})"
         title += f": {', '.join(graph['formats'].values())}"
+        title += f" (compiled by {graph['compiled_by']})" if "compiled_by" in graph else ""
         _section(title, ("function", "kind", "name", "type"), _feature_rows(graph))
     dimensions = manifest.get("dimensions", {})
     _section("Dimensions", ("name", "value"), ((k, v["value"]) for k, v in dimensions.items()))

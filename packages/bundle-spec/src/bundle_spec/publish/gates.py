@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from bundle_spec.spec.digests import current_comparisons, current_replays, is_verified
 from bundle_spec.spec.manifest import MANIFEST, Manifest
+from bundle_spec.spec.models import is_portably_compiled
 from bundle_spec.spec.rules import broken
 from mlprogram import Finding
 
@@ -34,4 +35,12 @@ def for_default_branch(manifest: Manifest, validation: Sequence[Finding]) -> Ite
     failed = [f"{each['chip']}, {each['os']}" for each in replays if not each["passed"]]
     if failed or not replays:
         found = f"a failure on {'; '.join(failed)}" if failed else "none for these files"
+        yield broken("push-replay", f"{MANIFEST}#/replays", found=found)
+        return
+
+    # No tool of Apple's has seen what the portable compiler wrote, so Core ML must have run each.
+    loaded = {name for each in replays for name in each["compute_units"]}
+    graphs = manifest["graphs"].items()
+    if unseen := [name for name, g in graphs if is_portably_compiled(g) and name not in loaded]:
+        found = f"no probe that ran the portable compiler's {', '.join(unseen)}"
         yield broken("push-replay", f"{MANIFEST}#/replays", found=found)

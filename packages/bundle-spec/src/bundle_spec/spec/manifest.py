@@ -16,6 +16,7 @@ CARD = "README.md"
 SPEC_VERSION = "1.1"
 MAX_MANIFEST_BYTES = 16 * 2**20
 
+Compiler = Literal["auto", "apple", "portable"]
 Format = Literal["mlpackage", "mlmodelc"]
 Platform = Literal["ios", "macos"]
 Precision = Literal["float16", "float32", "mixed"]
@@ -70,6 +71,7 @@ class Graph(TypedDict):
     role: str
     formats: dict[Format, str]
     compiled_from: NotRequired[str]  # the digest of the package that the compiler was given
+    compiled_by: NotRequired[str]  # the compiler's name and version, as the model gives them
     precision: NotRequired[Precision]
     compression: NotRequired[str]
     compute_units: ComputeUnits

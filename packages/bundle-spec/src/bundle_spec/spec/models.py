@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import mlprogram
-from bundle_spec.spec.manifest import Feature, Function, Manifest
-from mlprogram.internal import Package
+from bundle_spec.spec.manifest import Feature, Function, Graph, Manifest
+from mlprogram.internal import OUR_COMPILER, Package
 
 # Decoding every op takes about half a second for each MiB of program.
 MAX_DECODED_BYTES = 2**20
@@ -30,6 +30,23 @@ def describe(model: Path, *, check: bool = False, whole: bool = False) -> mlprog
         )
         (Package(model) if whole or is_small else package).check()
     return package.description
+
+
+def compiler_of(model: Path) -> str | None:
+    """Such as "coremlc 3500.32.1", if a compiled model says what made it."""
+    compiled = Package(model).compiled
+    return compiled.compiler if compiled else None
+
+
+def measure_compiler(graph: Graph, model: Path) -> None:
+    if compiler := compiler_of(model):
+        graph["compiled_by"] = compiler
+    else:
+        graph.pop("compiled_by", None)
+
+
+def is_portably_compiled(graph: Graph) -> bool:
+    return graph.get("compiled_by", "").partition(" ")[0] == OUR_COMPILER
 
 
 def measure_functions(description: mlprogram.Description) -> dict[str, Function]:

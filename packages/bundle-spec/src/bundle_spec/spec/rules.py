@@ -15,7 +15,7 @@ class Rule(NamedTuple):
 _INIT = "If the change is meant, run `coreml-bundle init`."
 _AGAIN = "Download or build the bundle again."
 _RESTORE = f"{_AGAIN} {_INIT}"
-_COMPILE = "Run `coreml-bundle compile` on a Mac."
+_COMPILE = "Run `coreml-bundle compile`."
 _VERIFY = "Run the model's `verify` command."
 _CORRECT = "Correct bundle.json, or build the bundle again."
 
@@ -70,6 +70,9 @@ VALIDATE = {
     "compiled-differs": Rule("A .mlmodelc has another signature than its package", _COMPILE),
     "compiled-program": Rule("A .mlmodelc has another program than its package", _COMPILE),
     "compiled-stale": Rule("A .mlmodelc was compiled from another package", _COMPILE),
+    "compiled-by": Rule(
+        "bundle.json names another compiler than a .mlmodelc does", _INIT, "warning"
+    ),
     "package-missing": Rule(
         "A graph ships only as a .mlmodelc",
         "Ship its .mlpackage too: only that can be compiled again when a new chip needs it.",
@@ -130,7 +133,8 @@ PUSH = {
     ),
     "push-replay": Rule(
         "No current replay on Core ML, with the declared compute units, passed",
-        "Run `coreml-bundle replay --record` on a Mac. Or pass --allow-no-replay.",
+        "Run `coreml-bundle replay --record` on a Mac, after compiling there if a graph has no "
+        "probe. Or pass --allow-no-replay.",
     ),
     "push-breaking": Rule(
         "An app written for the published bundle would break",

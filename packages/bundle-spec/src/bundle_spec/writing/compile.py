@@ -1,5 +1,6 @@
-"""Adds a `.mlmodelc` beside each of a bundle's packages. macOS with Xcode only."""
+"""Adds a `.mlmodelc` beside each of a bundle's packages."""
 
+import filecmp
 import logging
 import re
 from pathlib import Path, PurePosixPath
@@ -8,41 +9,68 @@ from typing import get_args
 import mlprogram
 from bundle_spec.errors import BundleError
 from bundle_spec.paths import user_path
-from bundle_spec.spec.manifest import Platform, path_in
-from bundle_spec.spec.models import minimum_os, os_order
+from bundle_spec.spec.manifest import MANIFEST, Compiler, Platform, path_in
+from bundle_spec.spec.models import describe, measure_compiler, minimum_os, os_order
+from bundle_spec.writing import atomic
 from bundle_spec.writing.draft import Draft
 from bundle_spec.writing.transaction import edit
-from mlprogram.internal import compile_package, require_macos
+from mlprogram.internal import Package, compile_package, require_macos, uses_core_ml, write_compiled
 from mlprogram.types import StrPath
 
 _log = logging.getLogger(__name__)
 
 
 def compile_bundle(
-    bundle: StrPath, *, platform: Platform = "ios", deployment_target: str | None = None
+    bundle: StrPath,
+    *,
+    platform: Platform = "ios",
+    deployment_target: str | None = None,
+    compiler: Compiler = "auto",
 ) -> list[str]:
     """Compile every package of a bundle's folder, and return the compiled models' paths in it.
 
+    `auto` is Apple's compiler on a Mac, where it needs Xcode, and elsewhere the `portable` one.
     `deployment_target` defaults to the bundle's minimum OS, and a later one raises that minimum.
     If any package fails, the bundle is left as it was. A verified bundle stays verified.
     """
-    require_macos("Compiling a bundle")
+    is_apples = _is_apples(compiler)
+    if (root := user_path(bundle)).suffix == ".mlpackage" and not (root / MANIFEST).exists():
+        raise BundleError(
+            f"{bundle}: expected a bundle, found one model. Run `coreml-bundle init` on the folder "
+            "it is in, and compile that."
+        )
     with edit(bundle) as draft:
-        return _compile(draft, user_path(bundle), platform, deployment_target)
+        return _compile(draft, root, platform, deployment_target, is_apples)
 
 
 def compile_graphs(
-    draft: Draft, *, platform: Platform = "ios", deployment_target: str | None = None
+    draft: Draft,
+    *,
+    platform: Platform = "ios",
+    deployment_target: str | None = None,
+    compiler: Compiler = "auto",
 ) -> list[str]:
     """The same for the graphs of a bundle that is being created.
 
-    Without macOS or Xcode it raises `mlprogram.UnsupportedError`, and the draft is unchanged.
+    If Apple's compiler is wanted and absent it raises `mlprogram.UnsupportedError`, and the draft
+    is unchanged.
     """
-    require_macos("Compiling a bundle")
-    return _compile(draft, draft.folder, platform, deployment_target)
+    return _compile(draft, draft.folder, platform, deployment_target, _is_apples(compiler))
 
 
-def _compile(draft: Draft, root: Path, platform: Platform, version: str | None) -> list[str]:
+def _is_apples(compiler: Compiler) -> bool:
+    if compiler not in (choices := get_args(Compiler)):
+        raise mlprogram.InputError(
+            f"compiler: expected one of {', '.join(choices)}; found {compiler!r}."
+        )
+    if compiler == "apple":
+        require_macos("Apple's compiler")
+    return compiler != "portable" and uses_core_ml("auto")
+
+
+def _compile(
+    draft: Draft, root: Path, platform: Platform, version: str | None, is_apples: bool
+) -> list[str]:
     graphs, minimum_os = draft.manifest["graphs"], draft.manifest["minimum_os"]
     packages = {
         name: relative
@@ -55,20 +83,37 @@ def _compile(draft: Draft, root: Path, platform: Platform, version: str | None) 
         raise mlprogram.InputError(f"platform: expected ios or macos, found {platform!r}.")
     version = _full_version(minimum_os[platform] if version is None else version)
     for relative in packages.values():
-        _check_package(path_in(root, relative), platform, version)
+        _check_target(path_in(root, relative), platform, version)
 
     compiled: list[str] = []
     for name, relative in packages.items():
         beside = str(PurePosixPath(relative).with_suffix(".mlmodelc"))
         destination = graphs[name]["formats"].get("mlmodelc", beside)
         if destination not in compiled:  # two graphs may share a package
-            _log.info("Compiling %s for %s %s", relative, platform, version)
-            package = path_in(root, relative)
-            compile_package(package, draft.path(destination), target=(platform, version))
+            package, model = path_in(root, relative), draft.path(destination)
+            if is_apples:
+                _log.info("Compiling %s for %s %s", relative, platform, version)
+                describe(package, check=True, whole=True)
+                compile_package(package, model, target=(platform, version))
+                _share_weights(package, model)
+            else:
+                _log.info("Compiling %s with the portable compiler", relative)
+                write_compiled(package, model)
             compiled.append(destination)
         draft.add_compiled(name, destination)
+        measure_compiler(graphs[name], draft.path(destination))
     minimum_os[platform] = max(minimum_os[platform], version, key=os_order)
     return compiled
+
+
+def _share_weights(package: Path, compiled: Path) -> None:
+    """Apple's compiler copies them. A hard link saves that much disk."""
+    folder = Package(package, weights_only=True).model_file.parent
+    for copy in list(compiled.glob("weights/*")):
+        original = folder / "weights" / copy.name
+        if original.is_file() and filecmp.cmp(original, copy, shallow=False):
+            copy.unlink()
+            atomic.link_or_copy(original.resolve(), copy)
 
 
 def _full_version(version: str) -> str:
@@ -79,9 +124,8 @@ def _full_version(version: str) -> str:
     return version if "." in version else f"{version}.0"
 
 
-def _check_package(package: Path, platform: Platform, version: str) -> None:
-    description = mlprogram.describe(package, check=True)
-    needed = minimum_os(description.specification_version)[platform]
+def _check_target(package: Path, platform: Platform, version: str) -> None:
+    needed = minimum_os(describe(package).specification_version)[platform]
     if os_order(version) < os_order(needed):
         raise mlprogram.InputError(
             f"{package}: it needs {platform} {needed}, but the deployment target is {version}. "

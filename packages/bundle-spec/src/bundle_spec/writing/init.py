@@ -21,7 +21,13 @@ from bundle_spec.spec.manifest import (
     probe_files,
     source_of,
 )
-from bundle_spec.spec.models import describe, measure_functions, minimum_os, raise_minimum_os
+from bundle_spec.spec.models import (
+    describe,
+    measure_compiler,
+    measure_functions,
+    minimum_os,
+    raise_minimum_os,
+)
 from bundle_spec.spec.sidecars import npy_layout
 from bundle_spec.spec.tokenizers import guess_format, read_tokens
 from bundle_spec.spec.variants import identify
@@ -122,6 +128,8 @@ def survey(
         for path in sorted(here.intersection(graph["formats"].values())):
             try:
                 description = describe(fetch(path))
+                if format_of(path) == "mlmodelc":
+                    measure_compiler(graph, fetch(path))
             except HubError:
                 raise
             except mlprogram.Error as error:
@@ -149,6 +157,8 @@ def pair_models(manifest: Manifest) -> None:
         graph["formats"] = {key: path for key, path in graph["formats"].items() if path in models}
         if len(graph["formats"]) < 2:
             graph.pop("compiled_from", None)
+        if "mlmodelc" not in graph["formats"]:
+            graph.pop("compiled_by", None)
         if not graph["formats"]:
             del graphs[name]
     declared = {path for graph in graphs.values() for path in graph["formats"].values()}

@@ -1,6 +1,5 @@
 """What every `build` does around its own files."""
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -11,8 +10,6 @@ from coreml_model_kit.checkpoint.upstream import STAND_IN, Checkpoint
 from coreml_model_kit.jobs.extras import tool_versions
 from mlprogram import UnsupportedError
 from mlprogram.types import StrPath
-
-_log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -37,9 +34,9 @@ def new_bundle(
 
 
 def require_compiled(draft: Draft) -> None:
-    """For an app that loads only `.mlmodelc`: compile the graphs, or say what is left to do."""
+    """For an app that loads only `.mlmodelc`: compile the graphs, with Xcode if there is one."""
     draft.manifest["required_formats"] = ["mlpackage", "mlmodelc"]
     try:
         compile_graphs(draft)
     except UnsupportedError:
-        _log.warning("The app loads .mlmodelc. On a Mac with Xcode, run `coreml-bundle compile`.")
+        compile_graphs(draft, compiler="portable")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mlprogram.analysis.dataflow import reading
 from mlprogram.errors import Error
 from mlprogram.reader.mlpackage.package import Package
 from mlprogram.reader.program import Argument, Block, Op
@@ -24,7 +25,8 @@ def program_differences(source: Path, compiled: Path) -> Iterator[tuple[str, str
     for name in package.description.functions:
         if name in model.description.functions and not _prints_alike(package, model, name):
             flow = _Flow()
-            ours, theirs = (flow.steps(each.function(name).body) for each in (package, model))
+            with reading(compiled, name):
+                ours, theirs = (flow.steps(each.function(name).body) for each in (package, model))
             for steps, others, side in ((ours, theirs, "differs at"), (theirs, ours, "adds")):
                 if place := next((steps[step] for step in steps if step not in others), None):
                     yield name, f"a program that {side} {place}"

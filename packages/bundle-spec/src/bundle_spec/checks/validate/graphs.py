@@ -16,7 +16,7 @@ from bundle_spec.spec.manifest import (
     model_folder,
     source_of,
 )
-from bundle_spec.spec.models import describe, measure_functions, minimum_os, os_order
+from bundle_spec.spec.models import compiler_of, describe, measure_functions, minimum_os, os_order
 from bundle_spec.spec.rules import broken
 from mlprogram import Finding
 from mlprogram.internal import program_differences
@@ -41,6 +41,7 @@ def check_models(subject: Subject) -> Iterator[Finding]:
                 yield from _check_items(subject, path)
                 yield from _check_os(subject, path, description)
                 yield from _check_signatures(name, graph, path, description)
+                yield from _check_compiler(subject, name, path)
                 sound[format_of(path)] = path
         if len(sound) == 2:
             yield from _check_program(subject, sound["mlpackage"], sound["mlmodelc"])
@@ -63,6 +64,14 @@ def check_formats(subject: Subject) -> Iterator[Finding]:
             expected = f"a model compiled from {source_of(graph)} as it is now"
             path = graph["formats"]["mlmodelc"]
             yield broken("compiled-stale", path, expected=expected, found="other contents")
+
+
+def _check_compiler(subject: Subject, name: str, path: str) -> Iterator[Finding]:
+    declared = subject.manifest["graphs"][name].get("compiled_by")
+    is_claimed = declared and format_of(path) == "mlmodelc"
+    if is_claimed and (found := compiler_of(subject.root / path)) != declared:
+        where = at("graphs", name, "compiled_by")
+        yield broken("compiled-by", where, expected=declared, found=found or "no compiler")
 
 
 def _check_program(subject: Subject, package: str, compiled: str) -> Iterator[Finding]:

@@ -88,7 +88,8 @@ def _compile_with_xcode(
     if _xcrun("--find", "coremlcompiler").returncode:
         raise UnsupportedError(
             f"Compiling for {system} {version} needs Xcode's coremlcompiler, which the Command "
-            "Line Tools lack. Install Xcode, and choose it with `sudo xcode-select --switch`."
+            "Line Tools lack. Install Xcode, and choose it with `sudo xcode-select --switch`. "
+            "Or use the portable compiler."
         )
     target = ("--platform", system, "--deployment-target", version)
     run = _xcrun("coremlcompiler", "compile", str(source), str(compiled.parent), *target)

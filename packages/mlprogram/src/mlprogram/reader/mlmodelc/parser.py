@@ -45,9 +45,9 @@ class ProgramText:
             raise parser.unexpected("a function at the start of a line")
         ends = [*list(starts.values())[1:], len(text)]
         self._spans = dict(zip(starts, zip(starts.values(), ends, strict=True), strict=True))
-        self.functions = tuple(starts)
+        self.functions = self._spans.keys()
         if not text[-64:].rstrip().endswith("\n}"):  # perhaps cut off: parsing says where
-            self.function(self.functions[-1])
+            self.function(next(reversed(self.functions)))
 
     @classmethod
     def read(cls, path: Path) -> "ProgramText":
