@@ -55,7 +55,8 @@ def test_ids_in_the_prose_exist_and_the_example_runs(page, tmp_path, monkeypatch
 
     Graph(plain_norm).save(tmp_path / "Model.mlpackage")
     monkeypatch.chdir(tmp_path)
-    (example,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    (example,) = (each for each in examples if "Trace()" in each)
     exec(example, {})
     assert "Model.mlpackage:main:block_0_norm_mul" in capsys.readouterr().out
 
