@@ -14,6 +14,7 @@ from typing import Any, get_args
 from benchmarks import chart, results
 from benchmarks.measures import memory_bandwidth
 from benchmarks.profiling import profile
+from benchmarks.quality import run as quality
 from benchmarks.rows import Row
 from benchmarks.suites import SUITES
 from benchmarks.workers import in_new_process, take_samples
@@ -30,7 +31,7 @@ def parse() -> argparse.Namespace:
         prog="nox -s bench --",
         description="Time each row beside its peer, in turns, each side in its own process. "
         "A missed goal or a missing peer is reported; only a side that fails makes this exit 1.",
-        epilog="rows: " + ", ".join(row.name for suite in SUITES for row in suite),
+        epilog="rows: " + ", ".join([*(r.name for s in SUITES for r in s), *quality.MODELS]),
     )
     add, out = parser.add_argument, ROOT / "dist" / "bench"
     add("rows", nargs="*", metavar="ROW", help="a row's name, or how it begins (default: all)")
@@ -39,10 +40,11 @@ def parse() -> argparse.Namespace:
     add("--rounds", type=positive, help="rounds for every row (default: fewer for longer rows)")
     add("--threads", type=positive, default=thread_count(), help="for every side")
     add("--engine", default="onnx", choices=get_args(Engine))
+    add("--prose", type=Path, metavar="FILE", help="a text for the quality rows, beside their chat")
     add("--profile", action="store_true", help="show where our side's time goes, with no peer")
     options = parser.parse_args()
     for prefix in options.rows:
-        if not chosen([prefix]):
+        if not chosen([prefix]) and not chosen_models([prefix]):
             parser.error(f"no row begins with {prefix!r}; {parser.epilog}")
     return options
 
@@ -57,6 +59,11 @@ def chosen(prefixes: list[str]) -> list[list[Row]]:
     wanted = tuple(prefixes or [""])
     suites = ([row for row in suite if row.name.startswith(wanted)] for suite in SUITES)
     return [rows for rows in suites if rows]
+
+
+def chosen_models(prefixes: list[str]) -> list[str]:
+    """For the quality tables. The large model takes an hour, and so runs only when it is named."""
+    return [name for name in quality.MODELS if name.startswith(tuple(prefixes or ["quality-135m"]))]
 
 
 def describe(workspace: Workspace, bandwidth: float) -> dict[str, Any]:
@@ -98,7 +105,10 @@ def main() -> int:
         (options.out / "results.json").write_text(json.dumps(saved, indent=2) + "\n")
         (options.out / "chart.svg").write_text(chart.draw(judged, setting["machine"]))
     print(*(f"{key}: {value}" for key, value in setting.items()), sep="\n", end="\n\n")
-    print(results.table(judged))
+    if judged:
+        print(results.table(judged), end="\n\n")
+    for name in chosen_models(options.rows):
+        print(quality.run(name, workspace, options.prose, options.out), end="\n\n")
     return int(any(result.verdict == "failed" for result in judged))
 
 

@@ -17,10 +17,9 @@ def draw(results: list[Result], machine: str) -> str:
     ]
     width, height = _LEFT + _LONGEST * _UNIT + 90, _TOP + _PITCH * len(shown) + 34
     parts = [
-        f'<rect width="{width}" height="{height}" fill="white"/>',
-        _text(12, 22, "Our time as a share of the peer's. Shorter is faster; a tick is the goal."),
-        _text(12, height - 10, machine),
-        _text(_LEFT + _UNIT, _TOP - 8, "peer", "middle"),
+        text(12, 22, "Our time as a share of the peer's. Shorter is faster; a tick is the goal."),
+        text(12, height - 10, machine),
+        text(_LEFT + _UNIT, _TOP - 8, "peer", "middle"),
         f'<path d="M{_LEFT + _UNIT} {_TOP - 4}V{height - 30}" stroke="#aab" stroke-dasharray="3"/>',
     ]
     for index, (result, ratio) in enumerate(shown):
@@ -28,22 +27,26 @@ def draw(results: list[Result], machine: str) -> str:
         box = f'x="{_LEFT}" y="{top}" width="{length:.1f}" height="18"'
         label = f"{ratio:.2g}" + (" missed" if result.verdict == "missed" else "")
         parts += [
-            _text(_LEFT - 10, top + 14, f"{result.work} / {result.beside}", "end"),
+            text(_LEFT - 10, top + 14, f"{result.work} / {result.beside}", "end"),
             f'<rect {box} fill="{_COLOURS[result.verdict]}"/>',
-            _text(_LEFT + _LONGEST * _UNIT + 8, top + 14, label),
+            text(_LEFT + _LONGEST * _UNIT + 8, top + 14, label),
         ]
         if result.goal:
             parts.append(
                 f'<path d="M{_LEFT + result.goal * _UNIT:.1f} {top - 2}v22" stroke="#111"/>'
             )
+    return document(width, height, parts)
+
+
+def document(width: float, height: float, parts: list[str]) -> str:
     size = f'width="{width:.0f}" height="{height}"'
     opening = (
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
     )
-    return "\n".join([opening, *parts, "</svg>\n"])
+    return "\n".join([opening, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
 
 
-def _text(x: float, y: float, text: str, anchor: str = "start") -> str:
+def text(x: float, y: float, words: str, anchor: str = "start") -> str:
     return (
-        f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{escape(text, quote=False)}</text>'
+        f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{escape(words, quote=False)}</text>'
     )

@@ -83,7 +83,6 @@ def _correlation(ours: Sample, peer: Sample) -> float | None:
 
 
 def table(results: list[Result]) -> str:
-    """Markdown, padded so that it reads in a terminal too."""
     header = [
         "Row",
         "Beside",
@@ -95,13 +94,16 @@ def table(results: list[Result]) -> str:
         "Floor",
         "Correlation",
     ]
-    lines = [header, *map(_cells, results)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    rows = [f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines]
     notes = [f"\n{each.name} was not measured: {each.reason}" for each in results if each.reason]
     notes += [f"\n{each.name}'s peer: {each.peer_setup}" for each in results if each.peer_setup]
-    return "\n".join(rows + notes)
+    return "\n".join([markdown([header, *map(_cells, results)]), *notes])
+
+
+def markdown(lines: list[list[str]]) -> str:
+    """Padded, so that it reads in a terminal too. The first line is the header."""
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    ruled = [lines[0], ["-" * width for width in widths], *lines[1:]]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in ruled)
 
 
 def _cells(result: Result) -> list[str]:

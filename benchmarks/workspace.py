@@ -24,15 +24,18 @@ class Workspace:
     engine: Engine
 
     def gpt2(self) -> Path:
+        return self.download(_GPT2, _GPT2_REVISION)
+
+    def download(self, repository: str, revision: str) -> Path:
         from huggingface_hub import snapshot_download
 
         try:
             wanted = ["*.json", "*.txt", "model.safetensors"]
             folder = snapshot_download(
-                _GPT2, revision=_GPT2_REVISION, allow_patterns=wanted, ignore_patterns="*/*"
+                repository, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"
             )
         except Exception as error:  # the Hub client's errors share no narrower base
-            raise MissingError(f"{_GPT2} cannot be downloaded: {error}") from error
+            raise MissingError(f"{repository} cannot be downloaded: {error}") from error
         return Path(folder)
 
     def random_checkpoint(self, model: str, package: str) -> Path:
