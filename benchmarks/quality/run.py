@@ -45,7 +45,7 @@ MODELS = {
     "quality-1.7b": Model(
         "HuggingFaceTB/SmolLM2-1.7B-Instruct",
         "31b70e2e869a7173562077fd711b654946d38674",
-        {4: "Q4_0"},
+        {8: "Q8_0", 4: "Q4_0"},
         ("Q3_K_M", "IQ4_XS"),
     ),
 }
