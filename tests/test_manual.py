@@ -98,11 +98,12 @@ def test_a_models_python_examples_run(followed):
         exec("\n".join(examples), {})
 
 
-def test_a_models_page_has_each_build_option_and_each_tensor(followed):
+def test_a_models_pages_have_each_build_option_and_each_tensor(followed):
     page = (ROOT / f"docs/{followed.name}.md").read_text("utf-8")
     build = typer.main.get_command(app_of(f"{followed.name}-coreml")).commands["build"]
     options = set(re.findall(r"^\| `(--[a-z-]+)", page.partition("| `build` option")[2], re.M))
     assert options == flags(build) - {"--out", "--bundle-version", "--json"}
+    page = (ROOT / f"docs/app/{followed.name}.md").read_text("utf-8")
     for graph in bundle_spec.Session(followed).manifest["graphs"].values():
         for function in graph["functions"].values():
             # MOSS's app never names a state, so its page does not either.
