@@ -12,11 +12,13 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
-from train_adapter import Example, make_batch
 from transformers import Gemma4ForCausalLM, Gemma4TextConfig
 
+from coreml_model_kit import runtime
 from gemma_ru_coreml import contract, stand_in
-from gemma_ru_coreml.runtime import prompt, tokenizer
+from gemma_ru_coreml.contract import Example
+from gemma_ru_coreml.reference.training import make_batch
+from gemma_ru_coreml.runtime import prompt
 
 OUT = Path(stand_in.__file__).parent / "checkpoint"
 SPECIAL = {
@@ -85,7 +87,7 @@ def make_tokenizer(sentences: list[stand_in.Sentence]) -> Tokenizer:
 
 
 def make_examples(sentences: list[stand_in.Sentence]) -> list[Example]:
-    words = tokenizer.Tokenizer(OUT / "tokenizer.json")
+    words = runtime.Tokenizer(OUT / "tokenizer.json")
     requests = [
         (prompt.request_ids(words, contract.DEFAULT_PROMPT, text), each.corrected)
         for each in sentences

@@ -45,10 +45,12 @@ def write_checkpoint(folder, config=None, **options):
 
 
 def load_upstream(folder):
-    """The whole vocabulary, by `from_pretrained`: nothing of the converter or of `reference`."""
+    """The whole vocabulary, by `from_pretrained`: nothing of the converter or of `Reference`."""
     import torch
 
-    return script("train_adapter").load_text_model(folder, torch.float32).eval()
+    from gemma_ru_coreml.reference.training import load_text_model
+
+    return load_text_model(folder, torch.float32).eval()
 
 
 def upstream_logits(model, ids):

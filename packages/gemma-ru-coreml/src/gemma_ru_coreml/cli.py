@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -21,7 +22,7 @@ from coreml_model_kit.cli import chat as chatting, choose_input, commands
 from coreml_model_kit.defaults import FIRST_VERSION
 from coreml_model_kit.llm_names import Prefill
 from gemma_ru_coreml import contract
-from gemma_ru_coreml.contract import Compression, Flagger, HeadWeights, PrefillChunks
+from gemma_ru_coreml.contract import Compression, Flagger, HeadWeights, PrefillChunks, Schedule
 from mlprogram import InputError
 
 if TYPE_CHECKING:
@@ -33,6 +34,10 @@ app = console.App(
 )
 
 TextArgument = Annotated[str | None, typer.Argument(help="Default: --file, or else stdin.")]
+FlaggerOption = Annotated[
+    Flagger,
+    typer.Option(help="Which words may change. oracle: exactly those that need correcting."),
+]
 _MOST_NOTICES = 10
 _log = logging.getLogger(__name__)
 
@@ -189,9 +194,7 @@ def evaluate(
     bundle: BundleArgument,
     sources: Annotated[Path, typer.Argument(help="Sentences as typed, one on each line.")],
     corrections: Annotated[Path, typer.Argument(help="The same lines, corrected.")],
-    flagger: Annotated[
-        Flagger, typer.Option(help="oracle: flag what the corrections change.")
-    ] = "dictionary",
+    flagger: FlaggerOption = "dictionary",
     limit: Annotated[int | None, typer.Option(min=1, help="Only the first lines.")] = None,
     encoding: EncodingOption = None,
     prefill: chatting.PrefillOption = "auto",
@@ -207,6 +210,54 @@ def evaluate(
         pipeline, sources, corrections, flagger=flagger, limit=limit, encoding=encoding
     )
     commands.print_result(result, [result], as_json=as_json)
+
+
+@app.command()
+def train(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the adapter.")],
+    sources: Annotated[
+        Path | None, typer.Argument(help="Sentences as typed, one on each line.")
+    ] = None,
+    corrections: Annotated[Path | None, typer.Argument(help="The same lines, corrected.")] = None,
+    clean: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Correct Russian text, to make more pairs from."),
+    ] = None,
+    prompt_file: Annotated[
+        Path | None, typer.Option(help="The instruction, with {text} where the sentence goes.")
+    ] = None,
+    held_out: Annotated[
+        int | None,
+        typer.Option(help="Pairs to score on, and not train on. [default: a tenth, up to 200]"),
+    ] = None,
+    flagger: FlaggerOption = "dictionary",
+    rank: Annotated[int, typer.Option(min=1, help="The adapter's rank.")] = Schedule.rank,
+    epochs: Annotated[int, typer.Option(min=1, help="Passes over the pairs.")] = Schedule.epochs,
+    batch: Annotated[int, typer.Option(min=1, help="Pairs in a step.")] = Schedule.batch,
+    learning_rate: Annotated[float, typer.Option(help="At its peak.")] = Schedule.learning_rate,
+    seed: Annotated[
+        int, typer.Option(min=0, help="For the typos, the held-out pairs and the training.")
+    ] = Schedule.seed,
+    encoding: EncodingOption = None,
+    checkpoint: commands.CheckpointOption = None,
+    stand_in: Annotated[
+        bool, typer.Option("--stand-in", help="Train a toy checkpoint, with no download.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Train a proofreading adapter, and score the model before and after."""
+    options = dict(locals())
+    from gemma_ru_coreml.train import train
+
+    schedule = Schedule(**{name: options.pop(name) for name in asdict(Schedule())})
+    del options["as_json"]
+    result = train(schedule=schedule, **options)
+    if as_json:
+        console.print_json(result)
+        return
+    if result.before and result.after:
+        commands.print_records([result.before, result.after], ["before", "after"])
+    print(f"{result.adapter}: an adapter trained on {result.trained_pairs:,} pairs")
 
 
 @app.command()

@@ -50,6 +50,7 @@ Compression = Literal["pal8", "none"]
 HeadWeights = Literal["int4", "int8", "fp16"]
 PrefillChunks = Literal["all", "stateful"]
 Flagger = Literal["dictionary", "oracle"]
+Example = tuple[list[int], list[int]]  # a request's ids, and its answer's
 
 
 def graph_name(role: Role, index: int) -> str:
@@ -85,6 +86,17 @@ class Layout:
         if self.compression == "none":
             return {"values": f"{stem}_fp16.bin"}
         return {"values": f"{stem}_q8.bin", "scales": f"{stem}_scales.bin"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """How an adapter is trained."""
+
+    rank: int = 16
+    epochs: int = 2
+    batch: int = 8
+    learning_rate: float = 2e-4
+    seed: int = 0
 
 
 def text_name(stored: str) -> str:

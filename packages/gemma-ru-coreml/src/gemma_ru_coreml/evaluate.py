@@ -5,11 +5,13 @@ corrected file. Case, punctuation and ё are ignored, as the RUSpellRU corpus ne
 """
 
 import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from gemma_ru_coreml.contract import Flagger
 from gemma_ru_coreml.runtime.document import read_pairs
+from gemma_ru_coreml.runtime.flags import Flag
 from gemma_ru_coreml.runtime.pipeline import Pipeline
 from gemma_ru_coreml.runtime.words import align, find_words, fold
 from mlprogram import InputError
@@ -45,14 +47,22 @@ def evaluate(
     limit: int | None = None,
     encoding: str | None = None,
 ) -> Evaluation:
-    """The oracle flags what the corrected file changes, which measures the model alone."""
     pairs = read_pairs(sources, corrections, encoding)[:limit]
+    return score(lambda text, flags: pipeline.proofread(text, flags=flags).text, pairs, flagger)
+
+
+def score(
+    proofread: Callable[[str, Sequence[Flag] | None], str],
+    pairs: Sequence[tuple[str, str]],
+    flagger: Flagger,
+) -> Evaluation:
+    """The oracle flags what the corrected line changes, which measures the model alone."""
     refused = needed = made = correct = 0
     for number, (typed, corrected) in enumerate(pairs, 1):
         wanted, words = find_corrections(typed, corrected), find_words(typed)
         oracle = [(words[i].start, words[end - 1].end) for i, end, _ in wanted if end > i]
         try:
-            output = pipeline.proofread(typed, flags=oracle if flagger == "oracle" else None).text
+            output = proofread(typed, oracle if flagger == "oracle" else None)
         except InputError as error:
             _log.warning("Pair %d stands uncorrected. %s", number, error)
             output, refused = typed, refused + 1

@@ -98,8 +98,10 @@ def print_result(result: Any, records: Sequence[Any], *lines: str, as_json: bool
         print_records(records)
 
 
-def print_records(records: Sequence[Any]) -> None:
+def print_records(records: Sequence[Any], labels: Sequence[str] = ()) -> None:
     """A table of like dataclasses, whose field names are the headings and the `--json` keys."""
     rows = [dataclasses.asdict(record) for record in records]
+    if labels:
+        rows = [{"": label} | row for label, row in zip(labels, rows, strict=True)]
     cells = [[f"{v:.4g}" if isinstance(v, float) else v for v in row.values()] for row in rows]
     console.print_table(list(rows[0]), cells)

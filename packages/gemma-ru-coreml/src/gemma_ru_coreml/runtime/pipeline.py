@@ -19,7 +19,7 @@ from gemma_ru_coreml import contract
 from gemma_ru_coreml.runtime.bundle import open_bundle, open_decoder, read_config
 from gemma_ru_coreml.runtime.flags import Flag, resolve_flags
 from gemma_ru_coreml.runtime.prompt import Message, chat_ids
-from gemma_ru_coreml.runtime.proofreader import Proofreading, proofread
+from gemma_ru_coreml.runtime.proofreader import Corrector, Proofreading, proofread
 from mlprogram import Engine, InputError
 from mlprogram.types import StrPath
 
@@ -58,7 +58,8 @@ class Pipeline:
         require_unicode(text)
         if not (spans := resolve_flags(text, flags)):
             return Proofreading(text=text)
-        return proofread(self._generator, self._config["proofreading"]["prompt"], text, spans)
+        corrector = Corrector(self._generator.tokenizer, self._decoder.context, self._answer)
+        return proofread(corrector, self._config["proofreading"]["prompt"], text, spans)
 
     def chat(
         self,
@@ -90,6 +91,10 @@ class Pipeline:
     def reset(self) -> None:
         """Forget the cache."""
         self._decoder.reset()
+
+    def _answer(self, ids: list[int], limit: int) -> str | None:
+        reply = self._generator.generate(ids, temperature=0, max_tokens=limit).finish()
+        return reply.text if reply.stop_reason == "end" else None
 
     def _prompt_ids(self, messages: str | Sequence[Message]) -> list[int]:
         turns = [Message(role="user", content=messages)] if isinstance(messages, str) else messages

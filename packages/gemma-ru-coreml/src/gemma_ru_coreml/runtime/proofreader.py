@@ -2,10 +2,10 @@
 
 import logging
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from coreml_model_kit.runtime import LONGEST_TOKEN, Generator, Span, split_sentences
+from coreml_model_kit.runtime import LONGEST_TOKEN, Span, Tokenizer, split_sentences
 from gemma_ru_coreml.runtime.edits import Edit, apply_edits, filter_edits
 from gemma_ru_coreml.runtime.prompt import answer_ids, request_ids
 from mlprogram import InputError
@@ -30,18 +30,27 @@ class Proofreading:
     skipped: tuple[tuple[int, int], ...] = ()
 
 
-def proofread(generator: Generator, prompt: str, text: str, flags: Sequence[Span]) -> Proofreading:
+@dataclass(frozen=True)
+class Corrector:
+    """A model, in a bundle or in training. `answer` takes a request's ids and the most tokens that
+    it may write, and gives its greedy reply, or None if that does not end.
+    """
+
+    tokenizer: Tokenizer
+    context: int
+    answer: Callable[[list[int], int], str | None]
+
+
+def proofread(corrector: Corrector, prompt: str, text: str, flags: Sequence[Span]) -> Proofreading:
     sentences = list(_flagged_sentences(text, flags))
     for sentence, _ in sentences:  # before any of the slow work
-        _request(generator, prompt, text, sentence)
+        _request(corrector, prompt, text, sentence)
 
     kept, dropped, skipped = [], [], []
     for number, (sentence, own_flags) in enumerate(sentences, 1):
         # The decoder still has the instruction, which each request begins with.
-        ids, limit = _request(generator, prompt, text, sentence)
-        reply = generator.generate(ids, temperature=0, max_tokens=limit).finish()
-        is_whole = reply.stop_reason == "end"
-        if filtered := filter_edits(text, sentence, own_flags, reply.text) if is_whole else None:
+        answer = corrector.answer(*_request(corrector, prompt, text, sentence))
+        if answer is not None and (filtered := filter_edits(text, sentence, own_flags, answer)):
             kept += filtered.kept
             dropped += filtered.dropped
         else:
@@ -68,9 +77,9 @@ def _flagged_sentences(text: str, flags: Sequence[Span]) -> Iterator[tuple[Span,
             yield sentence, own
 
 
-def _request(generator: Generator, prompt: str, text: str, sentence: Span) -> tuple[list[int], int]:
+def _request(corrector: Corrector, prompt: str, text: str, sentence: Span) -> tuple[list[int], int]:
     """The ids, and how long an answer may be. The context must hold the sentence twice."""
-    tokenizer, context, words = generator.tokenizer, generator.decoder.context, sentence.of(text)
+    tokenizer, context, words = corrector.tokenizer, corrector.context, sentence.of(text)
     needed = f"more than {context}"
     if len(words) <= context * LONGEST_TOKEN:
         ids, echo = request_ids(tokenizer, prompt, words), len(answer_ids(tokenizer, words))
