@@ -106,6 +106,7 @@ def test_a_rebuild_keeps_voices_and_licences_and_makes_room(copy, checkpoint, tm
     assert "non-commercial" in caplog.text
     assert "rita.json is not imported" in caplog.text
     assert "toy is left out" in caplog.text
+    assert "no voice yet" not in caplog.text
     first = {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()}
 
     build(copy, checkpoint=checkpoint, buckets=[32])
@@ -119,7 +120,7 @@ def test_a_rebuild_keeps_voices_and_licences_and_makes_room(copy, checkpoint, tm
     assert rules(bundle_spec.validate(copy)) == {"format-missing"}
 
 
-def test_a_sharded_bf16_checkpoint_of_links_builds(own, tmp_path):
+def test_a_sharded_bf16_checkpoint_of_links_builds(own, tmp_path, caplog):
     tensors = load_file(own / "model.safetensors")
     (own / "model.safetensors").unlink()
     shards = {name: f"model-0000{len(name) % 2}.safetensors" for name in tensors}
@@ -133,6 +134,7 @@ def test_a_sharded_bf16_checkpoint_of_links_builds(own, tmp_path):
         (own / shard).symlink_to(tmp_path / shard)
     (own / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     out = build(tmp_path / "out", checkpoint=own, buckets=[32], longest_voice=2)
+    assert f"run: omnivoice-coreml voice defaults {out}" in caplog.text
     assert read(out / "omnivoice.json")["step_buckets"][0]["function"] == "c128_t32"
     assert Pipeline(out).synthesize("Yes.", quality=1).report.frames == 24
 

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+import shlex
 from collections.abc import Sequence
 from numbers import Integral
 from pathlib import Path
@@ -109,6 +110,13 @@ def build(
             save_package(draft.path(PACKAGES[graph]), functions, optimize=False)
         relations.declare_graphs(draft, contents, recipe.label)
         require_compiled(draft)
+    if not kept:
+        _log.warning(
+            "The bundle has no voice yet, so each text gets a speaker of the model's choice. "
+            "To make the default voices (%s), run: %s",
+            ", ".join(contract.DEFAULT_VOICES),
+            shlex.join([contract.NAME, "voice", "defaults", str(out)]),
+        )
     return user_path(out)
 
 
