@@ -363,6 +363,36 @@ case(
 )
 case("ane-state-palette", broken=with_palette(4), near=[with_palette(6), with_palette(4, "8.3.0")])
 
+
+def write_rows(count, **masks):
+    def body(x, position, cache):
+        begin = mb.concat(values=[position, [0]], axis=0)
+        bounds = {"begin": begin, "end": mb.add(x=begin, y=[count, 32])}
+        updated = mb.slice_update(x=mb.read_state(input=cache), update=x, **bounds, **masks)
+        return mb.relu(x=mb.coreml_update_state(state=cache, value=updated))
+
+    return Graph(body, [tensor(count, 32), tensor(1, dtype=types.int32), state(4, 32)])
+
+
+def select_rows(zeros):
+    def body(x, cache):
+        old = mb.read_state(input=cache)
+        value = mb.select(cond=mb.greater(x=x, y=half(0)), a=x, b=old)
+        if zeros:
+            value = mb.add(x=mb.fill_like(ref_tensor=old, value=half(0)), y=value)
+        return mb.relu(x=mb.coreml_update_state(state=cache, value=value))
+
+    return Graph(body, [tensor(4, 32), state(4, 32)])
+
+
+ONE_ROW, TWO_ROWS = write_rows(1), write_rows(2, begin_mask=[False, True])
+BLENDED = select_rows(zeros=True)
+case("state-in-place-write", broken=[ONE_ROW, select_rows(zeros=False)], near=[BLENDED, stateful()])
+case("state-slice-arguments", broken=ONE_ROW, near=TWO_ROWS)
+case("state-block-write", broken=TWO_ROWS, near=[ONE_ROW, *CASES["ane-state-shift"][1]])
+case("state-unread-write", broken=CASES["load-state-output"][0], near=CASES["load-state-output"][1])
+CASES["state-count"] = CASES["ane-state-count"]
+
 # Numbers
 
 

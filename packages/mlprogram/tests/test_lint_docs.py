@@ -51,12 +51,15 @@ def test_the_tables_are_current_and_have_every_id():
 @pytest.mark.parametrize("page", ["lint.md", "debugging.md"])
 def test_ids_in_the_prose_exist_and_the_example_runs(page, tmp_path, monkeypatch, capsys):
     text = read(page)
-    assert set(re.findall(r'[`"]((?:ane|fp16|load)-[\w-]*\w)[`"]', text)) <= {*CHECKS, *FAULTS}
+    assert set(re.findall(r'[`"]((?:ane|fp16|load|state)-[\w-]*\w)[`"]', text)) <= {
+        *CHECKS,
+        *FAULTS,
+    }
 
     Graph(plain_norm).save(tmp_path / "Model.mlpackage")
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    (example,) = (each for each in examples if "Trace()" in each)
+    (example,) = (each for each in examples if "Model.mlpackage" in each)
     exec(example, {})
     assert "Model.mlpackage:main:block_0_norm_mul" in capsys.readouterr().out
 

@@ -1,6 +1,7 @@
 """Defaults that the jobs share with the command lines, which import a job only to run it."""
 
 import logging
+from typing import Literal, get_args
 
 from mlprogram import InputError
 
@@ -8,7 +9,14 @@ FIRST_VERSION = "1.0.0"
 DEFAULT_WHISPER = "openai/whisper-tiny"
 COMPRESSION_RECORD = "compression.json"
 
+CacheWrite = Literal["slice", "blend"]
+
 _log = logging.getLogger(__name__)
+
+
+def check_cache_write(form: str) -> None:
+    if form not in get_args(CacheWrite):
+        raise InputError(f"--cache-write: expected slice or blend, found {form!r}.")
 
 
 def check_plain_bits(bits: float) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from bundle_spec import Draft
 from bundle_spec.internal import user_path
-from coreml_model_kit.defaults import FIRST_VERSION
+from coreml_model_kit.defaults import FIRST_VERSION, CacheWrite, check_cache_write
 from coreml_model_kit.jobs import new_bundle, require_converter
 from coreml_model_kit.llm_names import HEAD, LM_HEAD, MAX_AXIS, Role
 from coreml_model_kit.runtime import Tokenizer
@@ -43,6 +43,7 @@ def build(
     prefill_chunks: PrefillChunks = "all",
     compression: Compression = "pal8",
     head: HeadWeights | None = None,
+    cache_write: CacheWrite = "slice",
     version: str = FIRST_VERSION,
 ) -> Path:
     """Write the bundle to `out`.
@@ -66,6 +67,7 @@ def build(
         raise InputError(f"--vocab-size: expected a number or full, found {vocab_size!r}.")
     prompt = read_prompt(prompt_file, encoding)
     lines = read_corpus(Path(corpus), encoding) if corpus else ()
+    check_cache_write(cache_write)
     require_converter(contract.NAME)
 
     from gemma_ru_coreml.converter import prune, sidecars
@@ -102,7 +104,7 @@ def build(
             vocabulary.write_pruned(draft, kept.tolist())
             sidecars.write_id_maps(draft, kept, config.vocab_size)
             sidecars.write_tables(draft, weights, config, kept, layout)
-            _write_graphs(draft, weights, contents)
+            _write_graphs(draft, weights, contents, cache_write)
             write_app_files(draft, contents)
             declare_relations(draft, contents)
     return user_path(out)
@@ -139,7 +141,9 @@ def _give_notices(contents: "Contents", *, is_tuned: bool) -> None:
         check_head_size(width)
 
 
-def _write_graphs(draft: Draft, weights: "Weights", contents: "Contents") -> None:
+def _write_graphs(
+    draft: Draft, weights: "Weights", contents: "Contents", cache_write: CacheWrite
+) -> None:
     from coreml_model_kit.converter import PlainRecipe, head_function, head_weight, save_package
     from gemma_ru_coreml.converter.checkpoint import chunk_weights
     from gemma_ru_coreml.converter.chunk import Chunk
@@ -162,7 +166,7 @@ def _write_graphs(draft: Draft, weights: "Weights", contents: "Contents") -> Non
                 chunk.function(model, layout.tokens(role)),
             )
             # The passes would only merge a few index vectors, and would take most of the time.
-            save_package(draft.path(path), function, optimize=False)
+            save_package(draft.path(path), function, optimize=False, cache_write=cache_write)
             _declare(draft, contract.graph_name(role, index), path, role, recipe.label)
         if calibration:
             calibration.run(chunk, model)

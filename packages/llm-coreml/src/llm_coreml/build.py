@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from bundle_spec.internal import read_text, user_path
-from coreml_model_kit.defaults import FIRST_VERSION, check_bits
+from coreml_model_kit.defaults import FIRST_VERSION, CacheWrite, check_bits, check_cache_write
 from coreml_model_kit.jobs import new_bundle, require_converter
 from coreml_model_kit.llm_names import MAX_AXIS
 from llm_coreml import contract, samples
@@ -31,6 +31,7 @@ def build(
     separate: bool = False,
     license_file: StrPath | None = None,
     encoding: str | None = None,
+    cache_write: CacheWrite = "slice",
     version: str = FIRST_VERSION,
 ) -> Path:
     """Write the bundle to `out`.
@@ -49,6 +50,7 @@ def build(
     terms = read_text(user_path(license_file), encoding=encoding) if license_file else None
     if terms is not None and not terms.strip():
         raise InputError(f"{license_file}: expected the text of a licence, found nothing.")
+    check_cache_write(cache_write)
     require_converter(contract.NAME)
 
     from coreml_model_kit import converter
@@ -66,7 +68,11 @@ def build(
         config = Config(source.folder)
         contexts, block = _sizes(context, prefill_length, config.max_position_embeddings)
         layout = converter.Layout(
-            contexts=contexts, prefill_length=block, bits=bits, separate=separate
+            contexts=contexts,
+            prefill_length=block,
+            bits=bits,
+            separate=separate,
+            cache_write=cache_write,
         )
         stated = config.open_weights(source.folder, tuning.folder if tuning else None)
         weights = stated if bits == 16 else rotate(config, stated)

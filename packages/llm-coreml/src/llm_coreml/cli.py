@@ -51,6 +51,7 @@ def build(
     ] = False,
     license_file: Annotated[Path | None, typer.Option(help="If the checkpoint lacks it.")] = None,
     encoding: EncodingOption = None,
+    cache_write: commands.CacheWriteOption = "slice",
     version: commands.VersionOption = FIRST_VERSION,
     as_json: JsonOption = False,
 ) -> None:

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from bundle_spec.internal import user_path
-from coreml_model_kit.defaults import FIRST_VERSION, check_plain_bits
+from coreml_model_kit.defaults import FIRST_VERSION, CacheWrite, check_cache_write, check_plain_bits
 from coreml_model_kit.jobs import new_bundle, require_compiled, require_converter
 from mlprogram.types import StrPath
 from moss_tts_coreml import contract
@@ -20,6 +20,7 @@ def build(
     codec: StrPath | None = None,
     stand_in: bool = False,
     bits: int = 16,
+    cache_write: CacheWrite = "slice",
     version: str = FIRST_VERSION,
 ) -> Path:
     """Write the bundle to `out`. On a Mac with Xcode, the graphs are compiled too.
@@ -27,6 +28,7 @@ def build(
     `bits` is the width of the global decoder's matrices.
     """
     check_plain_bits(bits)
+    check_cache_write(cache_write)
     require_converter(contract.NAME)
 
     from coreml_model_kit.converter import PlainRecipe, save_package
@@ -57,7 +59,7 @@ def build(
             (contract.CODEC_DECODER, codec_decoder(*audio), True),
         ):
             _log.info("Writing %s", path := f"{name}.mlpackage")
-            save_package(draft.path(path), function)
+            save_package(draft.path(path), function, cache_write=cache_write)
             draft.add_graph(
                 name,
                 path,

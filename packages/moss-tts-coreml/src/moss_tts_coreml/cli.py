@@ -36,6 +36,7 @@ def build(
     bits: Annotated[int, typer.Option(help="Of the global decoder's layers: 4, 6, 8 or 16.")] = 16,
     checkpoint: commands.CheckpointOption = None,
     stand_in: commands.StandInOption = False,
+    cache_write: commands.CacheWriteOption = "slice",
     version: commands.VersionOption = FIRST_VERSION,
     as_json: JsonOption = False,
 ) -> None:

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from bundle_spec.internal import user_path
-from coreml_model_kit.defaults import FIRST_VERSION
+from coreml_model_kit.defaults import FIRST_VERSION, CacheWrite, check_cache_write
 from coreml_model_kit.jobs import new_bundle, require_converter
 from mlprogram import InputError
 from mlprogram.types import StrPath
@@ -24,6 +24,7 @@ def build(
     shapes: Shapes = "range",
     only: VariantName | None = None,
     head: HeadWeights = "pal8",
+    cache_write: CacheWrite = "slice",
     version: str = FIRST_VERSION,
 ) -> Path:
     """Write the bundle to `out`: all four variants, or `only` one.
@@ -34,6 +35,7 @@ def build(
         raise InputError(f"--head: expected pal8 or fp16, found {head!r}.")
     if shapes not in ("range", "fixed") or only not in (None, *VARIANTS):
         raise InputError(f"Expected shapes range or fixed, and a variant of {', '.join(VARIANTS)}.")
+    check_cache_write(cache_write)
     require_converter(contract.NAME)
 
     from coreml_model_kit.converter import PlainRecipe, save_package
@@ -74,7 +76,7 @@ def build(
             _log.info("Writing %s", variant.path)
             model, has_state = models[variant.weights], variant.role == "stateful"
             function = stateful(model, context, shapes) if has_state else stateless(model, context)
-            save_package(draft.path(variant.path), function)
+            save_package(draft.path(variant.path), function, cache_write=cache_write)
             draft.add_graph(
                 variant.name,
                 variant.path,

@@ -56,6 +56,7 @@ def build(
     ] = "pal8",
     checkpoint: commands.CheckpointOption = None,
     stand_in: commands.StandInOption = False,
+    cache_write: commands.CacheWriteOption = "slice",
     version: commands.VersionOption = FIRST_VERSION,
     as_json: JsonOption = False,
 ) -> None:

@@ -14,6 +14,7 @@ import typer
 
 from bundle_spec import console
 from bundle_spec.spec import Figure, read_manifest
+from coreml_model_kit.defaults import CacheWrite
 
 if TYPE_CHECKING:
     from coreml_model_kit.jobs.verify import Verification
@@ -34,6 +35,9 @@ StandInOption = Annotated[
     bool, typer.Option("--stand-in", help="Build from a toy checkpoint, with no download.")
 ]
 VersionOption = Annotated[str, typer.Option("--bundle-version", help="The bundle's own version.")]
+CacheWriteOption = Annotated[
+    CacheWrite, typer.Option(help="blend: slower, for a device that loses writes to the cache.")
+]
 ReportOption = Annotated[
     Path | None,
     typer.Option(metavar="FILE.html", help="Write a page with parity, faults and fp16 headroom."),

@@ -26,8 +26,8 @@ def stateful(model: GPT2, context: int, shapes: contract.Shapes) -> Function:
             length = ids.length(1)
             remembered = states[PAST_LENGTH].read().astype("int32")
             start = where(mask.length(1) > length, (active - length).maximum(0), remembered)
-            positions, end = start + layers.arange(length), start + length
-            states[PAST_LENGTH].write(end)
+            positions = start + layers.arange(length)
+            end = states[PAST_LENGTH].write(start + length).astype("int32")
         cache = KVCache(states[KEY_CACHE], states[VALUE_CACHE], start, end)
         visible = layers.causal_mask(positions, layers.arange(context))
         return {contract.LOGITS: model(ids, positions, visible, cache)}

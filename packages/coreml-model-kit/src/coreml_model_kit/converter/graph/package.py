@@ -14,6 +14,7 @@ import mlprogram
 from coreml_model_kit.converter.graph.builder import ct, mil, writing_function
 from coreml_model_kit.converter.graph.state import State
 from coreml_model_kit.converter.graph.tensor import DType, Tensor
+from coreml_model_kit.defaults import CacheWrite
 from mlprogram.internal import keeping_interrupts
 from mlprogram.types import Shape
 
@@ -54,7 +55,11 @@ class Function:
 
 
 def save_package(
-    path: Path, functions: Function | Mapping[str, Function], *, optimize: bool = True
+    path: Path,
+    functions: Function | Mapping[str, Function],
+    *,
+    optimize: bool = True,
+    cache_write: CacheWrite = "slice",
 ) -> None:
     """Write a package. Several functions share their weights, and the first is the default.
 
@@ -67,7 +72,7 @@ def save_package(
     program = mil.Program()
     names = {}
     for name, function in named.items():
-        written, names[name] = _write(function, share_weights=several)
+        written, names[name] = _write(function, cache_write, share_weights=several)
         program.add_function(name, written)
     program.default_function_name = next(iter(named))
     program.export_as_multifunction = several
@@ -107,7 +112,9 @@ def _convert(program: Any, path: Path, *, optimize: bool) -> Any:
     return model.get_spec()
 
 
-def _write(function: Function, *, share_weights: bool) -> tuple[Any, set[str]]:
+def _write(
+    function: Function, cache_write: CacheWrite, *, share_weights: bool
+) -> tuple[Any, set[str]]:
     """The MIL function, and the names that its features must keep."""
     types = [
         ct.TensorType(name=name, shape=[_axis(axis) for axis in spec.shape])
@@ -124,10 +131,12 @@ def _write(function: Function, *, share_weights: bool) -> tuple[Any, set[str]]:
     }
     written = mil.Function(placeholders, opset_version=_TARGET)
     with written, writing_function(share_weights=share_weights):
+        states = {name: State(written.inputs[name], cache_write) for name in function.states}
         outputs = function.forward(
-            {name: Tensor(written.inputs[name]) for name in function.inputs},
-            {name: State(written.inputs[name]) for name in function.states},
+            {name: Tensor(written.inputs[name]) for name in function.inputs}, states
         )
+        if lost := [name for name, state in states.items() if state.unwritten]:
+            raise ValueError(f"the last layer of {lost} was never stored, so none was written")
         results: list[Any] = []
         for name, value in outputs.items():
             # Renamed where it can be: an identity after an argmax is an int32 op, and the Neural

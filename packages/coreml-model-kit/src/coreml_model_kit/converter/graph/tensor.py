@@ -15,6 +15,7 @@ Operand: TypeAlias = "Tensor | Array | float"
 Index: TypeAlias = int | slice | EllipsisType
 
 NUMPY_DTYPES = {"fp16": np.float16, "fp32": np.float32, "int32": np.int32, "bool": np.bool_}
+_UNINDEXED = slice(None)  # an axis that an index leaves out, told from a `:` by its identity
 
 
 def op(op_type: str, **arguments: Any) -> Any:
@@ -49,6 +50,16 @@ def index_vector(items: Sequence["Tensor | int"]) -> "Tensor | list[int]":
         return [item for item in items if isinstance(item, int)]
     parts = [item if isinstance(item, Tensor) else np.array([item], np.int32) for item in items]
     return op("concat", values=parts, axis=0)
+
+
+def _bounds(items: Sequence[int | slice], slices: Sequence[slice]) -> dict[str, Any]:
+    return {
+        "begin": index_vector([0 if s.start is None else s.start for s in slices]),
+        "end": index_vector([0 if s.stop is None else s.stop for s in slices]),
+        "stride": [s.step or 1 for s in slices],
+        "end_mask": [s.stop is None for s in slices],
+        "squeeze_mask": [isinstance(item, int) for item in items],
+    }
 
 
 class Tensor:
@@ -104,25 +115,28 @@ class Tensor:
         return op("reduce_max", x=self, axes=[axis], keep_dims=keepdims)
 
     def __getitem__(self, index: Index | tuple[Index, ...]) -> "Tensor":
-        return op("slice_by_index", x=self, **self._bounds(index))
+        items = self._for_each_axis(index)
+        slices = [i if isinstance(i, slice) else slice(i, i + 1 or None) for i in items]
+        return op("slice_by_index", x=self, **_bounds(items, slices))
 
     def updated(self, index: Index | tuple[Index, ...], update: "Tensor") -> "Tensor":
-        """This tensor with one slice replaced. A slice's bounds may be int32 tensors [1]."""
-        return op("slice_update", x=self, update=update, **self._bounds(index))
+        """This tensor with one slice replaced. A slice's bounds may be int32 tensors [1].
 
-    def _bounds(self, index: Index | tuple[Index, ...]) -> dict[str, Any]:
+        The arguments are those that coremltools gives `x[index] = update` in a traced torch model,
+        because that form ships on iPhones, and others have lost their writes to a state.
+        """
+        items = self._for_each_axis(index)
+        slices = [i if isinstance(i, slice) else slice(i, 0) for i in items]
+        masks = [item is _UNINDEXED for item in items]
+        bounds = _bounds(items, slices)
+        return op("slice_update", x=self, update=update, begin_mask=masks, **bounds)
+
+    def _for_each_axis(self, index: Index | tuple[Index, ...]) -> list[int | slice]:
         given = index if isinstance(index, tuple) else (index,)
         gap = given.index(...) if ... in given else len(given)
         items = [item for item in given if not isinstance(item, EllipsisType)]
-        items[gap:gap] = [slice(None)] * (len(self.shape) - len(items))
-        slices = [i if isinstance(i, slice) else slice(i, i + 1 or None) for i in items]
-        return {
-            "begin": index_vector([0 if s.start is None else s.start for s in slices]),
-            "end": index_vector([0 if s.stop is None else s.stop for s in slices]),
-            "stride": [s.step or 1 for s in slices],
-            "end_mask": [s.stop is None for s in slices],
-            "squeeze_mask": [isinstance(item, int) for item in items],
-        }
+        items[gap:gap] = [_UNINDEXED] * (len(self.shape) - len(items))
+        return items
 
     def _binary(self, op_type: str, other: Operand) -> "Tensor":
         return op(op_type, x=self, y=self.like(other))

@@ -16,12 +16,7 @@ _log = logging.getLogger(__name__)
 
 def store(state: State, layer: int, rows: slice, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """Write a layer's new k and v [1, kv heads, T, size], and return those of the whole context."""
-    slots = (slice(2 * layer + i, 2 * layer + i + 1) for i in (0, 1))
-    keys, values = (
-        state.update((slot, slice(None), rows), new)[slot]
-        for slot, new in zip(slots, (k, v), strict=True)
-    )
-    return keys, values
+    return state.store(2 * layer, rows, k), state.store(2 * layer + 1, rows, v)
 
 
 def check_head_size(size: int) -> None:

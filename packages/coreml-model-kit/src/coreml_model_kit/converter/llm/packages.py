@@ -15,6 +15,7 @@ from coreml_model_kit.converter.graph.package import Function, save_package
 from coreml_model_kit.converter.llm.calibration import Compressor
 from coreml_model_kit.converter.llm.head import head_function
 from coreml_model_kit.converter.llm.links import Stage, axes, link_outputs, link_states
+from coreml_model_kit.defaults import CacheWrite
 from coreml_model_kit.llm_names import CACHE, HEAD, KINDS, LM_HEAD, MAX_AXIS, Role
 
 CHUNK_BYTES = 0.95e9  # an iPhone's Neural Engine takes 1 GB, with the program and the scales
@@ -31,6 +32,7 @@ class Layout:
     prefill_length: int
     bits: float
     separate: bool
+    cache_write: CacheWrite = "slice"
 
     def tokens(self, role: Role) -> int:
         return 1 if role == "decode" else self.prefill_length
@@ -54,13 +56,13 @@ def write_packages(
         for role, context in keys:
             function, label = chunk(layout.tokens(role), context), f"{role}_{context}"
             if layout.separate:
-                _save(draft, f"{name}_{label}", role, function, recipe.label)
+                _save(draft, layout, f"{name}_{label}", role, function, recipe.label)
             chains[role, context] += [
                 (f"{name}_{label}", "main") if layout.separate else (name, label)
             ]
             functions[label] = function
         if not layout.separate:
-            _save(draft, name, "decode", functions, recipe.label)
+            _save(draft, layout, name, "decode", functions, recipe.label)
         del chunk, function, functions  # before the next chunk's matrices are read
 
     _log.info("Writing the head")
@@ -70,7 +72,7 @@ def write_packages(
     head = compressor.head(rows)
     heads = {str(r): head_function(head, tokens=layout.tokens(r), slices=count) for r in roles}
     form = "none" if layout.bits == 16 else "int8"
-    _save(draft, HEAD, HEAD, heads["decode"] if layout.separate else heads, form)
+    _save(draft, layout, HEAD, HEAD, heads["decode"] if layout.separate else heads, form)
     compressor.record(draft)
 
     masks = [kind.mask for kind in KINDS]
@@ -102,9 +104,15 @@ def _split_layers(recipe: Recipe) -> list[range]:
 
 
 def _save(
-    draft: Draft, name: str, role: str, functions: Function | Mapping[str, Function], form: str
+    draft: Draft,
+    layout: Layout,
+    name: str,
+    role: str,
+    functions: Function | Mapping[str, Function],
+    form: str,
 ) -> None:
-    save_package(draft.path(f"{name}.mlpackage"), functions, optimize=False)
+    path = draft.path(f"{name}.mlpackage")
+    save_package(path, functions, optimize=False, cache_write=layout.cache_write)
     draft.add_graph(
         name,
         f"{name}.mlpackage",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import get_args
 
 from mlprogram.analysis.dataflow import reading
-from mlprogram.analysis.lint import loading, numerics, operations, sizes, states  # noqa: F401
+from mlprogram.analysis.lint import loading, numerics, operations, sizes, states, writes  # noqa: F401
 from mlprogram.analysis.lint.registry import CHECKS, Hit, Subject
 from mlprogram.findings import Finding, Severity
 from mlprogram.reader.mlpackage.package import Package

@@ -7,10 +7,10 @@ from mlprogram import citations
 from mlprogram.analysis.dataflow import RESHAPES, SLICES
 from mlprogram.analysis.lint.loading import range_inputs
 from mlprogram.analysis.lint.registry import Hit, Subject, rule
+from mlprogram.analysis.lint.writes import MAX_STATES
 from mlprogram.reader.program import Argument, Op
 
 _WIDTH_STEP = 32
-_MAX_STATES = 2
 _VIEWS = RESHAPES | SLICES | {"cast"}
 _TOOL_VERSION = "com.github.apple.coremltools.version"
 
@@ -36,7 +36,7 @@ def ane_state_width(subject: Subject) -> Iterator[Hit]:
     obstacle=True,
 )
 def ane_state_count(subject: Subject) -> Iterator[Hit]:
-    if (count := len(subject.signature.states)) > _MAX_STATES:
+    if (count := len(subject.signature.states)) > MAX_STATES:
         yield Hit(None, f"{count} states", "at most 2")
 
 
