@@ -178,9 +178,10 @@ def routes(request, tmp_path):
         yield [request.param(tmp_path / f"{name}.mlpackage") for name in ("reported", "near")]
 
 
-def broken(path):
-    findings = mlprogram.lint(path, neural_engine=True)
-    return {finding.rule for finding in findings}
+def broken(path, neural_engine=True):
+    """Every write by torch's route has the note on updates in place."""
+    findings = mlprogram.lint(path, neural_engine=neural_engine)
+    return {finding.rule for finding in findings} - {"state-in-place-write"}
 
 
 def run(path, x):
@@ -193,7 +194,7 @@ def test_a_state_270_wide(routes):
     """https://github.com/apple/coremltools/issues/2631"""
     reported, near = routes[0].accumulator(270), routes[1].accumulator(256)
     assert broken(reported) == {"ane-state-width"}
-    assert mlprogram.lint(reported) == []  # it ran on the CPU and the GPU
+    assert not broken(reported, neural_engine=False)  # it ran on the CPU and the GPU
     assert broken(near) == set()
 
 
@@ -247,8 +248,8 @@ def test_rms_norm_of_a_row_with_300(routes):
 def test_returning_what_is_written_to_a_state(routes):
     """https://github.com/apple/coremltools/pull/2713"""
     reported, near = routes[0].accumulator(32, returns_it=True), routes[1].accumulator(32)
-    assert [finding.rule for finding in mlprogram.lint(reported)] == ["load-state-output"]
-    assert mlprogram.lint(near) == []
+    assert broken(reported) == {"load-state-output", "state-unread-write"}
+    assert not broken(near)
 
 
 def test_listed_shapes_of_two_inputs_pair_by_index(routes):

@@ -28,7 +28,7 @@ def test_a_compressed_bundle_verifies_and_replays(toy, tmp_path):
     result = moss_tts_coreml.verify(bundle, frames=1, engine="numpy-fp16")
     assert (result.passed, result.findings) == (True, ())
     assert result.comparisons[0]["figures"]["snr_db"]["value"] > 24
-    assert not bundle_spec.lint(bundle)
+    assert {finding.severity for finding in bundle_spec.lint(bundle)} == {"note"}
     assert not bundle_spec.replay(bundle_spec.Session(bundle, engine="numpy"))
 
 

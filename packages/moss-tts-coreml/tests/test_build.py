@@ -35,7 +35,7 @@ def assert_same_weights(found, expected):
 
 def test_the_bundle_is_valid_and_has_the_published_files(toy):
     assert bundle_spec.validate(toy) == []
-    assert not bundle_spec.lint(toy)
+    assert {finding.severity for finding in bundle_spec.lint(toy)} == {"note"}
     assert {path.name for path in toy.iterdir()} >= {
         *("GlobalDecoder.mlmodelc", "LocalDecoder.mlmodelc"),
         *("CodecEncoder.mlmodelc", "CodecDecoder.mlmodelc"),

@@ -63,10 +63,11 @@ class State:
     def _blend(self, old: Tensor, rows: slice, new: Tensor) -> Tensor:
         time = new.shape[-2]
         if self._placing is None or self._placing[0] is not rows:
-            offsets = arange(old.shape[-2]).reshape(-1, 1) - rows.start
+            slots = arange(old.shape[-2]).reshape(-1, 1)
+            offsets = where(slots < rows.stop, slots - rows.start, -1)
             wanted = arange(time if isinstance(time, int) else new.length(-2))
             one_hot = op("equal", x=offsets, y=wanted).astype("fp16")  # [context, time]
-            self._placing = rows, one_hot, one_hot.max(-1) > 0.5
+            self._placing = rows, one_hot, offsets >= 0
         _, one_hot, is_new = self._placing
         return where(is_new, new if time == 1 else one_hot @ new, old)
 
