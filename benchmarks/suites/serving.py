@@ -19,6 +19,8 @@ import numpy as np
 from benchmarks.rows import Jobs, Row, Sample, Side
 from benchmarks.workspace import Workspace
 from coreml_model_kit.jobs.benchmark import timed
+from mlprogram import Engine
+from mlprogram.types import StrPath
 
 _TOKENS = 64
 _MESSAGES = [{"role": "user", "content": "Tell me a long story about a lighthouse keeper."}]
@@ -36,18 +38,24 @@ def api(workspace: Workspace) -> Jobs:
     return {"chat": _job(lambda: pipeline.chat(_MESSAGES, temperature=0, max_tokens=_TOKENS).text)}
 
 
-def served(workspace: Workspace) -> Jobs:
+def start_server(bundle: StrPath, engine: Engine = "auto") -> int:
+    """Serve it as `m` until this process ends. The result is the port."""
     from coreml_serve.__main__ import main
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    words = [f"m={_bundle(workspace)}", f"--port={port}", f"--engine={workspace.engine}"]
-    # A daemon is sent SIGTERM when this side's process ends.
+    words = [f"m={bundle}", f"--port={port}", f"--engine={engine}"]
+    # A daemon is sent SIGTERM when this process ends.
     multiprocessing.get_context("spawn").Process(target=main, args=[words], daemon=True).start()
     for _ in range(10 * _START_SECONDS):
         with suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)):
             break
         time.sleep(0.1)
+    return port
+
+
+def served(workspace: Workspace) -> Jobs:
+    port = start_server(_bundle(workspace), workspace.engine)
 
     def ask(path: str, piece: Callable[[Any], str], **fields: Any) -> str:
         body = json.dumps({"model": "m", "messages": _MESSAGES, "stream": True} | fields)
