@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Literal, get_args
 from bundle_spec import Draft
 from bundle_spec.internal import user_path
 from coreml_model_kit.defaults import FIRST_VERSION, CacheWrite, check_cache_write
-from coreml_model_kit.jobs import new_bundle, require_converter
+from coreml_model_kit.jobs import new_bundle, require_converter, write_vectors
 from coreml_model_kit.llm_names import HEAD, LM_HEAD, MAX_AXIS, Role
 from coreml_model_kit.runtime import Tokenizer
-from gemma_ru_coreml import contract, samples
+from gemma_ru_coreml import contract, samples, vectors
 from gemma_ru_coreml.contract import Compression, HeadWeights, Layout, PrefillChunks
 from gemma_ru_coreml.runtime.document import read_corpus
 from gemma_ru_coreml.runtime.prompt import read_prompt
@@ -107,6 +107,7 @@ def build(
             _write_graphs(draft, weights, contents, cache_write)
             write_app_files(draft, contents)
             declare_relations(draft, contents)
+            write_vectors(draft, "gemma_ru_coreml", vectors.compute)
     return user_path(out)
 
 

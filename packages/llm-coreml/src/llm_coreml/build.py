@@ -8,9 +8,9 @@ from pathlib import Path
 
 from bundle_spec.internal import read_text, user_path
 from coreml_model_kit.defaults import FIRST_VERSION, CacheWrite, check_bits, check_cache_write
-from coreml_model_kit.jobs import new_bundle, require_converter
+from coreml_model_kit.jobs import new_bundle, require_converter, write_vectors
 from coreml_model_kit.llm_names import MAX_AXIS
-from llm_coreml import contract, samples
+from llm_coreml import contract, samples, vectors
 from llm_coreml.upstream import ADAPTER, CHECKPOINT
 from mlprogram import InputError
 from mlprogram.types import StrPath
@@ -105,6 +105,7 @@ def build(
                 draft, source.folder, f"with the weights rescaled and rounded to {rounded}", terms
             )
             draft.manifest["description"] = f"{source.source['location']} for the Neural Engine."
+            write_vectors(draft, "llm_coreml", vectors.compute)
     return user_path(out)
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from bundle_spec.internal import user_path
 from coreml_model_kit.defaults import FIRST_VERSION, CacheWrite, check_cache_write, check_plain_bits
-from coreml_model_kit.jobs import new_bundle, require_compiled, require_converter
+from coreml_model_kit.jobs import new_bundle, require_compiled, require_converter, write_vectors
 from mlprogram.types import StrPath
-from moss_tts_coreml import contract
+from moss_tts_coreml import contract, vectors
 from moss_tts_coreml.upstream import CHECKPOINT, CODEC
 
 _log = logging.getLogger(__name__)
@@ -71,4 +71,5 @@ def build(
         recipe.record(draft)
         write_app_files(draft, speech_config, codec_config)
         require_compiled(draft)
+        write_vectors(draft, "moss_tts_coreml", vectors.compute)
     return user_path(out)

@@ -11,10 +11,10 @@ from pathlib import Path
 from bundle_spec import Draft
 from bundle_spec.internal import read_text, user_path
 from coreml_model_kit.defaults import FIRST_VERSION, check_plain_bits
-from coreml_model_kit.jobs import new_bundle, require_compiled, require_converter
+from coreml_model_kit.jobs import new_bundle, require_compiled, require_converter, write_vectors
 from mlprogram import InputError
 from mlprogram.types import StrPath
-from omnivoice_coreml import contract
+from omnivoice_coreml import contract, vectors
 from omnivoice_coreml.contract import DECODER, PACKAGES, STEP, Bucket
 from omnivoice_coreml.runtime.bundle import Settings
 from omnivoice_coreml.runtime.parts import Planner
@@ -110,6 +110,7 @@ def build(
             save_package(draft.path(PACKAGES[graph]), functions, optimize=False)
         relations.declare_graphs(draft, contents, recipe.label)
         require_compiled(draft)
+        write_vectors(draft, "omnivoice_coreml", vectors.compute)
     if not kept:
         _log.warning(
             "The bundle has no voice yet, so each text gets a speaker of the model's choice. "

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from bundle_spec.internal import user_path
 from coreml_model_kit.defaults import FIRST_VERSION, CacheWrite, check_cache_write
-from coreml_model_kit.jobs import new_bundle, require_converter
+from coreml_model_kit.jobs import new_bundle, require_converter, write_vectors
 from mlprogram import InputError
 from mlprogram.types import StrPath
-from zenz_coreml import contract
+from zenz_coreml import contract, vectors
 from zenz_coreml.contract import VARIANTS, HeadWeights, Shapes, VariantName
 from zenz_coreml.upstream import CHECKPOINT
 
@@ -58,8 +58,8 @@ def build(
         vocabulary = read_vocabulary(source.folder, config.vocab_size)
         weights = read_weights(source.folder, config, context)
         matrices = {name: array for name, array in weights.items() if array.ndim == 2}
-        vectors = {name: array for name, array in weights.items() if array.ndim == 1}
-        models = {"fp16": GPT2(config, matrices, vectors)}
+        others = {name: array for name, array in weights.items() if array.ndim == 1}
+        models = {"fp16": GPT2(config, matrices, others)}
         is_compressed = any(variant.weights == "8bit" for variant in variants)
         recipe = PlainRecipe(8 if is_compressed else 16, palettes=True)
         _log.info("Storing %d matrices in %d bits", len(matrices), recipe.bits)
@@ -69,7 +69,7 @@ def build(
             )
             for name, matrix in matrices.items()
         }
-        models["8bit"] = GPT2(config, stored, vectors)
+        models["8bit"] = GPT2(config, stored, others)
         recipe.record(draft)
 
         for variant in variants:
@@ -95,4 +95,5 @@ def build(
         )
         write_app_files(draft, source, contents)
         declare_relations(draft, contents)
+        write_vectors(draft, "zenz_coreml", vectors.compute)
     return user_path(out)

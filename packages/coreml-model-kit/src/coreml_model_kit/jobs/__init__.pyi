@@ -39,6 +39,23 @@ from .parity import (
     logit_bounds as logit_bounds,
     precision_of as precision_of,
 )
+from .vectors.dry_run import Call as Call, DryRun as DryRun
+from .vectors.file import (
+    Steps as Steps,
+    Vector as Vector,
+    summarize as summarize,
+    write_vectors as write_vectors,
+)
+from .vectors.llm import decoder_vectors as decoder_vectors
+from .vectors.shared import (
+    DOCUMENTS as DOCUMENTS,
+    TEXTS as TEXTS,
+    Uniforms as Uniforms,
+    sample_vectors as sample_vectors,
+    sentence_vectors as sentence_vectors,
+    text_vectors as text_vectors,
+    token_vectors as token_vectors,
+)
 from .verify import (
     Evidence as Evidence,
     Verification as Verification,

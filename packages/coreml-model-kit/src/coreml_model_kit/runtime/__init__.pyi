@@ -10,7 +10,7 @@ from .llm.generate import (
     Stream as Stream,
 )
 from .llm.inputs import Host as Host
-from .llm.messages import ChatReply as ChatReply, ToolCall as ToolCall
+from .llm.messages import ChatReply as ChatReply, ToolCall as ToolCall, split_reply as split_reply
 from .llm.schema import SchemaError as SchemaError, Schemas as Schemas
 from .llm.vocabulary import TEMPLATES as TEMPLATES, Vocabulary as Vocabulary
 from .sampling import Sampler as Sampler, seeded as seeded

@@ -66,6 +66,11 @@ def proofread(corrector: Corrector, prompt: str, text: str, flags: Sequence[Span
     )
 
 
+def answer_limit(echo: int) -> int:
+    """The most tokens to wait for, if the sentence unchanged and its end take `echo`."""
+    return 2 * echo + 16
+
+
 def line_of(text: str, offset: int) -> int:
     return len((text[:offset] + ".").splitlines())
 
@@ -84,7 +89,7 @@ def _request(corrector: Corrector, prompt: str, text: str, sentence: Span) -> tu
     if len(words) <= context * LONGEST_TOKEN:
         ids, echo = request_ids(tokenizer, prompt, words), len(answer_ids(tokenizer, words))
         if len(ids) + echo <= context:
-            return ids, 2 * echo + 16
+            return ids, answer_limit(echo)
         needed = str(len(ids) + echo)
     raise InputError(
         f"Line {line_of(text, sentence.start)}: the sentence that begins {words[:30]!r} needs "

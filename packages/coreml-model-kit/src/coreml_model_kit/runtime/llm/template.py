@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -31,6 +31,7 @@ class Template:
         tokenizer: Tokenizer,
         variables: Mapping[str, str],
         tags: Collection[str] = (),
+        now: Callable[[], datetime] = datetime.now,
     ) -> None:
         self.source, self._tokenizer, self._variables = source, tokenizer, variables
         named = {*_BRACKETED.findall(source), *variables.values()} & tokenizer.added.keys()
@@ -43,7 +44,8 @@ class Template:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": _now}
+        environment.globals["raise_exception"] = _refuse
+        environment.globals["strftime_now"] = lambda form: now().strftime(form)
         try:
             self._template = environment.from_string(_GENERATION_TAG.sub(r"\1with\2", source))
         except jinja2.TemplateError as error:
@@ -96,7 +98,3 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
-
-
-def _now(form: str) -> str:
-    return datetime.now().strftime(form)

@@ -1,5 +1,7 @@
 """A tokenizer's folder as transformers saves it: the tokenizer, its settings and its templates."""
 
+from collections.abc import Callable
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -19,10 +21,11 @@ _SETTINGS = ("special_tokens_map.json", "chat_template.json", "tokenizer_config.
 class Vocabulary:
     """`named` has the tokens that a template knows by name, such as `bos_token`.
 
-    `tags` are the markers that a reply shows as text, such as <think>.
+    `tags` are the markers that a reply shows as text, such as <think>. `now` gives the date to
+    a template that writes one.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, now: Callable[[], datetime] = datetime.now) -> None:
         self.path = folder / "tokenizer.json"
         self.tokenizer = tokenizer = Tokenizer(self.path)
         self.settings: dict[str, Any] = {}
@@ -49,7 +52,7 @@ class Vocabulary:
         self.tags = tokenizer.added.keys() & TAGS
         self.templates: dict[str, Template] = {}
         for name in sorted(sources.keys() & TEMPLATES):
-            self.templates[name] = Template(sources[name], tokenizer, self.named, self.tags)
+            self.templates[name] = Template(sources[name], tokenizer, self.named, self.tags, now)
         self.tags = self.tags.union(*(template.tags for template in self.templates.values()))
 
     def template(self, *, tools: bool) -> Template | None:
