@@ -22,6 +22,7 @@ from lint_graphs import (
 import mlprogram
 from mlprogram.engines.numpy.rounding import round_with_peak
 from mlprogram.faults import FAULTS
+from mlprogram.reader.mlpackage.package import Package
 
 
 def run(path, x, trace=None):
@@ -92,6 +93,24 @@ def convolve(taps, op=mb.conv):
     return Graph(lambda x: op(x=x, weight=weight), [tensor(1, 1, 1, 4)])
 
 
+def over_channels(shape, op=mb.conv, groups=1):
+    weight = np.ones((*shape, 1, 1), half)
+    return Graph(lambda x: op(x=x, weight=weight, groups=groups), [tensor(1, 64, 1, 1)])
+
+
+def tone(steps):
+    return Graph(lambda x: mb.sin(x=mb.cumsum(x=x, axis=1)), [tensor(1, steps)])
+
+
+def through(*dtypes, then=lambda x: x):
+    def body(x):
+        for dtype in dtypes[1:]:
+            x = mb.cast(x=x, dtype=dtype)
+        return then(x)
+
+    return Graph(body, [tensor(2, dtype=types.string_to_builtin(dtypes[0]))])
+
+
 def tail(begin):
     return Graph(lambda x: mb.slice_by_index(x=x, begin=begin, end=[2, 32]), [tensor(2, 32)])
 
@@ -108,6 +127,11 @@ def channels_first_dot(x):
     return mb.einsum(values=(x, np.ones((1, 32, 1, 2), half)), equation="nchw,nwhu->nchu")
 
 
+def positions_of(x):
+    return mb.cast(x=mb.sub(x=mb.cumsum(x=x, axis=1), y=half(0)), dtype="int32")
+
+
+SPIKE = [2e4, 2e4, -2e4, -2e4] + [0] * 60
 LOG_SUM_EXP = Graph(lambda x: mb.reduce_log_sum_exp(x=x, axes=[-1]))
 UP_AND_DOWN = [2100] * 16 + [-2100] * 16
 SEESAW = [2100, -2100]
@@ -137,6 +161,24 @@ CASES = [
     ("ane-product-overflow", convolve(2), 16384, 16376),
     ("ane-product-overflow", convolve(4), [2e4, 2e4, -2e4, -2e4], [2e4, -2e4]),
     ("ane-product-overflow", convolve(3, mb.conv_transpose), 11000, 10000),
+    ("ane-product-overflow", over_channels((1, 64)), 512, 511),
+    ("ane-product-overflow", over_channels((1, 64)), SPIKE, [2e4, -2e4]),
+    ("ane-product-overflow", over_channels((2, 32), groups=2), SPIKE, [2e4, -2e4]),
+    ("ane-product-overflow", over_channels((64, 1), mb.conv_transpose), SPIKE, [2e4, -2e4]),
+    ("ane-product-overflow", Graph(total, [tensor(1, 32)]), [0, *SPIKE[:31]], [2e4, -2e4]),
+    ("fp16-coarse-angle", tone(16000), 0.65, 0.03),
+    ("fp16-coarse-angle", through("fp16", "fp32", then=lambda x: mb.cos(x=x)), 512, 511),
+    ("fp16-lost-integer", through("int32", "fp16", "int32"), 2049, [2048, 2050]),
+    ("fp16-lost-integer", through("fp16", "int32"), 50257, 2047),  # ids in an fp16 input
+    ("fp16-lost-integer", Graph(positions_of, [tensor(1, 4096)]), 1, [1, 0]),
+    (
+        "fp16-underflow",
+        through("fp32", "fp16", then=lambda x: mb.mul(x=x, y=half(6e4))),
+        2e-8,
+        2e-6,
+    ),
+    ("cast-overflow", through("int32", "int16", "int32"), 32768, [32767, -32768]),
+    ("cast-overflow", through("fp32", "uint16", "int32"), -1, [65535.5, -0.5]),
     ("ane-log-sum-exp-range", LOG_SUM_EXP, 7.64, 7.62),
     ("ane-log-sum-exp-range", LOG_SUM_EXP, -30, -10),
     ("ane-softplus-range", Graph(lambda x: mb.softplus(x=x)), 10.41, 10.39),
@@ -176,7 +218,13 @@ def test_a_fault_is_reported_once_and_its_near_miss_is_not(tmp_path, rule, graph
 @pytest.mark.parametrize(
     ("graph", "x"),
     [
-        (convolve(1), 60000),  # one tap has all of fp16's range
+        (convolve(1), 60000),  # one tap on one channel has all of fp16's range
+        (over_channels((64, 1), groups=64), 60000),
+        (over_channels((64, 1), mb.conv_transpose, groups=64), 60000),
+        (tone(64), 0.65),
+        (Graph(lambda x: mb.sin(x=x), [tensor(1, 200)]), [5000] + [1] * 199),  # one outlier
+        (through("int32", "fp16", then=lambda x: mb.tanh(x=x)), 30001),  # a sample of audio
+        (through("fp32", "fp16", then=lambda x: mb.add(x=x, y=half(1))), 2e-8),
         (tail([1, 0]), 60000),  # not the last axis
         (Graph(mask_scores), -100),  # a mask may overflow downwards
         (Graph(lambda x: mb.softmax(x=x)), [np.finfo(np.float32).min, 60000]),
@@ -203,6 +251,19 @@ def test_a_fault_names_its_op_its_layer_its_worst_value_and_the_cure(norm):
     assert fault.where == "model.mlpackage:main:block_0_norm_mul"
     assert (fault.layer, fault.found, fault.count) == ("block_0_norm", "160000 (mul)", 3)
     assert "max|x|" in fault.cure
+
+
+def test_the_lint_and_the_trace_give_an_op_the_same_name(tmp_path):
+    def body(x):  # torch's ops are numbered, and the converter mends their names in two ways
+        squares = mb.square(x=x, name="552")
+        return mb.rsqrt(x=mb.add(x=mb.reduce_mean(x=squares, axes=[-1]), y=half(1)), name="y")
+
+    path = Graph(body).save(tmp_path / "m.mlpackage")
+    assert [op.name for op in Package(path).function("main").body.ops if op.type == "square"] == [
+        "op_552"
+    ]
+    (finding,), (fault,) = mlprogram.lint(path), faults(path, 300)
+    assert finding.where == fault.where == "m.mlpackage:main:var_552"
 
 
 def test_peaks_follow_the_program_and_give_headroom_to_each_ops_own_limit(tmp_path):

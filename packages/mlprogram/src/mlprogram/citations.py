@@ -14,6 +14,7 @@ STABLEHLO = "https://github.com/kasper0406/stablehlo-coreml/pull/89"
 OMNIVOICE = "https://huggingface.co/itsmechico/omnivoice-coreml-ane"
 GEMMA_CHAT = "https://github.com/kasper0406/gemma-coreml-chat"
 ANEMLL_QWEN = "https://github.com/slimwangyue/Anemll/blob/4490675/scripts_qwen3_5/export.py"
+KOKORO = "https://github.com/hexgrad/kokoro/pull/353"
 INKEAR = "https://github.com/gabfssilva/inkear"
 
 

@@ -63,3 +63,28 @@ HIDDEN_NAN = _fault(
     "row, and clamp before sqrt and log.",
     source=citations.ANE_GUIDE,
 )
+COARSE_ANGLE = _fault(
+    "fp16-coarse-angle",
+    "angles are so large that fp16's steps scramble their sines",
+    cure="Keep the phase within one turn as it grows, compute it in fp32, or pass in the sines.",
+    source=citations.KOKORO,
+)
+LOST_INTEGER = _fault(
+    "fp16-lost-integer",
+    "a whole number that is used as an index or a position rounds to another",
+    cure="fp16 counts exactly only to 2048. Keep ids, positions and counts in int32.",
+    source=citations.TYPED_EXECUTION,
+)
+UNDERFLOW = _fault(
+    "fp16-underflow",
+    "a whole tensor is too small for fp16, and the next op scales up what is left of it",
+    cure="Scale it up before it is rounded, or join the two steps into one.",
+    source=citations.TYPED_EXECUTION,
+)
+CAST_OVERFLOW = _fault(
+    "cast-overflow",
+    "a value is cast to an integer type that cannot hold it",
+    cure="Cast to int32, or clamp first. If the converter chose the type, convert without its "
+    "add_int16_cast pass.",
+    source=citations.COREMLTOOLS,
+)

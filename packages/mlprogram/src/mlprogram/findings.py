@@ -1,6 +1,7 @@
 """What a check has to say about a package or a bundle, and what a run saw of an op."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -28,6 +29,15 @@ class Finding:
     waived: str | None = None
     layer: str | None = None
     tensors: tuple[str, ...] = ()
+
+
+def group_repeats(findings: Iterable[Finding]) -> list[list[Finding]]:
+    """Those of one published rule together, since they share their cure, in order of the first."""
+    groups: dict[object, list[Finding]] = {}
+    for index, each in enumerate(findings):
+        key = (each.rule, each.message, each.waived) if each.source else index
+        groups.setdefault(key, []).append(each)
+    return list(groups.values())
 
 
 @dataclass(frozen=True, kw_only=True)

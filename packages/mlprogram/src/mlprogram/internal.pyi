@@ -8,7 +8,7 @@ from .engines.coreml.compiler import (
     require_macos as require_macos,
 )
 from .engines.coreml.model import COMPUTE_UNIT_NAMES as COMPUTE_UNIT_NAMES
-from .findings import Severity as Severity
+from .findings import Severity as Severity, group_repeats as group_repeats
 from .reader.files import (
     HEAD_BYTES as HEAD_BYTES,
     LFS_POINTER as LFS_POINTER,
@@ -21,6 +21,7 @@ from .reader.mlpackage.package import Package as Package
 from .reader.mlpackage.wire import wire_fields as wire_fields
 from .report import (
     Markup as Markup,
+    fault_summary as fault_summary,
     table as table,
     tag as tag,
     trace_sections as trace_sections,

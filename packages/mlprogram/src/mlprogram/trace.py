@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlprogram.findings import Finding, Peak, Rule
-from mlprogram.report import trace_sections, write_page
+from mlprogram.report import fault_summary, trace_sections, write_page
 from mlprogram.types import StrPath
 
 
@@ -85,7 +85,8 @@ class Trace:
 
     def write_html(self, path: StrPath, *, title: str = "fp16 trace") -> None:
         """Write one self-contained page with the faults, and each op's headroom."""
-        write_page(path, title, trace_sections(self.faults, self.peaks))
+        faults = self.faults
+        write_page(path, title, [*fault_summary(faults), *trace_sections(faults, self.peaks)])
 
     def _gauges_for(self, site: Site, fresh: Mapping[str, Gauge]) -> dict[str, Gauge]:
         """A function's gauges by tensor. One that is loaded again goes on with those it had."""

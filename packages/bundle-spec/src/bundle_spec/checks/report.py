@@ -6,7 +6,15 @@ from itertools import starmap
 from bundle_spec.paths import user_path
 from bundle_spec.spec.manifest import Comparison, Figure
 from mlprogram import Trace
-from mlprogram.internal import Markup, table, tag, trace_sections, verdict, write_page
+from mlprogram.internal import (
+    Markup,
+    fault_summary,
+    table,
+    tag,
+    trace_sections,
+    verdict,
+    write_page,
+)
 from mlprogram.types import StrPath
 
 
@@ -16,7 +24,8 @@ def write_report(
     """Write one self-contained HTML page. Without a `trace` it has the parity table alone."""
     untraced = tag("footer", "For faults and headroom, run again with --engine numpy-fp16.")
     traced = [untraced] if trace is None else trace_sections(trace.faults, trace.peaks)
-    write_page(user_path(path), title, [*_parity_sections(comparisons), *traced])
+    summary = fault_summary(trace.faults if trace else [])
+    write_page(user_path(path), title, [*summary, *_parity_sections(comparisons), *traced])
 
 
 def _parity_sections(comparisons: Sequence[Comparison]) -> Iterator[Markup]:

@@ -10,6 +10,9 @@ import typer
 
 from bundle_spec.spec.rules import is_blocking
 from mlprogram import Finding
+from mlprogram.internal import group_repeats
+
+_ALSO_SHOWN = 4
 
 
 def printable(text: str) -> str:
@@ -45,13 +48,18 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def print_findings(findings: Iterable[Finding]) -> None:
-    for finding in findings:
+    """A rule that is broken in many places is explained once."""
+    for finding, *others in group_repeats(findings):
         repeats = f" ({finding.count} times)" if finding.count > 1 else ""
         label = "waived" if finding.waived else finding.severity
         print(printable(f"{label} [{finding.rule}] {finding.where}: {finding.message}{repeats}"))
         for field in ("layer", "expected", "found", "cure", "source", "waived"):
             if (text := getattr(finding, field)) is not None:
                 print(f"    {field}: {printable(text)}")
+        for other in others[:_ALSO_SHOWN]:
+            print(printable(f"    also: {other.where}{f': {other.found}' if other.found else ''}"))
+        if len(others) > _ALSO_SHOWN:
+            print(f"    and {len(others) - _ALSO_SHOWN} more, which --json lists")
 
 
 def has_errors(findings: Iterable[Finding]) -> bool:

@@ -82,6 +82,29 @@ class Dataflow:
         self.unread += constant.is_absent
         return None if constant.is_absent else constant.read()
 
+    def name_of(self, op: Op) -> str:
+        """What every check calls an op: its first result, which is also what a waiver names."""
+        return self.public_name(op.outputs[0].name) if op.outputs else op.name
+
+    def public_name(self, name: str) -> str:
+        """The input or output that a tensor is just a reshape or cast of, or else its own name."""
+        return self._features.get(name, name)
+
+    @cached_property
+    def _features(self) -> dict[str, str]:
+        same = [op for op in self.ops if op.type in RESHAPES or op.type == "cast"]
+        names = {name: name for name in self.function.body.outputs}
+        for op in reversed(same):
+            source, result = op.inputs["x"][0], op.outputs[0].name
+            if isinstance(source, str) and result in names:
+                names.setdefault(source, names[result])
+        inputs = {each.name: each.name for each in self.function.body.inputs}
+        given = dict(inputs)
+        for op in same:
+            if isinstance(source := op.inputs["x"][0], str) and source in given:
+                given[op.outputs[0].name] = given[source]
+        return given | names | inputs
+
     @cached_property
     def softmax_inputs(self) -> set[str]:
         """Values that are only ever added into a softmax, where minus infinity does no harm."""

@@ -159,7 +159,7 @@ class Lockstep:
         scored = [op for op in self.candidate.ops if op in self._own]
         ops = [
             OpDifference(
-                where=f"{self._site}:{op.name}",
+                where=f"{self._site}:{self.candidate.flow.name_of(op)}",
                 layer=first.layers.get(theirs[op] or op) or second.layers.get(op),
                 type=op.type,
                 position=position,
@@ -177,7 +177,7 @@ class Lockstep:
         return Comparison(
             ops=tuple(ops),
             outputs={f"{self._site}:{name}": each.error for name, each in self._final.items()},
-            unpaired=tuple(f"{self._site}:{op.name}" for op in unpaired),
+            unpaired=tuple(f"{self._site}:{self.candidate.flow.name_of(op)}" for op in unpaired),
         )
 
 

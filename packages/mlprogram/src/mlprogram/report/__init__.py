@@ -7,11 +7,12 @@ from html import escape
 from importlib.resources import files
 from pathlib import Path
 
-from mlprogram.findings import Finding, Peak
+from mlprogram.findings import Finding, Peak, group_repeats
 from mlprogram.report.plot import headroom_plot
 from mlprogram.types import StrPath
 
 _TIGHTEST = 5
+_SHOWN = 5
 
 
 class Markup(str):
@@ -54,6 +55,21 @@ def write_page(path: StrPath, title: str, sections: Iterable[Markup]) -> None:
         partial.unlink(missing_ok=True)
 
 
+def fault_summary(faults: list[Finding]) -> Iterator[Markup]:
+    """For the top of a page: a row for each kind of fault, and nothing if there is none."""
+    rows = [
+        (
+            verdict(first.rule, passed=False),
+            first.message,
+            str(1 + len(rest)),
+            tag("code", first.where),
+        )
+        for first, *rest in group_repeats(faults)
+    ]
+    if rows:
+        yield table(("Fault", "What happens", "Ops", "First at"), rows)
+
+
 def trace_sections(faults: list[Finding], peaks: list[Peak]) -> Iterator[Markup]:
     yield tag("h2", "Faults")
     if faults:
@@ -69,21 +85,21 @@ def trace_sections(faults: list[Finding], peaks: list[Peak]) -> Iterator[Markup]
 
 
 def _fault_sections(faults: list[Finding]) -> Iterator[Markup]:
-    by_rule: dict[str, list[Finding]] = defaultdict(list)
-    for fault in faults:
-        by_rule[fault.rule].append(fault)
     yield tag("p", "Earliest first. Mend the first one first: the others often follow from it.")
-    for rule, group in by_rule.items():
+    header = ("Op", "Layer", "Found", "Expected", "Calls")
+    for group in group_repeats(faults):
         first = group[0]
-        rows = (
+        rows = [
             (tag("code", f.where), f.layer or "", f.found or "", f.expected or "", str(f.count))
             for f in group
-        )
+        ]
+        more = tag("summary", f"{len(rows) - _SHOWN} more")
         yield tag(
             "section",
-            tag("h3", verdict(rule, passed=False), ": ", first.message),
+            tag("h3", verdict(first.rule, passed=False), ": ", first.message),
             tag("p", first.cure or "", " ", tag("a", "Source", href=first.source or "")),
-            table(("Op", "Layer", "Found", "Expected", "Calls"), rows),
+            table(header, rows[:_SHOWN]),
+            tag("details", more, table(header, rows[_SHOWN:])) if rows[_SHOWN:] else "",
         )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from mlprogram.analysis.costs import multiply_adds
-from mlprogram.analysis.dataflow import RESHAPES, Dataflow, variables
+from mlprogram.analysis.dataflow import Dataflow, variables
 from mlprogram.findings import Rule, Severity
 from mlprogram.reader.mlpackage.package import Package
 from mlprogram.reader.program import Op
@@ -33,12 +33,7 @@ class Subject(Dataflow):
         self.signature = package.description.functions[function]
 
     def hit(self, op: Op, found: str, expected: str | None = None) -> Hit:
-        tensor = self.public_name(op.outputs[0].name) if op.outputs else op.name
-        return Hit(tensor, found, expected, (op,))
-
-    def public_name(self, name: str) -> str:
-        """The input or output that a tensor is just a reshape or cast of, or else its own name."""
-        return self._features.get(name, name)
+        return Hit(self.name_of(op), found, expected, (op,))
 
     def fp16_ops(self, *types: str) -> Iterator[Op]:
         """The ops of these types whose operand `x` is fp16."""
@@ -67,20 +62,6 @@ class Subject(Dataflow):
             if op in before:
                 before.update(self.producers[n] for n in variables(op) if n in self.producers)
         return set(self.ops) - (after & before)
-
-    @cached_property
-    def _features(self) -> dict[str, str]:
-        same = [op for op in self.ops if op.type in RESHAPES or op.type == "cast"]
-        names = {name: name for name in self.signature.outputs}
-        for op in reversed(same):
-            source, result = op.inputs["x"][0], op.outputs[0].name
-            if isinstance(source, str) and result in names:
-                names.setdefault(source, names[result])
-        given = {name: name for name in self.signature.inputs}
-        for op in same:
-            if isinstance(source := op.inputs["x"][0], str) and source in given:
-                given[op.outputs[0].name] = given[source]
-        return given | names | {name: name for name in self.signature.inputs}
 
 
 Finder = Callable[[Subject], Iterator[Hit]]

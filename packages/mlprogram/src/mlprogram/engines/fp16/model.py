@@ -27,6 +27,8 @@ class Fp16Model(NumpyModel):
     def finish_op(self, op: Op, arguments: dict[str, Any], results: list[Any]) -> list[Any]:
         for index, output in enumerate(op.outputs):
             if output.type.kind != "tensor" or output.type.dtype != "float16":
+                if self._watcher and op.type == "cast":
+                    self._watcher.cast(op, arguments["x"])
                 continue
             exact = results[index]
             if op.type not in MOVES:

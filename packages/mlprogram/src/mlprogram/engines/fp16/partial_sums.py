@@ -1,12 +1,12 @@
 """How high the sums inside a product climb: the Neural Engine overflows on partial sums too.
 
-Its order of summation is not published. Terms are taken in stored order, and the running sum is
-read at up to 16 points. That costs a second product, so it is done only when the Cauchy-Schwarz
-bound, which holds for any order, leaves room for an overflow.
+Its order of summation is not published. Terms are taken in stored order, which gives every
+overflow that was recorded on an M4. Nothing is done unless the Cauchy-Schwarz bound leaves room for
+one, and a run of terms is opened only if its positive or its negative terms alone would get there.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from mlprogram.reader.program import Op
 from mlprogram.types import Array
 
 PRODUCT_LIMIT = 32768.0
-_POINTS = 16
+_PARTS = 4
 
 
 class _Factor(NamedTuple):
@@ -37,9 +37,11 @@ class _Factor(NamedTuple):
 
 
 def is_limited_product(op: Op, flow: Dataflow) -> bool:
-    """Whether the op overflows at half of fp16's range. A convolution with one tap does not."""
+    """Whether the op overflows at half of fp16's range. One that sums nothing does not."""
     if op.type in CONVOLUTIONS:
-        return any(size != 1 for size in flow.shape(op, "weight")[2:])
+        first, second, *taps = flow.shape(op, "weight")
+        channels = second if op.type == "conv" else first and first // _groups(op, flow)
+        return any(size != 1 for size in (channels, *taps))
     return op.type in ("einsum", "linear", "matmul")
 
 
@@ -51,19 +53,35 @@ class PartialSums:
         self._context = ops.Context(op, flow.function.opset)
         self._right = {"einsum": "values", "matmul": "y"}.get(op.type, "weight")
         self._right_is_constant = flow.is_constant(op.inputs[self._right][-1])
+        self._is_grouped = _groups(op, flow) != 1
         self._right_norm: float | None = None
 
     def reach(self, arguments: Mapping[str, Any], peak: float) -> float:
-        """The result's `peak`, or that of a partial sum if one could overflow and is higher."""
+        """The result's `peak`, or else that of the first partial sum to overflow."""
         left, right = self._factors(arguments)
         if peak >= PRODUCT_LIMIT or not PRODUCT_LIMIT <= self._bound(left, right) < math.inf:
             return peak
         settings = {name: value for name, value in arguments.items() if name != "bias"}
-        total: Any = 0
-        for a, b in self._parts(left, right):
+
+        def multiply(a: Array, b: Array) -> Array:
             operands = {"values": (a, b)} if self._op.type == "einsum" else {"x": a, self._right: b}
-            total = total + ops.HANDLERS[self._op.type].run(settings | operands, self._context)[0]
-            peak = max(peak, float(np.abs(total).max(initial=0)))
+            return ops.HANDLERS[self._op.type].run(settings | operands, self._context)[0]
+
+        total: Any = 0
+        pending = [(0, right.array.shape[right.axis] * self._taps(right))]
+        while pending:
+            start, stop = pending.pop()
+            a, b = self._part(left, right, start, stop)
+            step = multiply(a, b)
+            if stop - start > 1:
+                furthest = np.abs(total + step / 2) + multiply(np.abs(a), np.abs(b)) / 2
+                if furthest.max(initial=0) >= PRODUCT_LIMIT:
+                    cuts = {start + (stop - start) * n // _PARTS for n in range(_PARTS + 1)}
+                    pending += reversed(list(pairwise(sorted(cuts))))
+                    continue
+            total = total + step
+            if (reached := float(np.abs(total).max(initial=0))) >= PRODUCT_LIMIT:
+                return reached
         return peak
 
     def _factors(self, arguments: Mapping[str, Any]) -> tuple[_Factor, _Factor]:
@@ -82,23 +100,29 @@ class PartialSums:
     def _bound(self, left: _Factor, right: _Factor) -> float:
         if self._right_norm is None or not self._right_is_constant:
             self._right_norm = right.norm()
-        # A convolution's window holds one column of channels for each tap.
-        taps = math.prod(right.array.shape[2:]) if self._op.type in CONVOLUTIONS else 1
-        return left.norm() * self._right_norm * taps
+        return left.norm() * self._right_norm * self._taps(right)
 
-    def _parts(self, left: _Factor, right: _Factor) -> Iterator[tuple[Array, Array]]:
-        """Pairs of operands whose products add up to the whole."""
+    def _taps(self, right: _Factor) -> int:
+        """A convolution's window holds one column of channels for each tap."""
+        return math.prod(right.array.shape[2:]) if self._op.type in CONVOLUTIONS else 1
+
+    def _part(self, left: _Factor, right: _Factor, start: int, stop: int) -> tuple[Array, Array]:
+        """The operands whose product is the sum of these terms."""
         if self._op.type not in CONVOLUTIONS:
-            for start, stop in _spans(left.array.shape[left.axis]):
-                yield left.terms(start, stop), right.terms(start, stop)
-            return
-        # Groups and taps make a convolution hard to cut, so all but some weights are zeroed.
+            return left.terms(start, stop), right.terms(start, stop)
+        # Groups and taps make a convolution hard to cut, so the other weights are zeroed.
         shape = list(right.array.shape)
         shape[1 - right.axis] = 1  # the output channels
-        order = np.arange(math.prod(shape)).reshape(shape)
-        for start, stop in _spans(order.size):
-            yield left.array, right.array * ((start <= order) & (order < stop))
+        order = _Factor(np.arange(math.prod(shape)).reshape(shape), right.axis)
+        taps = self._taps(right)
+        if self._is_grouped:
+            x, weight, places = left.array, right.array, order.array
+        else:
+            channels = start // taps, -(-stop // taps)
+            x, weight, places = (each.terms(*channels) for each in (left, right, order))
+        return x, weight * ((start <= places) & (places < stop))
 
 
-def _spans(length: int) -> Iterator[tuple[int, int]]:
-    return pairwise(sorted({length * point // _POINTS for point in range(_POINTS + 1)}))
+def _groups(op: Op, flow: Dataflow) -> int:
+    groups = flow.value(op, "groups")
+    return 1 if groups is None else int(groups.item())

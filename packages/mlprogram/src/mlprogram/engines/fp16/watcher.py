@@ -13,6 +13,7 @@ from mlprogram import faults
 from mlprogram.analysis.dataflow import SLICES, Dataflow
 from mlprogram.dtypes import round_to_fp16
 from mlprogram.engines.fp16.partial_sums import PRODUCT_LIMIT, PartialSums, is_limited_product
+from mlprogram.engines.fp16.precision import Precision, wrapped
 from mlprogram.engines.numpy.rounding import FP16_MAX, FP16_OVERFLOW
 from mlprogram.reader.program import Op
 from mlprogram.trace import Gauge, Occurrence, Site, Trace
@@ -34,6 +35,7 @@ class Watcher:
             op: PartialSums(op, flow) for op in flow.ops if is_limited_product(op, flow)
         }
         self._masked = flow.softmax_inputs - {op.outputs[0].name for op in self._products}
+        self._precision = Precision(flow)
         self._met_nan = False
         self._inputs = [
             each.name
@@ -43,19 +45,23 @@ class Watcher:
         gauges = {name: Gauge(name, "input", None, FP16_MAX) for name in self._inputs}
         for op in flow.ops:
             limit = PRODUCT_LIMIT if op in self._products else FP16_MAX
-            gauge = Gauge(op.name, op.type, flow.layers.get(op), limit)
+            gauge = Gauge(flow.name_of(op), op.type, flow.layers.get(op), limit)
             gauges.update((output.name, gauge) for output in op.outputs)
         self._gauges = trace._gauges_for(site, gauges)
 
     def given(self, inputs: Mapping[str, Array]) -> None:
         """Look at a call's inputs, before they are rounded."""
         self._met_nan = False
+        self._precision.start_call()
         for name in self._inputs:
             if name in inputs:
-                peak = self._finite_peak(name, np.asarray(inputs[name], np.float64))
+                peak = self._finite_peak(name, values := np.asarray(inputs[name], np.float64))
                 self._note_peak(name, peak)
                 if peak >= FP16_OVERFLOW:
                     self._record(name, _overflow(peak))
+                else:
+                    for blamed in self._precision.rounded(name, values, peak):
+                        self._record(*blamed)
                 if np.isnan(inputs[name]).any():
                     self._record(name, Occurrence(faults.HIDDEN_NAN, "NaN in an input"))
 
@@ -66,6 +72,11 @@ class Watcher:
             if (peak := self._finite_peak(name, result)) > SLICE_LIMIT:
                 occurrence = Occurrence(faults.SLICE_OVERFLOW, f"{peak:g}", "at most 4094", peak)
                 self._record(name, occurrence)
+
+    def cast(self, op: Op, x: Array) -> None:
+        """Look at a cast to any other type than fp16."""
+        for occurrence in wrapped(op, np.asarray(x)):
+            self._record(op.outputs[0].name, occurrence)
 
     def computed(
         self, op: Op, index: int, arguments: Mapping[str, Any], exact: Array, peak: float
@@ -78,8 +89,12 @@ class Watcher:
             # A NaN that arose in fp32 is first seen at the cast that brings it in.
             is_entry = op.type == "cast" and not self._met_nan
             occurrences += _not_finite(op, arguments, exact, is_entry=is_entry)
-        elif name in self._masked:
-            peak = float(exact.max(initial=0))
+        else:
+            used = self._precision.used(op, index, arguments, exact)
+            for blamed in (*used, *self._precision.rounded(name, exact, peak)):
+                self._record(*blamed)
+            if name in self._masked:
+                peak = float(exact.max(initial=0))
         if op in self._products:
             if (reached := self._products[op].reach(arguments, peak)) >= PRODUCT_LIMIT:
                 found = f"{reached:g}" + (" in a partial sum" if reached > peak else "")
