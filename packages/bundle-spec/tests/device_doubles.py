@@ -42,6 +42,7 @@ class FakeXcode:
 class FakePlanner:
     """Plans a `linear` on the best device allowed, at nine times the cost of other ops on the CPU.
 
+    Like Core ML when it is given no function's name, it plans only the default function.
     coremltools' own `MLComputePlan`, structure and device classes carry the answers.
     """
 
@@ -63,8 +64,10 @@ class FakePlanner:
         structure = api.MLModelStructure(None, api.MLModelStructureProgram(functions), None)
         best = {"CPU_ONLY": "CPU", "CPU_AND_GPU": "GPU"}.get(units, "NeuralEngine")
 
+        planned = functions[package.description.default_function].block.operations
+
         def usage(operation):
-            if operation.operator_name == "const":
+            if operation.operator_name == "const" or not any(operation is op for op in planned):
                 return None
             kinds = [best, "CPU"] if operation.operator_name == "ios18.linear" else ["CPU"]
             devices = [object.__new__(getattr(self._devices, f"ML{k}ComputeDevice")) for k in kinds]

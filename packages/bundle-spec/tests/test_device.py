@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 from device_doubles import FakePlanner, FakeXcode
-from lint_cases import stateful, version
-from lint_graphs import Graph, mb, project, tensor
+from lint_cases import stateful, sum_rows, tokens, version
+from lint_graphs import Graph, ct, mb, project, tensor, weights
 from tiny_programs import MODEL, WEIGHTS
 
 import bundle_spec
@@ -88,6 +88,17 @@ def test_lint_fails_on_errors_and_with_strict_on_warnings(make_bundle, run_cli):
     assert "prefill" in result.err
     assert run_cli(app, "lint", bundle, "--strict").code == 1
     assert run_cli(app, "lint", make_bundle(prefill="too_old")).code == 1
+
+
+def test_a_chip_sets_the_limits_and_a_waiver_for_older_ones_is_not_idle(
+    make_bundle, packages, run_cli
+):
+    bundle = make_bundle("odd_state", "wide")
+    codes = [run_cli(app, "lint", bundle, "--strict", "--chip", c).code for c in ("M3", "M4", "X")]
+    assert codes == [1, 0, 2]
+    assert [f.rule for f in bundle_spec.lint(packages["wide"], chip="A15")] == ["ane-axis-limit"]
+    waived = make_bundle(decode="wide", waivers=[{"rule": "ane-axis-limit", "reason": "one row"}])
+    assert bundle_spec.lint(waived, chip="M4") == []
 
 
 def test_a_clean_graph_is_promised_nothing(make_bundle, run_cli):
@@ -302,6 +313,25 @@ def test_placement_gives_each_functions_cost_by_device(make_bundle, planner, run
         "relu",
         "10.0%",
     ] in rows
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_each_function_is_planned_as_a_model_that_computes_the_same(
+    tmp_path, planner, fake_mac, is_compiled
+):
+    path = Graph(sum_rows, tokens(1), functions=(tokens(4),)).save(tmp_path / "m.mlpackage")
+    path = Path(fake_mac.compile(str(path))) if is_compiled else path
+    placements = mlprogram.read_placement(path)
+    assert [each.shares["neural_engine"] > 0.5 for each in placements.values()] == [True, True]
+
+    sources = fake_mac.folder.glob("*/source.mlpackage")
+    (alone,) = (each for each in sources if len(mlprogram.describe(each).functions) == 1)
+    models = mlprogram.load(path, "other0", "numpy"), mlprogram.load(alone, engine="numpy")
+    assert models[0].signature == models[1].signature
+    first, second = (m.predict({"x": weights(4, 32)}, m.make_state())["y"] for m in models)
+    assert first.any()
+    assert (first == second).all()
+    assert ct.utils.load_spec(str(alone)).description.state[0].name == "total"  # Apple's reader
 
 
 @pytest.mark.parametrize(

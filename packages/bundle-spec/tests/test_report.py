@@ -4,10 +4,11 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-from lint_graphs import Graph, plain_norm
+from lint_graphs import Graph, mb, plain_norm
 
 import mlprogram
 from bundle_spec.checks.report import write_report
+from bundle_spec.console import print_findings
 from mlprogram.report.plot import headroom_plot
 
 MARKUP = '<img src=x> & "ё"'
@@ -77,6 +78,24 @@ def test_the_page_has_the_parity_table_the_faults_and_a_dot_for_each_op(tmp_path
     *sound, fault = page.dots()
     assert (len(sound) + 1, fault["class"]) == (len(trace.peaks), "fault")
     assert all(float(dot["cy"]) < float(fault["cy"]) for dot in sound)
+
+
+def test_a_repeated_fault_is_explained_once_and_heads_the_page(tmp_path, capsys):
+    def squares(x):
+        return tuple(mb.square(x=x, name=f"square{n}") for n in range(57))
+
+    trace, path = mlprogram.Trace(), Graph(squares).save(tmp_path / "m.mlpackage")
+    mlprogram.load(path, trace=trace).predict({"x": np.full((1, 32), 300.0)})
+    print_findings(trace.faults)
+    printed, cure = capsys.readouterr().out, trace.faults[0].cure
+    assert (len(trace.faults), printed.count(cure), len(printed.splitlines())) == (57, 1, 10)
+    assert "and 52 more" in printed
+
+    write_report(tmp_path / "r.html", title="toy", comparisons=[comparison()], trace=trace)
+    texts = [text for text, _ in read(tmp_path / "r.html").texts]
+    assert texts.index("fp16-overflow") < texts.index("57") < texts.index("Parity")
+    assert sum(cure in text for text in texts) == 1
+    assert "m.mlpackage:main:square56" in texts
 
 
 def test_the_page_fetches_nothing_and_names_stay_text(tmp_path, traced):

@@ -4,6 +4,7 @@ import numpy as np
 from lint_graphs import (
     Graph,
     accumulate,
+    ct,
     flexible,
     half,
     listed,
@@ -187,16 +188,74 @@ case(
 )
 case(
     "ane-unsupported-op",
-    broken=masked(lambda a, b: mb.logical_and(x=a, y=b)),
+    broken=[masked(lambda a, b: mb.logical_and(x=a, y=b)), Graph(lambda x: mb.cumsum(x=x, axis=1))],
     near=masked(lambda a, b: mb.equal(x=mb.cast(x=a, dtype="fp16"), y=mb.cast(x=b, dtype="fp16"))),
 )
-case("ane-edge-op", broken=[EMBED, EDGE_CASTS], near=between_products(in_fp32))
+ARGMAX = Graph(lambda x: mb.reduce_argmax(x=project(x)))
+case("ane-edge-op", broken=[EMBED, ARGMAX], near=[between_products(in_fp32), EDGE_CASTS])
+case(
+    "ane-integer-op",
+    broken=between_products(lambda x: mb.cast(x=mb.cast(x=x, dtype="int32"), dtype="fp16")),
+    near=[ARGMAX, between_products(lambda x: mb.topk(x=x, k=4)[0])],
+)
+
+
+def indexed(pick):
+    def body(x, index):
+        return project(pick(project(x), index))
+
+    return Graph(body, [tensor(1, 32), tensor(2, dtype=types.int32)])
+
+
+case(
+    "ane-run-time-index",
+    broken=[
+        indexed(lambda x, index: mb.gather(x=x, indices=index)),
+        indexed(lambda x, index: mb.slice_by_size(x=x, begin=index, size=[1, 8])),
+    ],
+    near=[EMBED, between_products(lambda x: mb.gather(x=x, indices=[0, 0]))],
+)
+
+
+def pool(op, window, length=16, **options):
+    def body(x):
+        return op(x=x, kernel_sizes=[window], strides=[window], pad_type="valid", **options)
+
+    return Graph(body, [tensor(1, 1, length)])
+
+
+def pad(mode, *amounts):
+    return Graph(lambda x: mb.pad(x=x, pad=amounts, mode=mode), [tensor(1, 4, 4, 4)])
+
+
+case(
+    "ane-pool-window",
+    broken=pool(mb.max_pool, 9),
+    near=[pool(mb.max_pool, 8), pool(mb.avg_pool, 9)],
+)
+case(
+    "torch-pool-overhang",
+    broken=pool(mb.avg_pool, 3, 7, ceil_mode=True),
+    near=[
+        pool(mb.avg_pool, 3, 6, ceil_mode=True),
+        pool(mb.avg_pool, 3, 7),
+        pool(mb.avg_pool, 3, 7, ceil_mode=True, exclude_padding_from_average=True),
+    ],
+)
+case(
+    "load-pad-mode",
+    broken=[pad("reflect", 1, 0, 0, 0, 0, 0), pad("reflect", 0, 4), pad("replicate", 5, 0)],
+    near=[
+        pad("constant", 1, 0, 0, 0, 0, 9),
+        pad("reflect", 0, 0, 3, 3, 3, 3),
+        pad("replicate", 4, 4),
+    ],
+)
 case(
     "ane-chip-dependent-op",
     broken=[
         between_products(lambda x: mb.sin(x=x)),
         between_products(lambda x: mb.gather(x=x, indices=[0, 0])),
-        between_products(lambda x: mb.cast(x=mb.cast(x=x, dtype="int32"), dtype="fp16")),
     ],
     near=EMBED,
 )
@@ -219,8 +278,11 @@ case(
 )
 case(
     "ane-conv-kernel",
-    broken=conv(lambda: weights(4, 4, 1, 14)),
-    near=conv(lambda: weights(4, 4, 1, 13)),
+    broken=[
+        conv(lambda: weights(4, 4, 1, 14)),
+        conv(lambda: weights(4, 4, 30, 1), pad_type="same"),
+    ],
+    near=conv(lambda: weights(4, 4, 29, 13), pad_type="same"),
 )
 case(
     "ane-block-quantization",
@@ -272,6 +334,7 @@ case(
         Graph(relu, [tensor(1, 16385)]),
         Graph(relu, [tensor(1, 1, 16385, 2)]),
         Graph(relu, [listed(4, 16385)]),
+        Graph(relu, [tensor(1, 65537, 1, 1)]),
         Graph(lambda x: project(project(x, 16385), 2), [tensor(1, 2)]),
         wide_conv(1, 65537, 1, 1),
         wide_conv(65537, 1, 1, 2),
@@ -346,6 +409,19 @@ case(
     "ane-state-with-range",
     broken=Graph(sum_rows, [ranged(1, 8, 32), state(1, 32)]),
     near=[RANGED, Graph(sum_rows, tokens(8))],
+)
+case(
+    "load-fixed-beside-range",
+    broken=Graph(
+        lambda x, y, total: sum_rows(mb.add(x=x, y=y), total),
+        [ranged(1, 8, 32), flexible((1, 32)), state(1, 32)],
+    ),
+    near=[CASES["ane-state-with-range"][0][0], Graph(both, [flexible((1, 4)), ranged(1, 8, 4)])],
+)
+case(
+    "load-empty-range",
+    broken=Graph(relu, [flexible((ct.RangeDim(0, 8, default=1), 4))]),
+    near=RANGED,
 )
 case(
     "ane-state-multifunction",

@@ -2,16 +2,20 @@
 
 import shutil
 from contextlib import suppress
+from itertools import pairwise
+from typing import get_args
 
 import pytest
 from hypothesis import given, strategies as st
-from lint_cases import CASES, EDGE_CASTS, EMBED, between_products, in_fp32, relu, stateful
+from lint_cases import ARGMAX, CASES, EMBED, between_products, in_fp32, relu, stateful
 from lint_graphs import Graph, mb, project, tensor, types, weights
 
 import mlprogram
 from mlprogram import Waiver
+from mlprogram.analysis.lint.chips import GENERATIONS
 from mlprogram.analysis.lint.registry import CHECKS
 from mlprogram.reader.mlpackage.package import Package
+from mlprogram.types import Chip
 
 
 @pytest.fixture(scope="module")
@@ -56,14 +60,43 @@ def test_a_near_miss_is_not(saved, rule, graph):
     assert rule not in rules(saved(graph), neural_engine=True)
 
 
+@pytest.mark.parametrize(("rule", "graph"), [c for c in cases(0) if c.id.startswith("ane-")])
+def test_no_chip_is_stricter_than_an_older_one_or_than_the_default(saved, rule, graph):
+    chips = [None, *(each.chips[0] for each in GENERATIONS)]
+    found = [set(rules(saved(graph), neural_engine=True, chip=chip)) for chip in chips]
+    assert all(older >= newer for older, newer in pairwise(found))
+
+
+@pytest.mark.parametrize(
+    ("rule", "index", "last", "first_without"),
+    [
+        ("ane-chip-dependent-op", 0, "M2", "M3"),  # sin
+        ("ane-chip-dependent-op", 1, "A17", "A18"),  # gather
+        ("ane-unsupported-op", 0, "M3", "M4"),  # logical_and
+        ("ane-conv-kernel", 0, "M3", "M4"),
+        ("ane-axis-limit", 0, "M3", "M4"),
+    ],
+)
+def test_a_later_chip_lifts_a_limit(saved, rule, index, last, first_without):
+    path = saved(CASES[rule][0][index])
+    assert rule in rules(path, chip=last)
+    assert rule not in rules(path, chip=first_without)
+
+
+def test_each_chip_has_one_generation_and_another_is_refused(saved):
+    assert sorted(chip for each in GENERATIONS for chip in each.chips) == sorted(get_args(Chip))
+    with pytest.raises(mlprogram.InputError, match=r"expected one of M1, .*; found 'M4 Pro'"):
+        mlprogram.assess(saved(EMBED), chip="M4 Pro")
+
+
 def test_only_rules_about_loading_are_errors():
     errors = [id for id, check in CHECKS.items() if check.rule.severity == "error"]
     assert errors
     assert all(id.startswith("load-") for id in errors)
 
 
-@pytest.mark.parametrize("graph", [EMBED, EDGE_CASTS])
-def test_lookups_and_casts_at_the_edge_are_notes_and_no_obstacle(saved, graph):
+@pytest.mark.parametrize("graph", [EMBED, ARGMAX])
+def test_lookups_and_argmax_at_the_edge_are_notes_and_no_obstacle(saved, graph):
     assessment = mlprogram.assess(saved(graph))
     assert [(f.rule, f.severity) for f in assessment.findings] == [("ane-edge-op", "note")]
     assert assessment.functions["main"].share == 1

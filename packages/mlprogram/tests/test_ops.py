@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as reference
 from hypothesis import assume, given, strategies as st
+from lint_graphs import Graph, types
 from numpy.testing import assert_allclose, assert_array_equal
 from tiny_programs import mb, noise, save, tensor
 
@@ -85,8 +86,34 @@ def test_pooling_matches_torch(geometry, ceil_mode, count_padding):
     theirs = (T(x), kernel, strides, padding)
     greatest, mean = (getattr(reference, f"{kind}_pool{len(sizes)}d") for kind in ("max", "avg"))
     assert_array_equal(pooling.max_pool(*ours), greatest(*theirs, ceil_mode=ceil_mode))
-    expected = mean(*theirs, ceil_mode, count_padding)
-    assert_allclose(pooling.avg_pool(*ours, not count_padding), expected, atol=1e-6)
+    divisor = math.prod(kernel) if count_padding else None  # with an overhang too: see below
+    if len(sizes) == 1:  # torch has no divisor_override there
+        theirs, mean = (
+            (T(x)[:, :, None], (1, *kernel), (1, *strides), (0, *padding)),
+            reference.avg_pool2d,
+        )
+    expected = mean(*theirs, ceil_mode, count_padding, divisor)
+    found = pooling.avg_pool(*ours, not count_padding)
+    assert_allclose(found, expected.squeeze(2) if len(sizes) == 1 else expected, atol=1e-6)
+
+
+def test_an_overhanging_average_is_core_mls_and_not_torchs():
+    """The second result was recorded on a Mac: https://github.com/apple/coremltools/pull/2844"""
+    x = np.arange(3, 22, 3, dtype=np.float32)[None, None]
+    assert pooling.avg_pool(x, (3,), "valid", (3,), None, True).tolist() == [[[6, 15, 7]]]
+    x = np.arange(49, dtype=np.float32).reshape(1, 1, 7, 7)
+    recorded = [[4, 7, 4.75], [25, 28, 15.25], [21.25, 22.75, 12]]
+    assert pooling.avg_pool(x, (2, 2), "valid", (3, 3), None, True).tolist() == [[recorded]]
+
+
+@pytest.mark.parametrize("engine", ["numpy", "onnx"])
+def test_a_remainder_has_the_sign_of_the_dividend(engine, tmp_path):
+    """Recorded on a Mac: https://github.com/apple/coremltools/pull/2778"""
+    graph = Graph(
+        lambda x: mb.mod(x=x, y=[2, -2, -2, 2], name="y"), [mb.TensorSpec((4,), types.int32)]
+    )
+    model = mlprogram.load(graph.save(tmp_path / "m.mlpackage"), engine=engine)
+    assert model.predict({"x": np.array([-7, 7, -7, 7], np.int32)})["y"].tolist() == [-1, 1, -1, 1]
 
 
 @pytest.mark.parametrize("mode", ["bilinear", "nearest"])

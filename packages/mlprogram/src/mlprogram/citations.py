@@ -8,6 +8,7 @@ OPTIMIZATION = "https://apple.github.io/coremltools/docs-guides/source/opt-overv
 COREAI_MODELS = "https://github.com/apple/coreai-models"
 ANE_TRANSFORMERS = "https://github.com/apple/ml-ane-transformers"
 ANE_GUIDE = "https://github.com/sbryngelson/ane-guide"
+M4_STUDY = "https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6"
 COREML_LLM = "https://github.com/john-rocky/CoreML-LLM"
 COREMLIT = "https://github.com/findit-studio/coremlit"
 STABLEHLO = "https://github.com/kasper0406/stablehlo-coreml/pull/89"

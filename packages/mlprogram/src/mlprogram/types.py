@@ -14,4 +14,5 @@ Shape = tuple[int, ...]
 StrPath = str | os.PathLike[str]
 
 Engine = Literal["auto", "coreml", "numpy", "numpy-fp16", "onnx"]
+Chip = Literal["M1", "M2", "M3", "M4", "M5", "M6", "A13", "A14", "A15", "A16", "A17", "A18", "A19"]
 ComputeUnits = Literal["all", "cpuOnly", "cpuAndGPU", "cpuAndNeuralEngine"]

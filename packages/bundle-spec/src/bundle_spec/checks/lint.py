@@ -21,32 +21,40 @@ from bundle_spec.spec.manifest import (
 from bundle_spec.writing.init import pair_models
 from mlprogram import Assessment, Finding, Waiver
 from mlprogram.internal import CHECKS, refuse_broken_link
-from mlprogram.types import StrPath
+from mlprogram.types import Chip, StrPath
 
 
-def lint(bundle: StrPath, *, neural_engine: bool = False) -> list[Finding]:
+def lint(
+    bundle: StrPath, *, neural_engine: bool = False, chip: Chip | None = None
+) -> list[Finding]:
     """What the lint finds in a bundle's graphs, a folder's models, or a single model.
 
     The Neural Engine's rules apply to graphs whose compute units are `cpuAndNeuralEngine`, and
-    with `neural_engine` to all. A finding that `bundle.json` waives is kept, with its reason.
+    with `neural_engine` to all. They are those of `chip`, or by default of the oldest. A finding
+    that `bundle.json` waives is kept, with its reason.
     """
-    assessments = assess_graphs(bundle, neural_engine=neural_engine).values()
+    assessments = assess_graphs(bundle, neural_engine=neural_engine, chip=chip).values()
     return [finding for assessment in assessments for finding in assessment.findings]
 
 
-def assess_graphs(bundle: StrPath, *, neural_engine: bool = False) -> dict[str, Assessment]:
+def assess_graphs(
+    bundle: StrPath, *, neural_engine: bool = False, chip: Chip | None = None
+) -> dict[str, Assessment]:
     """Each graph's findings, and how much of it has no known obstacle."""
+    # With no bundle.json nothing is meant for the Neural Engine, so to name a chip asks for it.
+    on_request = neural_engine or chip is not None
     if model := single_model(bundle):
-        return {model.stem: mlprogram.assess(model, neural_engine=neural_engine)}
+        return {model.stem: mlprogram.assess(model, neural_engine=on_request, chip=chip)}
     root = locate(bundle, undeclared=require_model)
     is_declared = (root / MANIFEST).exists()
+    on_request = neural_engine if is_declared else on_request
     graphs = read_manifest(root)["graphs"] if is_declared else _graphs_in(root)
     if graphs and not any(present_model(root, graph) for graph in graphs.values()):
         raise BundleError(f"{bundle}: none of its graphs is here. Run `coreml-bundle validate`.")
     assessments, refusals = {}, []
     for name, graph in graphs.items():
         try:
-            assessments[name] = _assess(root, name, graph, neural_engine)
+            assessments[name] = _assess(root, name, graph, on_request, chip)
         except mlprogram.UnsupportedError as error:
             refusals.append(error)
             if is_declared or len(refusals) == len(graphs):
@@ -91,7 +99,7 @@ def single_model(argument: StrPath) -> Path | None:
     return path if is_model else None
 
 
-def _assess(root: Path, name: str, graph: Graph, on_request: bool) -> Assessment:
+def _assess(root: Path, name: str, graph: Graph, on_request: bool, chip: Chip | None) -> Assessment:
     pointer = f"{MANIFEST}#/graphs/{name.replace('~', '~0').replace('/', '~1')}"
     if (relative := present_model(root, graph)) is None:
         return _skipped(pointer, "it is not in this copy")
@@ -101,12 +109,13 @@ def _assess(root: Path, name: str, graph: Graph, on_request: bool) -> Assessment
     ]
     neural_engine = on_request or graph["compute_units"] == "cpuAndNeuralEngine"
     package = path_in(root, relative)
-    assessment = mlprogram.assess(package, neural_engine=neural_engine, waivers=waivers)
+    assessment = mlprogram.assess(package, neural_engine=neural_engine, waivers=waivers, chip=chip)
     findings = [
         replace(finding, where=relative + finding.where.removeprefix(package.name))
         for finding in assessment.findings
     ]
-    idle = _idle_waivers(pointer, waivers, findings, neural_engine)
+    # A waiver that a later chip has no need of still serves the older ones.
+    idle = _idle_waivers(pointer, waivers, findings, neural_engine and chip is None)
     return replace(assessment, findings=(*findings, *idle))
 
 

@@ -16,6 +16,7 @@ from bundle_spec.cli.contract import TargetArgument
 from bundle_spec.console import ComputeUnitsOption, JsonOption
 from bundle_spec.spec.manifest import Compiler, Platform
 from mlprogram import Finding
+from mlprogram.types import Chip
 
 if TYPE_CHECKING:
     from bundle_spec.checks.placement import PlacedFunction
@@ -37,13 +38,19 @@ def lint(
             help="Apply the Neural Engine's rules to every graph, not only those meant for it.",
         ),
     ] = False,
+    chip: Annotated[
+        Chip | None,
+        typer.Option(
+            help="Whose Neural Engine's limits to apply. Default: the strictest, an M1's."
+        ),
+    ] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Look for known reasons why a graph would fail on a device."""
     from bundle_spec.checks.lint import assess_graphs
 
-    assessments = assess_graphs(bundle, neural_engine=neural_engine)
+    assessments = assess_graphs(bundle, neural_engine=neural_engine, chip=chip)
     findings = [finding for each in assessments.values() for finding in each.findings]
     counts = Counter("waived" if finding.waived else finding.severity for finding in findings)
     passed = not counts["error"] and not (strict and counts["warning"])

@@ -42,7 +42,7 @@ _BINARY = {
     "logical_xor": np.logical_xor,
     "maximum": np.maximum,
     "minimum": np.minimum,
-    "mod": np.mod,
+    "mod": np.fmod,  # as Core ML runs it; coremltools folds constants as Python's % does
     "mul": np.multiply,
     "not_equal": np.not_equal,
     "pow": np.power,

@@ -1,5 +1,7 @@
 """Pooling over one to three spatial axes."""
 
+import math
+
 import numpy as np
 
 from mlprogram.ops.registry import Ints, op
@@ -18,9 +20,10 @@ def avg_pool(
     exclude_padding_from_average: bool = False,
 ) -> Array:
     pool = _Pool(x, kernel_sizes, pad_type, strides, pad, ceil_mode)
+    if not exclude_padding_from_average:  # unlike torch, Core ML counts an overhang as padding
+        return pool.reduce(np.add, x, 0) / math.prod(kernel_sizes)
     ones = np.ones((1, 1, *x.shape[2:]), np.float32)
-    counts = pool.reduce(np.add, ones, 0, padding_value=0 if exclude_padding_from_average else 1)
-    return pool.reduce(np.add, x, 0) / counts
+    return pool.reduce(np.add, x, 0) / pool.reduce(np.add, ones, 0)
 
 
 @op

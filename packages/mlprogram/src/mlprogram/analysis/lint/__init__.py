@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import get_args
 
 from mlprogram.analysis.dataflow import reading
-from mlprogram.analysis.lint import loading, numerics, operations, sizes, states, writes  # noqa: F401
+from mlprogram.analysis.lint import arguments, loading, numerics, operations, sizes, states, writes  # noqa: F401
+from mlprogram.analysis.lint.chips import limits_of
 from mlprogram.analysis.lint.registry import CHECKS, Hit, Subject
 from mlprogram.findings import Finding, Severity
 from mlprogram.reader.mlpackage.package import Package
 from mlprogram.reader.program import Op
-from mlprogram.types import StrPath
+from mlprogram.types import Chip, StrPath
 
 _EXAMPLES = 4
 
@@ -63,26 +64,37 @@ class _Place:
 
 
 def lint(
-    path: StrPath, *, neural_engine: bool = False, waivers: Sequence[Waiver] = ()
+    path: StrPath,
+    *,
+    neural_engine: bool = False,
+    waivers: Sequence[Waiver] = (),
+    chip: Chip | None = None,
 ) -> list[Finding]:
     """The rules that a package or a compiled model breaks, gravest first, with one finding each.
 
-    Those whose ids begin with `ane-` apply only with `neural_engine`. A compiled model may lack its
-    weights; a `lint-skipped` finding then names the rules that wanted them.
+    Those whose ids begin with `ane-` apply only with `neural_engine` or a `chip`, which by default
+    is the oldest. A compiled model may lack its weights; a `lint-skipped` finding then names the
+    rules that wanted them.
     """
-    return list(assess(path, neural_engine=neural_engine, waivers=waivers).findings)
+    neural_engine = neural_engine or chip is not None
+    return list(assess(path, neural_engine=neural_engine, waivers=waivers, chip=chip).findings)
 
 
 def assess(
-    path: StrPath, *, neural_engine: bool = True, waivers: Sequence[Waiver] = ()
+    path: StrPath,
+    *,
+    neural_engine: bool = True,
+    waivers: Sequence[Waiver] = (),
+    chip: Chip | None = None,
 ) -> Assessment:
     """The lint's findings, and how much of each function has no known obstacle."""
+    limits = limits_of(chip)
     package = Package(path, weights="optional")
     checks = [each for each in CHECKS.values() if neural_engine or not each.is_for_neural_engine]
     places: dict[tuple[str, str | None], list[_Place]] = defaultdict(list)
     functions, hindered = {}, set()
     for function in package.description.functions:
-        subject = Subject(package, function)
+        subject = Subject(package, function, limits)
         hits = []
         for check in checks:
             subject.unread = 0

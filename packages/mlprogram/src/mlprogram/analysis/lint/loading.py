@@ -132,12 +132,38 @@ def load_enumerated_pairing(subject: Subject) -> Iterator[Hit]:
     "warning",
     "one input lists shapes and another has a range, which aborts the load",
     cure="Use listed shapes for all flexible inputs, or ranges for all.",
-    source=citations.coremltools_issue(2548),
+    source=citations.coremltools_issue(2548),  # for Core ML's message, which states the rule
 )
 def load_mixed_shapes(subject: Subject) -> Iterator[Hit]:
     if listed := list(_enumerated_inputs(subject.signature)):
         for name in range_inputs(subject.signature):
             yield Hit(name, f"a range beside the shapes of {listed[0]}")
+
+
+@rule(
+    "note",  # one report, and the published MOSS-TTS-Nano has this form
+    "a function with state has a fixed input beside one with a range, which has aborted the load",
+    cure="If it aborts with 'a mixture of enumerated and range shape', fix every input's shape.",
+    source=citations.coremltools_issue(2548),
+)
+def load_fixed_beside_range(subject: Subject) -> Iterator[Hit]:
+    if subject.signature.states and (ranged := range_inputs(subject.signature)):
+        for name, feature in subject.signature.inputs.items():
+            if not feature.ranges and len(feature.enumerated) <= 1:
+                yield Hit(name, f"a fixed shape beside the range of {ranged[0]}")
+
+
+@rule(
+    "note",
+    "an input's range starts at 0, after which slicing any of its axes has failed at run time",
+    cure="Give each RangeDim a lower_bound of at least 1.",
+    source=citations.coremltools_issue(2516),
+)
+def load_empty_range(subject: Subject) -> Iterator[Hit]:
+    for name, feature in subject.signature.inputs.items():
+        for axis, (low, _) in enumerate(feature.ranges):
+            if low == 0:
+                yield Hit(name, f"a lower bound of 0 on axis {axis}")
 
 
 @rule(

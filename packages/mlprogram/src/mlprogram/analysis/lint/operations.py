@@ -4,20 +4,19 @@ from collections.abc import Iterator
 
 from mlprogram import citations
 from mlprogram.analysis.dataflow import CONVOLUTIONS, LOOKUPS, MOVES, variables
+from mlprogram.analysis.lint.chips import MAX_POOL_WIDTH, first_with
 from mlprogram.analysis.lint.registry import Hit, Subject, rule
 from mlprogram.reader.program import Op
 
 _NO_PATH = {
-    "acos", "acosh", "asin", "asinh", "atanh", "band_part", "cond", "cosh", "gru", "list_gather",
-    "list_length", "list_read", "list_scatter", "list_write", "logical_and", "logical_or",
-    "logical_xor", "lstm", "make_list", "mod", "non_zero", "one_hot", "random_bernoulli",
-    "random_categorical", "random_normal", "range_1d", "reduce_prod", "reverse_sequence", "rnn",
-    "scatter", "scatter_along_axis", "scatter_nd", "shape", "sinh", "sliding_windows", "tan",
-    "while_loop",
+    "acos", "acosh", "argsort", "asin", "asinh", "atanh", "band_part", "cond", "cosh",
+    "crop_resize", "cumsum", "gru", "list_gather", "list_length", "list_read", "list_scatter",
+    "list_write", "logical_or", "logical_xor", "lstm", "make_list", "mod", "non_zero", "one_hot",
+    "random_bernoulli", "random_categorical", "random_normal", "range_1d", "reduce_prod",
+    "reverse_sequence", "rnn", "scatter", "scatter_along_axis", "scatter_nd", "shape", "sinh",
+    "sliding_windows", "tan", "while_loop",
 }  # fmt: skip
-_CHIP_DEPENDENT = LOOKUPS | {"argsort", "cos", "sin", "topk"}
-_FIRST_CHIP = {"sin": "A15", "cos": "A15"}
-_MAX_KERNEL_WIDTH = 13
+_INDEXED_BY = {"gather": "indices", "slice_by_index": "begin", "slice_by_size": "begin"}
 
 
 def _dtypes(op: Op, subject: Subject) -> set[str]:
@@ -26,13 +25,31 @@ def _dtypes(op: Op, subject: Subject) -> set[str]:
     return {type.dtype for type in (*operands, *(output.type for output in op.outputs))}
 
 
+def _is_unsupported(op: Op, subject: Subject) -> bool:
+    # Not a mere note on older chips, like the other ops that they lack: none is known to have it.
+    return op.type in _NO_PATH or (op.type == "logical_and" and op.type in subject.limits.lacks)
+
+
+def _is_integer_work(op: Op, subject: Subject) -> bool:
+    """Whether an op gives int32, or computes on it. To take an int32 index is neither."""
+    operands = (subject.type(each) for each in op.inputs.get("x", ()))
+    return any(t.dtype == "int32" for t in (*operands, *(each.type for each in op.outputs[:1])))
+
+
+def _has_run_time_index(op: Op, subject: Subject) -> bool:
+    return op.type in _INDEXED_BY and not subject.is_constant(op.inputs[_INDEXED_BY[op.type]][0])
+
+
 def _is_edge_work(op: Op, subject: Subject) -> bool:
-    """Whether an op only fetches, converts or indexes, on the way into or out of the graph."""
-    if op not in subject.edge or op.type in _NO_PATH:
+    """Whether the CPU only fetches or indexes, on the way into or out of the graph."""
+    if op not in subject.edge or _is_unsupported(op, subject):
         return False
-    dtypes = _dtypes(op, subject)
-    converts = op.type == "cast" or (op.type in MOVES and "float32" in dtypes)
-    return op.type in LOOKUPS or converts or not dtypes & {"float16", "float32"}
+    return (
+        _is_integer_work(op, subject)
+        or _has_run_time_index(op, subject)
+        or (op.type in LOOKUPS and op.type in subject.limits.lacks)
+        or (op.type in LOOKUPS | MOVES and "float32" in _dtypes(op, subject))
+    )
 
 
 @rule(
@@ -44,7 +61,8 @@ def _is_edge_work(op: Op, subject: Subject) -> bool:
 )
 def ane_fp32(subject: Subject) -> Iterator[Hit]:
     for op in subject.ops:
-        if "float32" in _dtypes(op, subject) and not _is_edge_work(op, subject):
+        is_entry = op.type == "cast" and op in subject.edge
+        if "float32" in _dtypes(op, subject) and not (is_entry or _is_edge_work(op, subject)):
             yield subject.hit(op, op.type)
 
 
@@ -52,17 +70,17 @@ def ane_fp32(subject: Subject) -> Iterator[Hit]:
     "warning",
     "the Neural Engine has no such op",
     cure="Compute it on the host and pass it in, or rewrite it: mul for logical_and, "
-    "slice_update for scatter, a constant for shape and range_1d.",
+    "slice_update for scatter, a triangular matmul for cumsum, a constant for shape and range_1d.",
     source=citations.ANE_GUIDE,
     obstacle=True,
 )
 def ane_unsupported_op(subject: Subject) -> Iterator[Hit]:
-    return (subject.hit(op, op.type) for op in subject.ops if op.type in _NO_PATH)
+    return (subject.hit(op, op.type) for op in subject.ops if _is_unsupported(op, subject))
 
 
 @rule(
     "note",
-    "lookups, casts and index arithmetic at the graph's edge are left to the CPU",
+    "lookups, argmax and index arithmetic at the graph's edge are left to the CPU",
     cure="None is needed unless they cost too much. Then pass in fp16 embeddings.",
     source=citations.COREAI_MODELS,
 )
@@ -75,13 +93,42 @@ def ane_edge_op(subject: Subject) -> Iterator[Hit]:
     "only newer Neural Engines have this op",
     cure="For older chips, pass in tables such as RoPE's, and select on the host.",
     source=citations.ANE_GUIDE,
+    obstacle=True,
 )
 def ane_chip_dependent_op(subject: Subject) -> Iterator[Hit]:
     for op in subject.ops:
-        if op.type in _CHIP_DEPENDENT and not _is_edge_work(op, subject):
-            yield subject.hit(op, f"{op.type} (from {_FIRST_CHIP.get(op.type, 'A14')})")
-        elif op.type == "cast" and op.outputs[0].type.dtype == "int32" and op not in subject.edge:
-            yield subject.hit(op, "cast to int32 (not on M1)")
+        is_named_elsewhere = _is_unsupported(op, subject) or _has_run_time_index(op, subject)
+        if op.type in subject.limits.lacks and not (
+            is_named_elsewhere or _is_edge_work(op, subject)
+        ):
+            yield subject.hit(op, f"{op.type} (from the {first_with(op.type)})")
+
+
+@rule(
+    "warning",
+    "an op gives int32 or computes on it between two products, which only the CPU and GPU can do",
+    cure="Keep index arithmetic, argmax and casts to int32 before the first product or after the "
+    "last, or split the model there.",
+    source=citations.M4_STUDY,
+    obstacle=True,
+)
+def ane_integer_op(subject: Subject) -> Iterator[Hit]:
+    for op in subject.ops:
+        if op not in subject.edge and _is_integer_work(op, subject) and op.type not in _NO_PATH:
+            yield subject.hit(op, op.type)
+
+
+@rule(
+    "warning",
+    "a gather or a slice between two products has an index that is known only at run time",
+    cure="Make the index a constant, multiply by a one-hot matrix, or select on the host.",
+    source=citations.M4_STUDY,
+    obstacle=True,
+)
+def ane_run_time_index(subject: Subject) -> Iterator[Hit]:
+    for op in subject.ops:
+        if op not in subject.edge and _has_run_time_index(op, subject):
+            yield subject.hit(op, op.type)
 
 
 @rule(
@@ -118,15 +165,31 @@ def ane_conv_stride(subject: Subject) -> Iterator[Hit]:
 
 @rule(
     "note",
-    "a convolution's kernel is wider than older Neural Engines take",
-    cure="Split it into narrower convolutions and add their results.",
+    "a convolution's kernel is wider or taller than the Neural Engine takes",
+    cure="Split it into smaller convolutions and add their results.",
     source=citations.ANE_GUIDE,
     obstacle=True,
 )
 def ane_conv_kernel(subject: Subject) -> Iterator[Hit]:
     for op in _convolutions(subject):
-        if (width := subject.shape(op, "weight")[-1] or 0) > _MAX_KERNEL_WIDTH:
-            yield subject.hit(op, f"width {width}", "at most 13")
+        most = {"width": subject.limits.kernel_width, "height": subject.limits.kernel_height}
+        for side, size in zip(most, reversed(subject.shape(op, "weight")[2:]), strict=False):
+            if (size or 0) > most[side]:
+                yield subject.hit(op, f"{side} {size}", f"at most {most[side]}")
+
+
+@rule(
+    "warning",
+    "a max_pool's window is wider than the Neural Engine takes",
+    cure="Pool twice with narrower windows: two of 7 with a stride of 1 make one of 13.",
+    source=citations.M4_STUDY,
+    obstacle=True,
+)
+def ane_pool_window(subject: Subject) -> Iterator[Hit]:
+    for op in (op for op in subject.ops if op.type == "max_pool"):
+        window = subject.value(op, "kernel_sizes")
+        if window is not None and window[-1] > MAX_POOL_WIDTH:
+            yield subject.hit(op, f"width {window[-1]}", f"at most {MAX_POOL_WIDTH}")
 
 
 @rule(

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from mlprogram.analysis.costs import multiply_adds
 from mlprogram.analysis.dataflow import Dataflow, variables
+from mlprogram.analysis.lint.chips import GENERATIONS, Limits
 from mlprogram.findings import Rule, Severity
 from mlprogram.reader.mlpackage.package import Package
 from mlprogram.reader.program import Op
@@ -27,9 +28,10 @@ class Hit:
 class Subject(Dataflow):
     """One function under lint."""
 
-    def __init__(self, package: Package, function: str) -> None:
+    def __init__(self, package: Package, function: str, limits: Limits = GENERATIONS[0]) -> None:
         super().__init__(package.function(function))
         self.package = package
+        self.limits = limits
         self.signature = package.description.functions[function]
 
     def hit(self, op: Op, found: str, expected: str | None = None) -> Hit:

@@ -1,17 +1,16 @@
 """Will it stay on the Neural Engine? Rules about sizes and shapes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from mlprogram import citations
 from mlprogram.analysis.costs import contraction
 from mlprogram.analysis.dataflow import CONVOLUTIONS, LOOKUPS, SLICES, variables
+from mlprogram.analysis.lint.chips import MAX_CHANNELS
 from mlprogram.analysis.lint.loading import range_inputs
 from mlprogram.analysis.lint.registry import Hit, Subject, rule
 
 _MAX_PACKAGE_BYTES = 10**9
-_MAX_WIDTH = 16384
-_MAX_CHANNELS = 65536
 _ROW_BYTES = 64
 _LEAST_WASTE = 16 * 1024
 _ITEM_BYTES = {"int8": 1, "float16": 2}
@@ -54,30 +53,32 @@ def ane_range_shape(subject: Subject) -> Iterator[Hit]:
 
 @rule(
     "warning",
-    "an axis is longer than most Neural Engines take",
+    "an axis is longer than the Neural Engine takes",
     cure="Fold it into rows, or split the op. Tables and a projection's outputs may be long.",
     source=citations.ANE_GUIDE,
     obstacle=True,
 )
 def ane_axis_limit(subject: Subject) -> Iterator[Hit]:
-    channels = _output_channels(subject)
+    limits, channels = subject.limits, _output_channels(subject)
     for name, shape in _tensors(subject):
-        feature = subject.signature.inputs.get(name)
-        lengths = [*shape[-2:]]
-        if feature is not None:
-            lengths += [high for _, high in feature.ranges[-2:]]
-            lengths += [size for each in feature.enumerated for size in each[-2:]]
-        long = {size for size in lengths if size and size > _MAX_WIDTH} - channels.get(name, set())
-        if long and not _is_table(name, subject):
-            yield _tensor_hit(name, subject, f"width or height {max(long)}", "at most 16384")
+        shapes: list[Sequence[int | None]] = [shape]
+        if (feature := subject.signature.inputs.get(name)) is not None:
+            shapes += [[high for _, high in feature.ranges], *feature.enumerated]
+        for what, axes, most in (
+            ("width or height", slice(-2, None), limits.width),
+            ("an axis of", slice(-2), MAX_CHANNELS),
+        ):
+            long = {size for each in shapes for size in each[axes] if size and size > most}
+            if (long := long - channels.get(name, set())) and not _is_table(name, subject):
+                yield _tensor_hit(name, subject, f"{what} {max(long)}", f"at most {most}")
     for op in subject.ops:
         if op.type in ("einsum", "linear", "matmul"):
-            if (length := contraction(op, subject) or 0) > _MAX_WIDTH:
-                yield subject.hit(op, f"a sum over {length} terms", "at most 16384")
+            if (length := contraction(op, subject) or 0) > limits.contraction:
+                yield subject.hit(op, f"a sum over {length} terms", f"at most {limits.contraction}")
         elif op.type in CONVOLUTIONS:
             outputs = () if subject.is_projection(op) else (op.outputs[0].type.shape or ())[1:2]
             count = max(filter(None, (*subject.shape(op, "x")[1:2], *outputs)), default=0)
-            if count > _MAX_CHANNELS:
+            if count > MAX_CHANNELS:
                 yield subject.hit(op, f"{count} channels", "at most 65536")
 
 
