@@ -413,7 +413,7 @@ case(
 case(
     "load-fixed-beside-range",
     broken=Graph(
-        lambda x, y, total: sum_rows(mb.add(x=x, y=y), total),
+        lambda x, bias, total: sum_rows(mb.add(x=x, y=bias), total),
         [ranged(1, 8, 32), flexible((1, 32)), state(1, 32)],
     ),
     near=[CASES["ane-state-with-range"][0][0], Graph(both, [flexible((1, 4)), ranged(1, 8, 4)])],

@@ -1,4 +1,4 @@
-"""docs/lint.md and docs/debugging.md stay true. Run this file to rewrite the generated tables."""
+"""The lint's pages stay true. Run this file to rewrite the generated tables."""
 
 import re
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from lint_graphs import Graph, plain_norm
 
+from mlprogram.analysis.lint.chips import GENERATIONS
 from mlprogram.analysis.lint.registry import CHECKS
 from mlprogram.faults import FAULTS
 
@@ -21,14 +22,26 @@ def read(page):
 def table(name):
     def cells(rule):
         message = f"{rule.message[0].upper()}{rule.message[1:]}."
-        if rule.message.startswith(("log", "topk")):  # the names of ops
+        if rule.message.startswith(("log", "slice_update", "topk")):  # the names of ops
             message = f"{rule.message}."
         return [f"[`{rule.id}`]({rule.source})", message, rule.cure]
 
     if name == "faults":
-        header, rows = ["Id", "Fault", "Cure"], [cells(rule) for rule in FAULTS.values()]
+        header, rows = ["Id", "Fault", "Fix"], [cells(rule) for rule in FAULTS.values()]
+    elif name == "chips":
+        header = ["Chips", "Width, height", "Terms in a product", "Kernel", "Ops that it lacks"]
+        rows = [
+            [
+                ", ".join(each.chips),
+                str(each.width),
+                str(each.contraction),
+                f"{each.kernel_width} wide, {each.kernel_height} high",
+                ", ".join(f"`{op}`" for op in sorted(each.lacks)),
+            ]
+            for each in GENERATIONS
+        ]
     else:
-        header, rows = ["Id", "Severity", "Finding", "Cure"], []
+        header, rows = ["Id", "Severity", "Finding", "Fix"], []
         checks = [check for id, check in sorted(CHECKS.items()) if id.startswith(f"{name}-")]
         for check in sorted(checks, key=lambda check: SEVERITIES.index(check.rule.severity)):
             id, *rest = cells(check.rule)
@@ -43,7 +56,7 @@ def with_current_tables(text):
 
 
 def test_the_tables_are_current_and_have_every_id():
-    text = read("lint.md")
+    text = read("lint-rules.md")
     assert text == with_current_tables(text), f"run `python {__file__}`"
     assert set(re.findall(r"^\| \[`(.+?)`\]", text, re.MULTILINE)) == {*CHECKS, *FAULTS}
 
@@ -51,7 +64,7 @@ def test_the_tables_are_current_and_have_every_id():
 @pytest.mark.parametrize("page", ["lint.md", "debugging.md"])
 def test_ids_in_the_prose_exist_and_the_example_runs(page, tmp_path, monkeypatch, capsys):
     text = read(page)
-    assert set(re.findall(r'[`"]((?:ane|cast|fp16|load|state)-[\w-]*\w)[`"]', text)) <= {
+    assert set(re.findall(r'[`"]((?:ane|cast|fp16|load|state|torch)-[\w-]*\w)[`"]', text)) <= {
         *CHECKS,
         *FAULTS,
     }
@@ -65,4 +78,6 @@ def test_ids_in_the_prose_exist_and_the_example_runs(page, tmp_path, monkeypatch
 
 
 if __name__ == "__main__":
-    (DOCS / "lint.md").write_text(with_current_tables(read("lint.md")), encoding="utf-8")
+    (DOCS / "lint-rules.md").write_text(
+        with_current_tables(read("lint-rules.md")), encoding="utf-8"
+    )

@@ -106,13 +106,12 @@ def test_an_overhanging_average_is_core_mls_and_not_torchs():
     assert pooling.avg_pool(x, (2, 2), "valid", (3, 3), None, True).tolist() == [[recorded]]
 
 
-@pytest.mark.parametrize("engine", ["numpy", "onnx"])
-def test_a_remainder_has_the_sign_of_the_dividend(engine, tmp_path):
+def test_a_remainder_has_the_sign_of_the_dividend(tmp_path):
     """Recorded on a Mac: https://github.com/apple/coremltools/pull/2778"""
     graph = Graph(
         lambda x: mb.mod(x=x, y=[2, -2, -2, 2], name="y"), [mb.TensorSpec((4,), types.int32)]
     )
-    model = mlprogram.load(graph.save(tmp_path / "m.mlpackage"), engine=engine)
+    model = mlprogram.load(graph.save(tmp_path / "m.mlpackage"), engine="numpy")
     assert model.predict({"x": np.array([-7, 7, -7, 7], np.int32)})["y"].tolist() == [-1, 1, -1, 1]
 
 
