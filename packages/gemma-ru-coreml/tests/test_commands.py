@@ -216,7 +216,7 @@ def test_evaluate_counts_corrections(run, parallel):
     [
         ("", "it holds no text"),
         ("a\nb", "has 4 lines"),
-        ("a\nb\nc\nd", "line 2: only it is blank"),
+        ("a\nb\nc\nd", "line 2: it is blank"),
         ("a\n\nc\n" + "d" * 5001, "line 4: expected at most 5,000"),
     ],
     ids=["empty", "shorter", "shifted", "long"],

@@ -30,7 +30,7 @@ def serve(
         list[str],
         typer.Argument(
             metavar="[NAME=]BUNDLE...",
-            help="A folder, or owner/name[@revision] on the Hub. NAME defaults to its own.",
+            help="A folder, or owner/name[@revision] on the Hub. NAME is what clients call it.",
         ),
     ],
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",

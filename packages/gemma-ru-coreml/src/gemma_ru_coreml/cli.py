@@ -47,7 +47,7 @@ def build(
     out: commands.OutOption,
     adapter: chatting.AdapterOption = None,
     prompt_file: Annotated[
-        Path | None, typer.Option(help="The wording that it was trained with, around {text}.")
+        Path | None, typer.Option(help="The instruction, with {text} where the sentence goes.")
     ] = None,
     vocab_size: Annotated[
         str | None,
@@ -58,7 +58,7 @@ def build(
     corpus: Annotated[Path | None, typer.Option(help="Prefer the tokens of this text.")] = None,
     encoding: EncodingOption = None,
     keep_ids: Annotated[
-        Path | None, typer.Option(help="Reuse a prune: its new2old.npy, or its bundle.")
+        Path | None, typer.Option(help="Keep the tokens of this bundle or new2old.npy.")
     ] = None,
     context: Annotated[
         int, typer.Option(help="Tokens of prompt and answer together.")
@@ -70,7 +70,7 @@ def build(
         ),
     ] = None,
     prefill_chunks: Annotated[
-        PrefillChunks, typer.Option(help="stateful: leave out those that write no cache.")
+        PrefillChunks, typer.Option(help="stateful: leave out prefill packages with no cache.")
     ] = "all",
     compression: Annotated[
         Compression, typer.Option(help="none: fp16 weights and tables, too large for a phone.")
@@ -117,7 +117,7 @@ def proofread(
         list[str] | None,
         typer.Option(
             metavar="WORD|START:END",
-            help="What may change; repeat it. Default: words that a dictionary does not know.",
+            help="A word that may change. May be repeated. Default: those a dictionary lacks.",
         ),
     ] = None,
     flags_file: Annotated[
@@ -304,7 +304,9 @@ def _give_notices(text: str, result: "Proofreading") -> None:
     from gemma_ru_coreml.runtime.proofreader import line_of
 
     for start, _ in result.skipped[:_MOST_NOTICES]:
-        _log.warning("Line %d: not corrected, as the model strayed from it.", line_of(text, start))
+        _log.warning(
+            "Line %d: not corrected, as the model's answer did not match it.", line_of(text, start)
+        )
     for edit in result.dropped[:_MOST_NOTICES]:
         line = line_of(text, edit.start)
         _log.info("Line %d: dropped the edit «%s» → «%s».", line, edit.original, edit.replacement)

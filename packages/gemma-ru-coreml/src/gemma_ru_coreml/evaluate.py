@@ -64,7 +64,7 @@ def score(
         try:
             output = proofread(typed, oracle if flagger == "oracle" else None)
         except InputError as error:
-            _log.warning("Pair %d stands uncorrected. %s", number, error)
+            _log.warning("Pair %d is left uncorrected. %s", number, error)
             output, refused = typed, refused + 1
         found = find_corrections(typed, output)
         needed += len(wanted)

@@ -230,7 +230,7 @@ def _golden_ids(session: Session) -> list[int] | None:
     old_to_new = session.sidecar(contract.OLD_TO_NEW)
     ids = old_to_new[[*upstream.GOLDEN_PROMPT, *upstream.GOLDEN_ANSWER]].tolist()
     if -1 in ids:
-        _log.warning("The recorded ids are not checked: the vocabulary lacks one of them.")
+        _log.warning("The known answer is not checked: the vocabulary lacks one of its tokens.")
         return None
     return ids
 

@@ -34,22 +34,26 @@ def build(
     checkpoint: commands.CheckpointOption = None,
     stand_in: commands.StandInOption = False,
     adapter: chatting.AdapterOption = None,
-    bits: Annotated[float, typer.Option(help="The layers' mean width: 4 to 8, or 16.")] = 8,
+    bits: Annotated[float, typer.Option(help="Mean bits for each weight: 4 to 8, or 16.")] = 8,
     calibration: Annotated[
         str,
-        typer.Option(metavar="self|none|FILE", help="Text to round by. self: the model writes it."),
+        typer.Option(
+            metavar="self|none|FILE", help="Text to fit the rounding to. self: the model writes it."
+        ),
     ] = OWN_TEXTS,
     context: Annotated[
         list[str] | None,
-        typer.Option(metavar="N,...", help="Lengths of the cache. [default: 512,2048]"),
+        typer.Option(metavar="N,...", help="Context lengths, in tokens. [default: 512,2048]"),
     ] = None,
     prefill_length: Annotated[
-        int | None, typer.Option(help="Tokens in a call. [default: 64]")
+        int | None, typer.Option(help="Prompt tokens in each call. [default: 64]")
     ] = None,
     separate: Annotated[
-        bool, typer.Option("--separate", help="A package for each function.")
+        bool, typer.Option("--separate", help="Write decode and prefill as separate packages.")
     ] = False,
-    license_file: Annotated[Path | None, typer.Option(help="If the checkpoint lacks it.")] = None,
+    license_file: Annotated[
+        Path | None, typer.Option(help="The licence's text, if the checkpoint lacks it.")
+    ] = None,
     encoding: EncodingOption = None,
     cache_write: commands.CacheWriteOption = "slice",
     version: commands.VersionOption = FIRST_VERSION,
@@ -65,7 +69,9 @@ def verify(
     checkpoint: commands.SourceOption = None,
     adapter: commands.SourceOption = None,
     text: Annotated[Path | None, typer.Option(metavar="FILE", help="Compare on this text.")] = None,
-    positions: Annotated[int, typer.Option(help="To compare on each route.")] = DEFAULT_POSITIONS,
+    positions: Annotated[
+        int, typer.Option(help="Tokens to compare in each check.")
+    ] = DEFAULT_POSITIONS,
     encoding: EncodingOption = None,
     record: commands.RecordOption = True,
     report: commands.ReportOption = None,
@@ -86,7 +92,9 @@ def chat(
     messages: Annotated[Path | None, typer.Option(help="The conversation so far, as JSON.")] = None,
     tools: Annotated[Path | None, typer.Option(help="Functions that it may call, as JSON.")] = None,
     schema: Annotated[Path | None, typer.Option(help="A JSON schema for the answer.")] = None,
-    think: Annotated[bool | None, typer.Option(help="Default: as the template says.")] = None,
+    think: Annotated[
+        bool | None, typer.Option(help="Think before answering. Default: the model's.")
+    ] = None,
     max_tokens: chatting.MaxTokensOption = None,
     temperature: chatting.TemperatureOption = None,
     top_k: chatting.TopKOption = None,
@@ -133,7 +141,8 @@ def evaluate(
     bundle: BundleArgument,
     file: Annotated[Path, typer.Argument(help="A text, or - for stdin.")],
     window: Annotated[
-        int | None, typer.Option(min=2, help="Default: the shortest context.")
+        int | None,
+        typer.Option(min=2, help="Tokens read at a time. Default: the shortest context."),
     ] = None,
     limit: Annotated[int | None, typer.Option(min=2, help="Only the first tokens.")] = None,
     encoding: EncodingOption = None,

@@ -33,7 +33,9 @@ ComputeUnitOption = Annotated[
 def build(
     out: commands.OutOption,
     codec: commands.CheckpointOption = None,
-    bits: Annotated[int, typer.Option(help="Of the global decoder's layers: 4, 6, 8 or 16.")] = 16,
+    bits: Annotated[
+        int, typer.Option(help="Bits for each weight of the global decoder: 4, 6, 8 or 16.")
+    ] = 16,
     checkpoint: commands.CheckpointOption = None,
     stand_in: commands.StandInOption = False,
     cache_write: commands.CacheWriteOption = "slice",
@@ -58,7 +60,7 @@ def verify(
     compute_units: ComputeUnitsOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Compare every package with an uncached torch model."""
+    """Compare every package with this project's torch model."""
     commands.run_verify(moss_tts_coreml.verify, **locals())
 
 
@@ -77,14 +79,16 @@ def speak(
     greedy: Annotated[
         bool, typer.Option("--greedy", help="Take the likeliest codes. It may never end.")
     ] = False,
-    temperature: Annotated[float, typer.Option(help="Of the codes.")] = Decoding.temperature,
+    temperature: Annotated[
+        float, typer.Option(help="Higher gives more varied audio.")
+    ] = Decoding.temperature,
     top_k: Annotated[int, typer.Option(help="0 keeps every code.")] = Decoding.top_k,
     top_p: Annotated[float, typer.Option(help="1 keeps all of the top k.")] = Decoding.top_p,
     repetition_penalty: Annotated[
-        float, typer.Option(help="1 is none.")
+        float, typer.Option(help="1 turns it off.")
     ] = Decoding.repetition_penalty,
     text_temperature: Annotated[
-        float, typer.Option(help="Of the choice to go on or to end.")
+        float, typer.Option(help="The temperature of the choice to stop.")
     ] = Decoding.text_temperature,
     max_frames: Annotated[
         int, typer.Option(help="The most 80 ms frames in one part.")

@@ -42,7 +42,7 @@ def build(
         str | None,
         typer.Option(
             metavar="FRAMES,...",
-            help="Target lengths, at 25 frames a second. Default: 32,64,...,384; three for a toy.",
+            help="Lengths of speech, at 25 frames a second. Default: 32,64,...,384.",
         ),
     ] = None,
     longest_voice: Annotated[
@@ -62,7 +62,7 @@ def build(
         ),
     ] = None,
     bits: Annotated[
-        int, typer.Option(help="Of the step's layers: 4, 6, 8 or 16. At 16 it is over 1 GB.")
+        int, typer.Option(help="Bits for each weight: 4, 6, 8 or 16. At 16, step is over 1 GB.")
     ] = 16,
     checkpoint: commands.CheckpointOption = None,
     stand_in: commands.StandInOption = False,
@@ -106,7 +106,8 @@ def speak(
     quality: QualityOption = DEFAULT_QUALITY,
     speed: Annotated[float, typer.Option(help="Above 1 is faster.")] = 1.0,
     duration: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Of the speech. It wins over --speed.")
+        float | None,
+        typer.Option(metavar="SECONDS", help="The length of the speech. It overrides --speed."),
     ] = None,
     normalize: Annotated[
         bool,
@@ -151,13 +152,13 @@ def evaluate(
 def benchmark(
     bundle: BundleArgument,
     voice: Annotated[str | None, typer.Option(help="Default: the bundle's first.")] = None,
-    runs: Annotated[int, typer.Option(help="Takes to find the median of.")] = 3,
+    runs: Annotated[int, typer.Option(help="Runs to take the median of.")] = 3,
     record: commands.RecordOption = False,
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure the real-time factor at each quality level."""
+    """Measure the time for each second of speech, at each quality."""
     from omnivoice_coreml.benchmark import benchmark
 
     result = benchmark(
@@ -170,7 +171,7 @@ def benchmark(
 @voice_app.command("add")
 def add_voice(
     bundle: FolderArgument,
-    name: Annotated[str, typer.Argument(help="For voices/NAME.json.")],
+    name: Annotated[str, typer.Argument(help="The voice's name.")],
     recording: Annotated[
         Path | None,
         typer.Option(metavar="WAV", help="3 to 10 s of speech. Needs the verify extra."),
@@ -227,7 +228,7 @@ def add_default_voices(
     compute_units: ComputeUnitsOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Design f1, f2, m1 and m2 from fixed seeds, unless the bundle has them."""
+    """Make the voices f1, f2, m1 and m2, unless the bundle has them."""
     from omnivoice_coreml.voices import Voices
 
     voices = Voices(bundle, engine=engine, compute_units=compute_units)

@@ -68,7 +68,7 @@ def build(
 def verify(
     bundle: BundleArgument,
     text: Annotated[Path | None, typer.Option(metavar="FILE", help="Compare on this text.")] = None,
-    positions: Annotated[int, typer.Option(help="Rows of logits to compare.")] = DEFAULT_POSITIONS,
+    positions: Annotated[int, typer.Option(help="How many tokens to compare.")] = DEFAULT_POSITIONS,
     encoding: EncodingOption = None,
     checkpoint: commands.SourceOption = None,
     record: commands.RecordOption = True,
@@ -91,11 +91,15 @@ def convert(
     encoding: EncodingOption = None,
     left_context: Annotated[str, typer.Option(help="The text before the cursor.")] = "",
     profile: Annotated[str, typer.Option(help="Who is writing.")] = "",
-    topic: Annotated[str, typer.Option(help="What about (experimental).")] = "",
-    style: Annotated[str, typer.Option(help="In which style (experimental).")] = "",
+    topic: Annotated[str, typer.Option(help="The topic (experimental).")] = "",
+    style: Annotated[str, typer.Option(help="The style (experimental).")] = "",
     preference: Annotated[str, typer.Option(help="Preferred spellings (experimental).")] = "",
-    n_best: Annotated[int, typer.Option("--n-best", "-n", help="Candidates, between tabs.")] = 1,
-    max_tokens: Annotated[int | None, typer.Option(help="Default: set by the reading.")] = None,
+    n_best: Annotated[
+        int, typer.Option("--n-best", "-n", help="How many candidates to print, with tabs between.")
+    ] = 1,
+    max_tokens: Annotated[
+        int | None, typer.Option(help="Default: twice the reading's, plus 16.")
+    ] = None,
     variant: VariantOption = None,
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,
@@ -129,16 +133,14 @@ def convert(
 @app.command()
 def evaluate(
     bundle: BundleArgument,
-    file: Annotated[
-        Path, typer.Argument(help="AJIMEE-Bench's evaluation_items.json, or its like.")
-    ],
+    file: Annotated[Path, typer.Argument(help="A file like AJIMEE-Bench's evaluation_items.json.")],
     encoding: EncodingOption = None,
     variant: VariantOption = None,
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure Acc@1 and MinCER."""
+    """Measure accuracy (Acc@1) and character error rate (MinCER)."""
     from zenz_coreml.evaluate import evaluate
 
     result = evaluate(_open(bundle, variant, engine, compute_units), file, encoding=encoding)

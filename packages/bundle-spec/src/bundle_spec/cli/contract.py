@@ -45,12 +45,14 @@ def validate(
 @commands.command()
 def init(
     folder: Annotated[str, typer.Argument(metavar="FOLDER", help="A folder of Core ML models.")],
-    name: Annotated[str | None, typer.Option(help="Default: as it is, or the folder's.")] = None,
-    version: Annotated[str | None, typer.Option(help="Default: as it is, or 0.1.0.")] = None,
+    name: Annotated[
+        str | None, typer.Option(help="Default: unchanged, or the folder's name.")
+    ] = None,
+    version: Annotated[str | None, typer.Option(help="Default: unchanged, or 0.1.0.")] = None,
     license: Annotated[str | None, typer.Option(metavar="ID", help="Such as Apache-2.0.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a folder's bundle.json, or measure its files again."""
+    """Write a folder's bundle.json, or update it after an edit."""
     manifest = bundle_spec.init(folder, name=name, version=version, license=license)
     if as_json:
         console.print_json(manifest)
@@ -68,7 +70,7 @@ def inspect(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Print the contract, and each variant's download list."""
+    """Print the inputs, outputs and files that an app must know."""
     from bundle_spec.cli.inspect import print_bundle
 
     print_bundle(bundle, cost=cost, as_json=as_json)

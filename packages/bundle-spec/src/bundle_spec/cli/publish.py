@@ -34,16 +34,16 @@ def push(
     private: Annotated[bool, _flag("--private", "Create the repository as private.")] = False,
     dry_run: Annotated[bool, _flag("--dry-run", "Check and plan, but send nothing.")] = False,
     unverified: Annotated[
-        bool, _flag("--allow-unverified", "To main with no current verification.")
+        bool, _flag("--allow-unverified", "Push to main though it is not verified.")
     ] = False,
     missing_formats: Annotated[
-        bool, _flag("--allow-missing-formats", "To main without a required format.")
+        bool, _flag("--allow-missing-formats", "Push to main without a required format.")
     ] = False,
     no_replay: Annotated[
-        bool, _flag("--allow-no-replay", "To main with no passed replay on Core ML.")
+        bool, _flag("--allow-no-replay", "Push to main though no Mac has run it.")
     ] = False,
     breaking: Annotated[
-        bool, _flag("--allow-breaking", "To main though existing apps would break.")
+        bool, _flag("--allow-breaking", "Push to main though existing apps would break.")
     ] = False,
     as_json: JsonOption = False,
 ) -> None:

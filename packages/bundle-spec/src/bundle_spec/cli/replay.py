@@ -27,11 +27,11 @@ def replay(
     ] = False,
     report: Annotated[
         Path | None,
-        typer.Option(metavar="FILE.html", help="Write a page. auto is then numpy-fp16."),
+        typer.Option(metavar="FILE.html", help="Write an HTML report, in emulated fp16."),
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Run the probes, and compare with upstream's results."""
+    """Run the bundle's recorded calls (probes), and check their results."""
     from bundle_spec.checks.replay import record_run, run_probes
     from bundle_spec.checks.report import write_report
 

@@ -76,7 +76,7 @@ class Adapter:
                 self._updates[name] = self._read_update(_PART.sub("", key), shapes[name])
         if idle:
             _log.warning(
-                "Skipped %d adapter tensors that text never passes through, such as %s.",
+                "Skipped %d adapter tensors that the text model does not use, such as %s.",
                 len(idle),
                 min(idle),
             )

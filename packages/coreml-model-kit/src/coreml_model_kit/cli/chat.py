@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from coreml_model_kit.runtime.llm.generate import Reply
 
 AdapterOption = Annotated[
-    str | None, typer.Option(metavar="DIR_OR_HUB_ID", help="A PEFT LoRA to merge.")
+    str | None,
+    typer.Option(metavar="DIR_OR_HUB_ID", help="A LoRA adapter to merge, in PEFT's format."),
 ]
 TextArgument = Annotated[
     str | None, typer.Argument(help="Default: --file, stdin, or a conversation in a terminal.")
@@ -26,16 +27,20 @@ TextArgument = Annotated[
 FileOption = Annotated[Path | None, typer.Option(help="Read the text from this file.")]
 SystemOption = Annotated[str | None, typer.Option(help="A system message.")]
 MaxTokensOption = Annotated[int | None, typer.Option(help="Default: what the context holds.")]
-TemperatureOption = Annotated[float | None, typer.Option(help="0 is greedy.")]
+TemperatureOption = Annotated[
+    float | None, typer.Option(help="0 always takes the likeliest token.")
+]
 TopKOption = Annotated[int | None, typer.Option(help="0 keeps every token.")]
-TopPOption = Annotated[float | None, typer.Option(help="These three default to upstream's.")]
+TopPOption = Annotated[
+    float | None, typer.Option(help="1 keeps all. Sampling defaults are the model's.")
+]
 PenaltyOption = Annotated[float | None, typer.Option(help="Above 1, a repeat is less likely.")]
 StopOption = Annotated[list[str] | None, typer.Option(help="End the reply here. May be repeated.")]
 SeedOption = Annotated[int, typer.Option(help="The same seed gives the same reply.")]
 PrefillOption = Annotated[
-    Prefill, typer.Option(help="Whether a prompt goes in blocks. auto: if it is long.")
+    Prefill, typer.Option(help="Read the prompt in blocks of tokens. auto: if it is long.")
 ]
-TokensOption = Annotated[int, typer.Option(min=1, help="Steps to time.")]
+TokensOption = Annotated[int, typer.Option(min=1, help="Tokens to generate and time.")]
 RunsOption = Annotated[int, typer.Option(min=1, help="Prefill blocks to time.")]
 
 _CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 CheckpointOption = Annotated[
     str | None,
     typer.Option(
-        metavar="DIR_OR_HUB_ID", help="Default: upstream, at the revision that is pinned here."
+        metavar="DIR_OR_HUB_ID", help="Default: the original model, at a pinned revision."
     ),
 ]
 SourceOption = Annotated[
@@ -40,7 +40,9 @@ CacheWriteOption = Annotated[
 ]
 ReportOption = Annotated[
     Path | None,
-    typer.Option(metavar="FILE.html", help="Write a page with parity, faults and fp16 headroom."),
+    typer.Option(
+        metavar="FILE.html", help="Write an HTML report of the figures and any fp16 faults."
+    ),
 ]
 
 

@@ -96,7 +96,9 @@ def read_kept(vocabulary: Vocabulary, path: Path) -> Array:
         raise FileError(f"{path}: this checkpoint has no token {min(unknown)}.")
     if missing := _essential(vocabulary) - ids:
         piece = vocabulary.pieces[min(missing)]
-        raise FileError(f"{path}: it lacks {piece!r} (id {min(missing)}), which a prune must keep.")
+        raise FileError(
+            f"{path}: it lacks {piece!r} (id {min(missing)}), which every bundle must keep."
+        )
     return kept.astype(np.int64)
 
 

@@ -82,7 +82,9 @@ def read_pairs(
             pairs.append((a, b))
         # A correction without punctuation is rightly blank for a line that has nothing else.
         elif any(character.isalnum() for character in a + b):
-            raise FileError(f"{corrections if a else sources}, line {number}: only it is blank.")
+            raise FileError(
+                f"{corrections if a else sources}, line {number}: it is blank, but not in the other file."
+            )
     return pairs
 
 
