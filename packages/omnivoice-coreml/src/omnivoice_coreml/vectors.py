@@ -40,11 +40,11 @@ _PROMPTS = {
     "a voice": ("Well, [sigh] yes.", Style("en"), _VOICE[0]),
     "Chinese spaces and parentheses": ("我 用 iPhone（新的）", Style(), "你好。"),
 }
-_SENTENCE = "The ferry left at noon, and the rain had stopped by then. "
+_SENTENCE = "The ferry left at noon, and the rain had stopped by then."
 _DURATIONS = {
     "a short text is slowed": ("Hello.", None, 1.0),
-    "a long text": (_SENTENCE.strip(), None, 1.0),
-    "a voice's pace, and a speed": (_SENTENCE.strip(), _VOICE, 1.5),
+    "a long text": (_SENTENCE, None, 1.0),
+    "a voice's pace, and a speed": (_SENTENCE, _VOICE, 1.5),
     "digits, symbols and marks": ("No\u0301 12 + 🎄", None, 1.0),
     "scripts": ("日本語 かな 한글 हिन्दी عـربي Ёж ไทย 𠮷", None, 1.0),
     "the last code point of a range": ("\u30ff\u9fff\u052f", None, 0.25),
@@ -115,9 +115,11 @@ def _buckets(settings: Settings) -> Iterator[Vector]:
 
 
 def _parts(settings: Settings, prompter: Prompter) -> Iterator[Vector]:
-    planner, text = Planner(settings, prompter, Style()), _SENTENCE + "Hi, [sigh] you."
-    while settings.duration.frames(text) <= settings.buckets[-1].target:
-        text = _SENTENCE + text
+    """The first sentence is too short to be a voice, and the second too long for any bucket."""
+    planner, long = Planner(settings, prompter, Style()), "We waited, "
+    while settings.duration.frames(long) <= settings.buckets[-1].target:
+        long += "and the rain went on, "
+    text = f"Hi. {long}and then [sigh] we left. It was late."
     for name, voice in (("with a voice", _VOICE), ("the first part becomes the voice", None)):
         planned = planner.plan(text, choose_pace(settings, text, voice, 1.0, None), voice)
         parts = [

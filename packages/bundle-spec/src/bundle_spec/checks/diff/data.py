@@ -22,9 +22,8 @@ _JSON_TYPES = {dict: "an object", list: "an array", str: "a string", bool: "a bo
 def _app_paths(manifest: Manifest, files: Set[str]) -> set[str]:
     """What an app opens: a model as a whole, and no probe, schema or Python wheel."""
     paths = {path for path in files if not path.endswith(".whl")} - probe_files(manifest)
-    return {
-        model_folder(path) or path for path in paths if not is_under(path, {"probes", "schemas"})
-    }
+    for_tests = {"probes", "schemas", "test_vectors.json"}
+    return {model_folder(path) or path for path in paths if not is_under(path, for_tests)}
 
 
 def check_files(old: Snapshot, new: Snapshot) -> Iterator[Finding]:
