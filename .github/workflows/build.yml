@@ -15,7 +15,7 @@ on:
       license_url:
         description: For omnivoice, where the text of the Meta Llama 3 licence is (push needs it)
       runner:
-        description: The runner's label. Gemma needs 16 GiB of memory and 20 GB of disk
+        description: The runner's label. Gemma needs 16 GiB of memory and 20 GB of disk, so a large one
         default: ubuntu-latest
 
 permissions:
@@ -32,6 +32,14 @@ jobs:
       LICENSE_URL: ${{ inputs.license_url }}
       UV_TORCH_BACKEND: cpu
     steps:
+      - name: Stop now if Gemma would fill the disk
+        if: inputs.model == 'gemma-ru'
+        run: |
+          free=$(df -Pk . | awk 'NR == 2 { print int($4 * 1024 / 1e9) }')
+          if [ "$free" -lt 20 ]; then
+            echo "::error::Gemma needs 20 GB of disk, and this runner has $free. Choose a larger one."
+            exit 1
+          fi
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
       - name: Build, validate, lint and verify

@@ -11,8 +11,9 @@ on:
         type: boolean
         default: true
       runner:
-        description: The runner's label. Use a Mac of your own to replay on a Neural Engine
-        default: macos-15
+        description: >-
+          The runner's label. Default: a Mac of your own with Apple silicon. GitHub's are virtual
+          and have no Neural Engine, so push refuses their replay of a graph that asks for one
 
 permissions:
   contents: read
@@ -21,7 +22,7 @@ concurrency: publish-${{ inputs.repository }}
 
 jobs:
   publish:
-    runs-on: ${{ inputs.runner }}
+    runs-on: ${{ inputs.runner || fromJSON('["self-hosted", "macOS", "ARM64"]') }}
     timeout-minutes: 180
     env:
       HF_TOKEN: ${{ secrets.HF_TOKEN }}

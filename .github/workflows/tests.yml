@@ -16,7 +16,8 @@ jobs:
       fail-fast: false
       matrix:
         # On macOS the `auto` engine is Core ML, and further tests compare it with `numpy`, and
-        # Xcode's compiler with the portable one.
+        # Xcode's compiler with the portable one. GitHub's Macs are virtual: they have no Neural
+        # Engine, so a pass there says nothing about one.
         os: [ubuntu-latest, macos-15]
         python: ["3.11", "3.12", "3.13"]
     runs-on: ${{ matrix.os }}

@@ -151,8 +151,10 @@ FILES = {
     "model's case changed": Mutation(
         "file-name", rename("head.mlpackage", "Head.mlpackage"), "manifest-reference"
     ),
-    "name decomposed": shallow(
-        "file-name", rename("voices/é.json", unicodedata.normalize("NFD", "voices/é.json"))
+    "name decomposed": Mutation(
+        "file-name",
+        rename("voices/é.json", unicodedata.normalize("NFD", "voices/é.json")),
+        "verification-stale",
     ),
     "names differ in case": shallow("file-name-clash", list_as("license")),
     "folders differ in case": shallow("file-name-clash", list_as("Voices/other.json")),

@@ -104,9 +104,9 @@ SEEN_IN_FILES = {
     "weights": (_new_weights, None),
     "new file": (lambda root: (root / "more.txt").write_text("x"), None),
     "licence text": (lambda root: (root / "LICENSE").write_text("x"), None),
-    "config value": (field("/rate", 0.5, "config.json"), None),
+    "config value": (field("/rate", 0.5, "config.json"), "value-changed"),
     "config key added": (field("/more", 1, "config.json"), None),
-    "tokenizer's settings": (field("/version", "9", "tokenizer.json"), None),
+    "tokenizer's settings": (field("/version", "9", "tokenizer.json"), "value-changed"),
     "array's values": (lambda root: np.save(root / "rope.npy", np.ones((8, 4), "f")), None),
     "file removed": (lambda root: (root / "embed.bin").unlink(), "file-removed"),
     "model renamed": (
@@ -148,7 +148,7 @@ DECLARED = {
 def check(old, new, rule):
     result = diff(old, new)
     assert rule in rules(result.findings) if rule else result.findings == ()
-    assert result.compatible == (rule in (None, "setting-changed"))
+    assert result.compatible == (rule in (None, "setting-changed", "value-changed"))
 
 
 @pytest.fixture(scope="module")
@@ -208,3 +208,25 @@ def test_a_break_exits_with_1_and_names_a_rename(cli, toy, bundle):
 def test_an_empty_folder_is_not_compatible_with_everything(toy, tmp_path):
     with pytest.raises(BundleError, match="no model"):
         diff(tmp_path, toy)
+
+
+def test_each_changed_value_is_named_with_what_it_was_and_is(bundle, tmp_path):
+    prompt = "Correct the text. " * 20
+    old = {"stop": [1, 106], "bos": 2, "cap": None, "prompt": prompt + "Be brief.", "same": 1.0}
+    new = {"stop": [1], "bos": 3, "cap": 30, "prompt": prompt + "Be rude.", "same": 1}
+    put(bundle, "/more", old, "config.json")
+    other = shutil.copytree(bundle, tmp_path / "other")
+    put(other, "/more", new, "config.json")
+    found = {
+        f.where.rpartition("/")[2]: (f.expected, f.found) for f in diff(bundle, other).findings
+    }
+    assert [text[-10:] for text in found.pop("prompt")] == ['Be brief."', ' Be rude."']
+    assert found == {"stop": ("[1, 106]", "[1]"), "bos": ("2", "3"), "cap": ("null", "30")}
+
+
+def test_a_long_table_that_changed_is_named_in_part_and_counted(bundle):
+    put(bundle, "/codes", list(range(1000)), "voices/é.json")
+    other = shutil.copytree(bundle, bundle.with_name("other"))
+    put(other, "/codes", list(range(1, 1001)), "voices/é.json")
+    *named, rest = diff(bundle, other).findings
+    assert (len(named), rest.message) == (50, "more values changed: 950")

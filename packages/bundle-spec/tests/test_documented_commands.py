@@ -2,10 +2,12 @@
 
 import shutil
 
+import numpy as np
 import pytest
 from bundle_edits import contents
 from device_doubles import FakePlanner, FakeXcode
 from manual_pages import ROOT, commands
+from toy_bundle import MIX, ROWS
 
 # huggingface_hub's own way of sending a file.
 pytestmark = pytest.mark.filterwarnings("ignore:Use .content=:DeprecationWarning")
@@ -33,6 +35,8 @@ def test_a_page_can_be_followed(page, cli, hub, bundle, fake_mac, tmp_path, monk
     FakeXcode(monkeypatch, fake_mac), FakePlanner(monkeypatch)
     monkeypatch.chdir(tmp_path)
     shutil.copytree(bundle / "decode.mlpackage", "Model.mlpackage")
+    np.savez("first.npz", x=ROWS[:2])
+    np.savez("first-out.npz", hidden=ROWS[:2].sum(0, keepdims=True) @ MIX.T)
     if page != "docs/publishing.md":  # which starts with no repository
         hub.add("owner/name", contents(bundle))
     lines = [words for program, *words in commands(ROOT / page) if program == "coreml-bundle"]

@@ -14,6 +14,7 @@ from bundle_spec import Session, init, push
 from bundle_spec.checks.replay import record_run, run_probes
 from bundle_spec.errors import HubError
 from bundle_spec.publish.card import BEGIN
+from bundle_spec.publish.gates import for_default_branch
 
 REPOSITORY = "owner/toy"
 
@@ -161,6 +162,29 @@ def test_a_revision_must_be_a_plain_branch(cli, hub, ready, released, revision):
     assert (cli("push", ready, REPOSITORY, "--revision", revision).code, hub.writes) == (2, [])
 
 
+@pytest.mark.parametrize(
+    ("units", "machine", "counts"),
+    [
+        ("cpuAndNeuralEngine", {"devices": ["cpu", "neural_engine"]}, True),
+        ("cpuAndNeuralEngine", {"devices": ["cpu", "gpu"]}, False),
+        ("all", {"devices": ["cpu", "gpu"]}, False),
+        ("cpuAndGPU", {"devices": ["cpu", "gpu"]}, True),
+        ("cpuAndGPU", {"devices": ["cpu"]}, False),
+        ("all", {"chip": "Apple M1"}, True),  # as spec 1.0 recorded them
+        ("all", {"chip": "Apple M1 (Virtual)"}, False),
+    ],
+)
+def test_a_replay_counts_only_on_a_machine_that_has_the_compute_units(
+    ready, units, machine, counts
+):
+    for pointer in ("/graphs/head/compute_units", "/replays/0/compute_units/head"):
+        put(ready, pointer, units)
+    put(ready, "/replays/0/devices", GONE)
+    put(ready, "/replays/0", lambda run: run | machine)
+    found = [each.found for each in for_default_branch(load(ready), [])]
+    assert ["with no" in each for each in found] == ([] if counts else [True])
+
+
 def test_an_update_sends_only_what_changed(hub, ready, released):
     (ready / "NOTICE").write_text("More credit.")
     init(ready, version="1.0.1")
@@ -174,8 +198,9 @@ def test_an_update_sends_only_what_changed(hub, ready, released):
 def test_a_break_needs_its_override_and_then_removes_the_file(hub, ready, released):
     shutil.rmtree(ready / "voices")
     init(ready, version="2.0.0")
-    assert (refusals(push(ready, REPOSITORY)), hub.writes) == ({"push-breaking"}, [])
-    assert push(ready, REPOSITORY, allow=["push-breaking"]).removals == ("voices/é.json",)
+    allow = ["push-unverified"]
+    assert (refusals(push(ready, REPOSITORY, allow=allow)), hub.writes) == ({"push-breaking"}, [])
+    assert push(ready, REPOSITORY, allow=[*allow, "push-breaking"]).removals == ("voices/é.json",)
     assert published(hub) == contents(ready)
     assert ".gitattributes" in released.files()
 

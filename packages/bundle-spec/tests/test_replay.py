@@ -8,11 +8,13 @@ import struct
 import numpy as np
 import pytest
 import toy_bundle
-from bundle_edits import GONE, load, patch, put, shorten
+from bundle_edits import GONE, load, patch, put, rules, shorten
 from toy_bundle import ROWS, WEIGHTS
 
 import mlprogram
-from bundle_spec import BundleError, Probe, Session, edit, replay
+from bundle_spec import BundleError, Probe, Session, edit, init, replay, validate
+from bundle_spec.internal import Lookup
+from bundle_spec.spec.digests import current_replays, is_verified
 from mlprogram.engines.base import Model
 
 PROBE = "probes/handover.json"
@@ -127,6 +129,90 @@ def test_a_fault_of_the_neural_engine_fails_a_run_whose_outputs_match(cli, bundl
     result = cli("replay", bundle, "--engine", "numpy-fp16", "--compute-units", "all", "--json")
     report = json.loads(result.out)
     assert (result.code, report["findings"], bool(report["faults"])) == (1, [], True)
+
+
+@pytest.fixture
+def looked_up(bundle):
+    """With one probe, whose input is rows 3 and 9 of the table."""
+    table = np.fromfile(bundle / "embed.bin", np.int8).reshape(16, 32)
+    rows = table[[3, 9]] * (
+        np.fromfile(bundle / "scales.bin", "f2")[[3, 9], None] / np.float32(127)
+    )
+    probe = Probe("rows", "")
+    expected = {"logits": (rows @ toy_bundle.HEAD.T, toy_bundle.CLOSE)}
+    probe.call(
+        "head", {"hidden": Lookup(rows, "embed.bin", [3, 9])}, function="t2", expected=expected
+    )
+    with edit(bundle) as draft:
+        draft.manifest["probes"] = []
+        probe.write(draft)
+    return bundle
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda root: patch(root / "embed.bin", 9 * 32 + 31, b"\x80"),
+        lambda root: patch(root / "scales.bin", 2 * 9, b"\x00\x40"),
+        lambda root: put(root, "/sidecars/embed.bin/scales/divisor", 128),
+    ],
+)
+def test_a_sidecar_must_still_give_the_recorded_input(cli, looked_up, spoil):
+    assert cli("replay", looked_up, "--engine", "numpy", "--record").code == 0
+    spoil(looked_up)
+    manifest = init(looked_up)
+    assert not is_verified(manifest)
+    assert len(current_replays(manifest)) == (
+        manifest["sidecars"]["embed.bin"]["scales"]["divisor"] == 128
+    )
+    result = cli("replay", looked_up, "--engine", "numpy")
+    assert (result.code, "of embed.bin no longer gives the hidden" in result.out) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("probe", "pointer", "value"),
+    [
+        ("rows", "/calls/0/inputs/hidden/lookup/rows", [3, 16]),
+        ("rows", "/calls/0/inputs/hidden/lookup/rows", [3]),
+        ("rows", "/calls/0/inputs/hidden/lookup/sidecar", "config.json"),
+        ("steps", "/calls/0/writes", {"other": {"axis": 0, "start": 0, "end": 1}}),
+        ("steps", "/calls/0/writes", {"cache": {"axis": 2, "start": 0, "end": 1}}),
+        ("steps", "/calls/0/writes", {"cache": {"axis": 0, "start": 0, "end": 2}}),
+    ],
+)
+def test_a_lookup_or_a_write_that_cannot_be_is_named(cli, looked_up, probe, pointer, value):
+    put(looked_up, "/probes", [path := f"probes/{probe}.json"])
+    put(looked_up, pointer, value, path)
+    assert "probe-call" in rules(validate(looked_up))
+    assert cli("replay", looked_up).code == 2
+
+
+@pytest.mark.parametrize(
+    ("devices", "listed", "words"),
+    [
+        (["CPU", "GPU", "NeuralEngine"], ["cpu", "gpu", "neural_engine"], ""),
+        (["GPU", "CPU"], ["cpu", "gpu"], ", with no Neural Engine"),
+        (["unknown before macOS 14"], ["cpu"], ", with no Neural Engine or GPU"),
+    ],
+)
+def test_a_record_has_the_devices_of_the_machine(cli, bundle, fake_mac, devices, listed, words):
+    fake_mac.devices = devices
+    result = cli("replay", bundle, "--record", "--compute-units", "all")
+    (run,) = load(bundle)["replays"]  # and on a Mac nothing is emulated
+    assert (run["engine"], run["devices"]) == ("coreml", listed)
+    assert f"{run['os']}{words})" in result.out
+    assert f"{run['os']}{words})" in cli("inspect", bundle).out
+
+
+def test_a_record_of_spec_1_0_counts_until_init_sees_the_config_change(bundle):
+    put(bundle, "/verification/config", GONE)
+    assert is_verified(init(bundle))
+    assert "config" not in load(bundle)["verification"]
+    put(bundle, "/rate", 8000, "config.json")
+    assert not is_verified(init(bundle))
+    assert [(each.rule, each.where) for each in validate(bundle)] == [
+        ("verification-stale", "config.json")
+    ]
 
 
 def test_no_probes_is_not_a_pass(cli, bundle):

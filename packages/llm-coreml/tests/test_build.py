@@ -202,7 +202,8 @@ class TestVerify:
         result = llm_coreml.verify(bundle, positions=8, engine="numpy")
         assert result.passed
         routes = ["steps", "prefill, then steps", "change of context", "rewind", "prefill"]
-        assert [row["subject"] for row in result.comparisons] == ["tokenizer", "head", *routes]
+        subjects = [row["subject"] for row in result.comparisons]
+        assert subjects == ["tokenizer", "config", "head", *routes]
         assert bundle_spec.validate(bundle) == []
         session = bundle_spec.Session(bundle, engine="numpy-fp16")
         assert len(session.manifest["probes"]) == 2 * len(CONTEXTS)

@@ -18,11 +18,12 @@ from mlprogram.toolchain import import_coremltools
 
 
 class FakeMac:
-    """Set `version` or `load_error` to change the machine. The lists record its work."""
+    """Set `version`, `devices` or `load_error` to change the machine. The lists record its work."""
 
     def __init__(self, monkeypatch, folder):
         self.folder = folder
         self.version = "15.5"
+        self.devices = ["CPU", "GPU", "NeuralEngine"]
         self.load_error = None
         self.compiled = []
         self.loads = []  # (compute units, function name)
@@ -33,6 +34,11 @@ class FakeMac:
         native = SimpleNamespace(_MLModelProxy=proxy)
         monkeypatch.setitem(sys.modules, "coremltools.libcoremlpython", native)
         monkeypatch.setattr(ct.models._compiled_model, "_MLModelProxy", proxy)
+        listing, kinds = SimpleNamespace(), ct.models.compute_device
+        listing.get_all_compute_devices = lambda: [
+            object.__new__(getattr(kinds, f"ML{name}ComputeDevice")) for name in self.devices
+        ]
+        monkeypatch.setattr(kinds, "_MLModelProxy", listing)
         for module in (ct.models._compiled_model, ct.models.utils):
             monkeypatch.setattr(module, "_macos_version", lambda: (15, 5))
         # Only the engines are told: other libraries would reach for a Mac's system calls.

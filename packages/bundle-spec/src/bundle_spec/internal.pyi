@@ -31,4 +31,4 @@ from .writing.ownership import (
     existing_bundle as existing_bundle,
     require_same_bundle as require_same_bundle,
 )
-from .writing.probe import Output as Output, Tolerance as Tolerance
+from .writing.probe import Lookup as Lookup, Output as Output, Tolerance as Tolerance

@@ -1,5 +1,6 @@
 """An open bundle. Runtimes and probes reach graphs and sidecars only through it."""
 
+import copy
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -75,6 +76,14 @@ class Session:
     def digest(self) -> str:
         """Identifies the packages, sidecars and tokenizers that the manifest lists."""
         return content_digest(self.manifest)
+
+    def in_fp16(self) -> "Session | None":
+        """The same bundle under `numpy-fp16` with a trace, if `auto` would compute it in fp32."""
+        if self._engine != "auto" or self.trace is not None or uses_core_ml("auto"):
+            return None
+        twin = copy.copy(self)
+        twin.trace, twin._models = mlprogram.Trace(), {}
+        return twin
 
     def has_graph(self, graph: str) -> bool:
         """Whether a graph is on disk. A copy of one variant lacks the others' graphs."""

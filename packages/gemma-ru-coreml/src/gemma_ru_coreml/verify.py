@@ -33,6 +33,8 @@ from coreml_model_kit.jobs import (
     precision_of,
     require_extra,
     run_verification,
+    stated_stops,
+    stop_agreement,
     with_blame,
 )
 from coreml_model_kit.llm_names import HEAD
@@ -84,6 +86,7 @@ class _Expected:
     uncapped: Array  # the same, for the probes' positions
     head: Array  # [vocabulary, hidden]
     tokenizer: dict[str, float]
+    ends: dict[str, float]
     golden: list[int] | None  # the golden ids as the bundle numbers them, where they apply
     golden_logits: Array
 
@@ -157,6 +160,7 @@ def _compare(
     exact = Bound(minimum=1)
     bounds = {"same_tokens": exact, "round_trip": exact}
     comparisons.append(record("tokenizer", expected.tokenizer, bounds))
+    comparisons.append(record("config", expected.ends, dict.fromkeys(expected.ends, exact)))
     if expected.golden is not None:
         figures = _golden_figures(decoder, expected.golden, expected.golden_logits)
         comparisons.append(record("recorded ids", figures, dict.fromkeys(figures, exact)))
@@ -196,6 +200,7 @@ def _run_upstream(
     ):
         model = reference.Reference(source.folder, kept, tuning.folder if tuning else None)
         figures = _tokenizer_figures(tokenizer, reference.load_tokenizer(source.folder), kept)
+        ends = _config_figures(read_config(session), tokenizer, stated_stops(source.folder), kept)
         golden = _golden_ids(session) if upstream.is_pinned(source) and not is_tuned else None
     outputs = model.run(ids)
     return _Expected(
@@ -205,6 +210,7 @@ def _run_upstream(
         uncapped=model.uncapped(outputs.hidden[:PROBE_TOKENS]),
         head=model.head,
         tokenizer=figures,
+        ends=ends,
         golden=golden,
         golden_logits=model.run(golden).logits if golden else np.zeros(0),
     )
@@ -224,6 +230,18 @@ def _tokenizer_figures(ours: Tokenizer, theirs: Any, kept: Array) -> dict[str, f
         ],
     }
     return {name: float(np.mean(values)) for name, values in figures.items()}
+
+
+def _config_figures(
+    config: Mapping[str, Any], tokenizer: Tokenizer, stops: set[int], kept: Array
+) -> dict[str, float]:
+    """`stops` are in upstream's numbering."""
+    wanted = {*np.flatnonzero(np.isin(kept, list(stops))).tolist()}
+    wanted.add(tokenizer.marker(contract.TURN_END))
+    return {
+        "same_start": float(config["bos_token_id"] == tokenizer.marker(contract.BEGIN)),
+        "same_stops": stop_agreement(config["stop_token_ids"], wanted, tokenizer.added.values()),
+    }
 
 
 def _golden_ids(session: Session) -> list[int] | None:

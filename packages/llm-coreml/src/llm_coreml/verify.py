@@ -27,6 +27,8 @@ from coreml_model_kit.jobs import (
     plan_routes,
     require_extra,
     run_verification,
+    stated_stops,
+    stop_agreement,
     take_route,
 )
 from coreml_model_kit.llm_names import HEAD
@@ -101,6 +103,7 @@ def _compare(
         CHECKPOINT.reopen(session.manifest, checkpoint) as source,
     ):
         upstream = Reference(source.folder, tuning.folder if tuning else None)
+        stops = stated_stops(source.folder)
     if upstream.vocab_size != config["vocab_size"]:
         raise CheckpointError(f"{source.folder}: the bundle is from another checkpoint.")
     name, (hidden, uncapped, logits) = upstream.name, upstream.run(ids, wanted)
@@ -110,12 +113,17 @@ def _compare(
         for t in turns
     ]
     same += [template.ids(turns) == upstream.prompt_ids(turns)] if template else []
+    ends = {
+        "same_prefix": float(config["prefix_token_ids"] == upstream.tokenizer.encode("")),
+        "same_stops": stop_agreement(config["stop_token_ids"], stops, tokenizer.added.values()),
+    }
     del upstream
     gc.collect()  # before the bundle is loaded
 
     record = partial(compare, reference=name, engine=session.model(HEAD).engine)
     comparisons = [
-        record("tokenizer", {"same_ids": float(np.mean(same))}, {"same_ids": Bound(minimum=1)})
+        record("tokenizer", {"same_ids": float(np.mean(same))}, {"same_ids": Bound(minimum=1)}),
+        record("config", ends, dict.fromkeys(ends, Bound(minimum=1))),
     ]
     decoder = open_decoder(session, "always" if steps.blocks else "never")
 

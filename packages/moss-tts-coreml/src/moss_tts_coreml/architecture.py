@@ -8,7 +8,7 @@ from typing import Any
 from coreml_model_kit.checkpoint import Fields
 from coreml_model_kit.errors import CheckpointError
 from mlprogram.types import Shape
-from moss_tts_coreml.contract import Token
+from moss_tts_coreml.contract import KEY_CACHE, VALUE_CACHE, Token
 
 SPEECH_TYPE = "moss_tts_nano"
 CODEC_TYPE = "moss-audio-tokenizer"
@@ -114,6 +114,16 @@ class Stage:
     max_period: float
     tokens: int
     window: int
+
+    @property
+    def slots(self) -> int:
+        """Of its cache, in whole frames: this one, and enough for its first token's window."""
+        return self.tokens * (1 + math.ceil((self.window - 1) / self.tokens))
+
+    @property
+    def states(self) -> tuple[str, str]:
+        index = self.name.rpartition(".")[2]
+        return f"{KEY_CACHE}_{index}", f"{VALUE_CACHE}_{index}"
 
     def tensor_shapes(self) -> dict[str, Shape]:
         width, inner = self.d_model, self.dim_feedforward

@@ -6,7 +6,7 @@ the first near tie.
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -34,6 +34,7 @@ from coreml_model_kit.runtime import seeded
 from mlprogram import Engine, Finding, InputError
 from mlprogram.types import Array, StrPath
 from moss_tts_coreml import contract
+from moss_tts_coreml.architecture import CodecConfig, Stage
 from moss_tts_coreml.contract import AUDIO, AUDIO_LOGITS, CODES, HIDDEN, TEXT_LOGITS, Sizes, Token
 from moss_tts_coreml.runtime import calls
 from moss_tts_coreml.runtime.bundle import read_sizes
@@ -67,6 +68,7 @@ _TEXTS = ("The weather is nice today.", "你好，世界！It costs $3.50 — na
 _SPOKEN_FRAMES = 16
 _LOCAL_FRAMES = 4
 _PROBE_FRAMES = 3
+_CONTEXT_AXIS = 3  # of a cache
 
 _log = logging.getLogger(__name__)
 
@@ -167,7 +169,8 @@ def _compare(
     cases = [(text, voice) for text in _TEXTS for voice in (None, spoken)]
     same = np.mean([np.array_equal(prompter.rows(*c), speech.prompt(*c)) for c in cases])
     comparisons.append(row("prompt", {"same_rows": float(same)}, {"same_rows": Bound(minimum=1)}))
-    return comparisons, [_probe(graph, script, sizes) for graph, script in scripts.items()]
+    config = upstream_codec.config
+    return comparisons, [_probe(graph, script, sizes, config) for graph, script in scripts.items()]
 
 
 def code_figures(found: Array, expected: Array, margins: Array) -> dict[str, float]:
@@ -264,13 +267,37 @@ def _run(
     return model.engine, {name: (both[:, 0], both[:, 1]) for name, both in stacked.items()}
 
 
-def _probe(graph: str, script: Sequence[_Call], sizes: Sizes) -> Probe:
+def _probe(graph: str, script: Sequence[_Call], sizes: Sizes, codec: CodecConfig) -> Probe:
     description, count = {
-        contract.GLOBAL_DECODER: ("A prompt in two prefills, then two steps.", 4),
+        contract.GLOBAL_DECODER: ("Two prefills, two wrong steps, a rewind and two right ones.", 4),
         contract.LOCAL_DECODER: ("Two whole frames on one state.", 2 * (1 + sizes.codebooks)),
     }.get(graph, ("The first frames of an utterance.", _PROBE_FRAMES))
     probe = Probe(graph, description)
-    for call in script[:count]:
+    for index, call in enumerate(script[:count]):
+        if graph == contract.GLOBAL_DECODER and index == 2:
+            for later in script[index:count]:
+                ids = later.inputs[contract.INPUT_IDS].copy()
+                ids[..., 0] = abs(ids[..., 0] - 1)
+                probe.call(graph, later.inputs | {contract.INPUT_IDS: ids}, state="cache")
         expected = {call.output: (call.expected[None], call.tolerance or _ON_A_DEVICE)}
-        probe.call(graph, call.inputs, state="cache", expected=expected)
+        written = _written(graph, index, call.inputs, sizes, codec)
+        writes = {name: (_CONTEXT_AXIS, rows) for name, rows in written}
+        probe.call(graph, call.inputs, state="cache", expected=expected, writes=writes)
     return probe
+
+
+def _written(
+    graph: str, index: int, inputs: calls.Inputs, sizes: Sizes, codec: CodecConfig
+) -> Iterator[tuple[str, range]]:
+    """Each state's rows that a call fills, unless it may rightly write what was there before."""
+    caches = (contract.KEY_CACHE, contract.VALUE_CACHE)
+    if graph == contract.GLOBAL_DECODER:
+        start, length = int(inputs[contract.POSITION][0]), inputs[contract.INPUT_IDS].shape[1]
+        yield from ((name, range(start, start + length)) for name in caches)
+    elif graph == contract.LOCAL_DECODER:
+        if index <= sizes.codebooks:
+            yield from ((name, range(index, index + 1)) for name in caches)
+    else:
+        for stage in codec.encoder if graph == contract.CODEC_ENCODER else codec.decoder:
+            if isinstance(stage, Stage) and (start := index * stage.tokens) < stage.slots:
+                yield from ((name, range(start, start + stage.tokens)) for name in stage.states)

@@ -1,5 +1,6 @@
 """Compares each package with transformers, token by token, on text that neither of them chose."""
 
+import itertools
 import logging
 from collections.abc import Iterator
 from functools import cache, partial
@@ -49,6 +50,7 @@ THRESHOLDS = {
 _PROBE_KL = {"fp16": 0.02, "8bit": 0.1}
 _PROBE_MARGIN = 3
 _PROBE_TOKENS = 12
+_CONTEXT_AXIS = 3  # of a cache
 
 _log = logging.getLogger(__name__)
 
@@ -213,7 +215,7 @@ def _prompts(tokenizer: Tokenizer) -> Iterator[str]:
 def _probe(
     name: str, artifact: dict[str, Any], decoder: Decoder, upstream: "Reference", ids: list[int]
 ) -> Probe:
-    probe = Probe(name, "The end of a prompt. With state: a prefill, a step, then a rewind.")
+    probe = Probe(name, "The end of a prompt. With state: two blocks, a step, and a rewind.")
 
     def expect(sequence: list[int], first: int) -> dict[str, tuple[Array, Tolerance]]:
         logits = upstream.logits(sequence)[first:]
@@ -225,11 +227,22 @@ def _probe(
         probe.call(name, {contract.INPUT_IDS: np.array([ids])}, expected=expect(ids, 0))
         return probe
     width, last, middle = artifact["mask_length"], len(ids) - 1, len(ids) // 2
-    size = 1 if artifact["shapes"] == "fixed" else last
-    for start in range(0, last, size):
-        probe.call(name, call_inputs(ids[start : start + size], start, width), state="cache")
-    for sequence in (ids, ids[:middle] + ids[-1:]):
-        position = len(sequence) - 1
-        inputs = call_inputs(sequence[-1:], position, width)
-        probe.call(name, inputs, state="cache", expected=expect(sequence, position))
+
+    def add(sequence: list[int], start: int, *, is_checked: bool) -> None:
+        rows = range(start, len(sequence))
+        probe.call(
+            name,
+            call_inputs(sequence[start:], start, width),
+            state="cache",
+            expected=expect(sequence, start) if is_checked else None,
+            writes=dict.fromkeys((contract.KEY_CACHE, contract.VALUE_CACHE), (_CONTEXT_AXIS, rows)),
+        )
+
+    starts = range(last) if artifact["shapes"] == "fixed" else sorted({0, middle} - {last})
+    for start, end in itertools.pairwise([*starts, last]):
+        add(ids[:end], start, is_checked=False)
+    add(ids, last, is_checked=True)
+    # A write shows only if its token is another than the one that was in that row.
+    other = next((id for id in reversed(ids) if id != ids[middle]), abs(ids[middle] - 1))
+    add([*ids[:middle], other], middle, is_checked=True)
     return probe

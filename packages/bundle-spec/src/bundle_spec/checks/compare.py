@@ -1,20 +1,17 @@
 """Two forms of a model or of a bundle, compared op by op."""
 
 import logging
-import zipfile
-import zlib
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import mlprogram
+from bundle_spec.checks.arrays import read_arrays
 from bundle_spec.checks.lint import single_model
-from bundle_spec.checks.replay import probe_array, runnable_probes
-from bundle_spec.errors import BundleError, FileError
-from bundle_spec.paths import user_path
+from bundle_spec.checks.player import probe_array
+from bundle_spec.checks.replay import runnable_probes
+from bundle_spec.errors import BundleError
 from bundle_spec.session import Session
 from mlprogram import Comparison, Engine
 from mlprogram.internal import Allowance, Lockstep, Stepper, combine
@@ -30,29 +27,16 @@ def compare_on_files(
     engines: tuple[Engine, Engine],
 ) -> Comparison:
     """Each file is one call, and the calls share a state. Pairs have the reference's first."""
-    names = _read_call(files[0]).keys()
+    names = read_arrays(files[0]).keys()
     reference, candidate = (single_model(f) or _graph_taking(f, names, function) for f in forms)
     return mlprogram.compare(
         reference,
         candidate,
-        map(_read_call, files),
+        map(read_arrays, files),
         function=function,
         reference_engine=engines[0],
         engine=engines[1],
     )
-
-
-def _read_call(path: Path) -> dict[str, Array]:
-    with user_path(path).open("rb") as file:
-        try:
-            arrays = dict(np.lib.npyio.NpzFile(file))
-        except (ValueError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error) as error:
-            raise FileError(
-                f"{path}: expected arrays of numbers, as np.savez(path, name=array) writes them "
-                f"({error})."
-            ) from error
-    # An archiver may have added files of its own, which come as bytes.
-    return {name: each for name, each in arrays.items() if isinstance(each, np.ndarray)}
 
 
 def _graph_taking(bundle: str, names: Collection[str], function: str | None) -> Path:

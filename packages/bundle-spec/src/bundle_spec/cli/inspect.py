@@ -6,6 +6,7 @@ from bundle_spec import console
 from bundle_spec.checks import inspect
 from bundle_spec.checks.diff.snapshot import Snapshot
 from bundle_spec.spec import signatures
+from bundle_spec.spec.devices import lacking
 from bundle_spec.spec.digests import current_comparisons, current_replays, is_verified
 from bundle_spec.spec.manifest import MANIFEST, Graph, Manifest, Sidecar, Tensor
 from mlprogram import Cost
@@ -48,7 +49,7 @@ def _summary(manifest: Manifest, *, is_declared: bool) -> Iterator[str]:
     yield f"Verified: {f'on {engines}' if is_verified(manifest) else 'no'}"
     for run in current_replays(manifest):
         verdict = "passed" if run["passed"] else "failed"
-        yield f"Replayed: {verdict} on {run['engine']} ({run['chip']}, {run['os']})"
+        yield f"Replayed: {verdict} on {run['engine']} ({run['chip']}, {run['os']}{lacking(run)})"
 
 
 def _print_contract(manifest: Manifest) -> None:

@@ -10,8 +10,16 @@ import mlprogram
 from bundle_spec import console
 from bundle_spec.console import BundleArgument, ComputeUnitsOption, EngineOption, JsonOption
 from bundle_spec.errors import BundleError
+from bundle_spec.spec.devices import lacking
 
 commands = typer.Typer()
+
+Fp16Option = Annotated[
+    bool,
+    typer.Option(
+        "--fp16/--no-fp16", help="Off a Mac, and with no --engine, run under numpy-fp16 too."
+    ),
+]
 
 
 @commands.command()
@@ -23,57 +31,61 @@ def replay(
         int, typer.Option(min=1, metavar="N", help="Run each probe N times on the same models.")
     ] = 1,
     record: Annotated[
-        bool, typer.Option("--record", help="Store engine, OS, chip and result in bundle.json.")
+        bool, typer.Option("--record", help="Store the machine and the result in bundle.json.")
     ] = False,
     report: Annotated[
         Path | None,
         typer.Option(metavar="FILE.html", help="Write an HTML report, in emulated fp16."),
     ] = None,
+    fp16: Fp16Option = True,
     as_json: JsonOption = False,
 ) -> None:
     """Run the bundle's recorded calls (probes), and check their results."""
-    from bundle_spec.checks.replay import record_run, run_probes
+    from bundle_spec.checks.replay import record_run, run_engines
     from bundle_spec.checks.report import write_report
 
     if record:
-        _require_recordable(bundle)
+        require_recordable(bundle, "--record")
     is_traced = engine == "numpy-fp16" or (engine == "auto" and report is not None)
     trace = mlprogram.Trace() if is_traced else None
     session = bundle_spec.Session(bundle, engine=engine, compute_units=compute_units, trace=trace)
-    result = run_probes(session, repeats=repeat)
-    if not result.comparisons:
+    outcomes = run_engines(session, repeats=repeat, fp16=fp16)
+    comparisons = [row for each in outcomes for row in each.comparisons]
+    findings = [finding for each in outcomes for finding in each.findings]
+    if not comparisons and not findings:
         raise BundleError(
-            f"{bundle}: it has no probe for the graphs that are here. "
-            "The model's `verify` command records them; for a model of your own, write a "
-            "bundle_spec.Probe."
+            f"{bundle}: it has no probe for the graphs that are here. The model's `verify` "
+            "command records them, and `coreml-bundle verify` does for a model of your own."
         )
-    run, faults = result.run, result.faults
+    runs, faults = [each.run for each in outcomes], outcomes[-1].faults
+    passed = all(run["passed"] for run in runs)
     if record:
-        record_run(session, run)
+        record_run(session, *runs)
     if report:
         title = f"Replay of {session.manifest['name']} {session.manifest['version']}"
-        write_report(report, title=title, comparisons=result.comparisons, trace=trace)
+        write_report(report, title=title, comparisons=comparisons, trace=trace)
     if as_json:
-        details = {"findings": result.findings, "faults": faults, "comparisons": result.comparisons}
-        console.print_json({**run, **details})
+        details = {"findings": findings, "faults": faults, "comparisons": comparisons}
+        console.print_json({**runs[0], "passed": passed, "runs": runs, **details})
     else:
-        console.print_findings([*result.findings, *faults])
-        verdict = "passed" if run["passed"] else "failed"
-        where = f"{run['engine']} ({run['chip']}, {run['os']})"
-        times = f", {repeat} times each" if repeat > 1 else ""
-        print(console.printable(f"{bundle}: the probes {verdict} on {where}{times}"))
-    console.finish(run["passed"])
+        console.print_findings([*findings, *faults])
+        for run in runs:
+            verdict = "passed" if run["passed"] else "failed"
+            where = f"{run['engine']} ({run['chip']}, {run['os']}{lacking(run)})"
+            times = f", {repeat} times each" if run["repeats"] > 1 else ""
+            print(console.printable(f"{bundle}: the probes {verdict} on {where}{times}"))
+    console.finish(passed)
 
 
-def _require_recordable(bundle: str) -> None:
+def require_recordable(bundle: str, action: str) -> None:
     """A record speaks for the listed files, so those must be the ones that run."""
     from bundle_spec.hub.locate import is_on_hub
 
     if is_on_hub(bundle):
-        raise BundleError(f"{bundle}: --record needs a folder. Run `coreml-bundle pull --out DIR`.")
+        raise BundleError(f"{bundle}: {action} needs a folder. Run `coreml-bundle pull --out DIR`.")
     for finding in bundle_spec.validate(bundle):
         if finding.severity == "error" or finding.rule == "variant-copy":
             raise BundleError(
-                f"{bundle}: --record needs a whole, valid bundle, but found [{finding.rule}] at "
+                f"{bundle}: {action} needs a whole, valid bundle, but found [{finding.rule}] at "
                 f"{finding.where}. `coreml-bundle validate` lists every fault."
             )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from bundle_spec.spec.devices import lacking, missing_devices
 from bundle_spec.spec.digests import current_comparisons, current_replays, is_verified
 from bundle_spec.spec.manifest import MANIFEST, Manifest
 from bundle_spec.spec.models import is_portably_compiled
@@ -35,6 +36,12 @@ def for_default_branch(manifest: Manifest, validation: Sequence[Finding]) -> Ite
     failed = [f"{each['chip']}, {each['os']}" for each in replays if not each["passed"]]
     if failed or not replays:
         found = f"a failure on {'; '.join(failed)}" if failed else "none for these files"
+        yield broken("push-replay", f"{MANIFEST}#/replays", found=found)
+        return
+
+    first, replays = replays[0], [each for each in replays if not missing_devices(each)]
+    if not replays:
+        found = f"only a run on {first['chip']}, {first['os']}{lacking(first)}"
         yield broken("push-replay", f"{MANIFEST}#/replays", found=found)
         return
 

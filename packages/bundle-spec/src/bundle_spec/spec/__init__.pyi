@@ -1,4 +1,5 @@
 from . import schema as schema, signatures as signatures
+from .digests import config_hashes as config_hashes
 from .files import hash_file as hash_file
 from .manifest import (
     MANIFEST as MANIFEST,

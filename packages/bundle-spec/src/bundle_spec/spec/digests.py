@@ -5,11 +5,15 @@ import json
 from collections.abc import Collection, Iterable, Mapping
 
 from bundle_spec.spec.manifest import (
+    MANIFEST,
     Comparison,
     File,
     Manifest,
     Replay,
+    is_for_people,
     is_under,
+    lineage,
+    model_folder,
     probe_files,
     source_of,
 )
@@ -23,6 +27,39 @@ def content_digest(manifest: Manifest) -> str:
     paths = {source_of(graph) for graph in manifest["graphs"].values()}
     paths |= {*manifest.get("sidecars", {}), *manifest.get("tokenizers", {})}
     return _digest(_under(manifest["files"], paths).items())
+
+
+def config_hashes(manifest: Manifest) -> dict[str, str]:
+    """The hash of each other file that an app or a replay reads, and of how the parts join."""
+    others = {"schemas", *manifest.get("sidecars", {}), *manifest.get("tokenizers", {})}
+    others |= {path for terms in manifest.get("licenses", []) for path in terms["files"]}
+    hashes = {
+        path: entry["sha256"]
+        for path, entry in manifest["files"].items()
+        if not (model_folder(path) or is_under(path, others) or is_for_people(path))
+        and not (_is_set_aside(path) or _is_added_by_a_tool(entry))
+    }
+    graphs = manifest["graphs"].items()
+    joints = {
+        "buckets": manifest.get("buckets", []),
+        "graphs": {name: [source_of(graph), graph["default_function"]] for name, graph in graphs},
+        "links": manifest.get("links", []),
+        "sidecars": manifest.get("sidecars", {}),
+    }
+    return {MANIFEST: _json_digest(joints), **hashes}
+
+
+def _is_set_aside(path: str) -> bool:
+    return any(each.endswith(".orig") for each in lineage(path))
+
+
+def _is_added_by_a_tool(entry: File) -> bool:
+    """Such as a voice, which comes and goes with no new verification."""
+    return entry.get("added", False) and "schema" in entry and not entry.get("by_hand")
+
+
+def sidecar_digest(manifest: Manifest) -> str:
+    return _digest(_under(manifest["files"], manifest.get("sidecars", {})).items())
 
 
 def replay_digest(manifest: Manifest) -> str:
@@ -39,8 +76,22 @@ def declared_digest(manifest: Manifest) -> str:
         name: {key: value for key, value in graph.items() if key != "functions"}
         for name, graph in manifest["graphs"].items()
     }
-    text = json.dumps(fields, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(text.encode()).hexdigest()
+    return _json_digest(fields)
+
+
+def changed_config(manifest: Manifest, since: Mapping[str, str] | None = None) -> list[str]:
+    """What is changed or gone since the verification, if that recorded the config.
+
+    An app reads files by name, so a new one counts only if it has a schema, or lies in a
+    tokenizer's folder, where libraries look for templates and settings.
+    """
+    recorded = manifest["verification"].get("config") if "verification" in manifest else None
+    if (then := since or recorded) is None:
+        return []
+    now, files = config_hashes(manifest), manifest["files"]
+    folders = {path.rpartition("/")[0] for path in manifest.get("tokenizers", {})}
+    read = {path for path in now if is_under(path, folders) or "schema" in files.get(path, {})}
+    return sorted(path for path in then.keys() | read if then.get(path) != now.get(path))
 
 
 def current_comparisons(manifest: Manifest) -> list[Comparison]:
@@ -48,7 +99,7 @@ def current_comparisons(manifest: Manifest) -> list[Comparison]:
     verification = manifest.get("verification")
     if verification is None or verification["digest"] != content_digest(manifest):
         return []
-    return verification["comparisons"]
+    return [] if changed_config(manifest) else verification["comparisons"]
 
 
 def is_verified(manifest: Manifest) -> bool:
@@ -57,8 +108,14 @@ def is_verified(manifest: Manifest) -> bool:
 
 
 def current_replays(manifest: Manifest) -> list[Replay]:
-    digest = replay_digest(manifest)
-    return [each for each in manifest.get("replays", []) if each["digest"] == digest]
+    return [each for each in manifest.get("replays", []) if is_current(manifest, each)]
+
+
+def is_current(manifest: Manifest, run: Replay) -> bool:
+    """Whether a replay ran these very files. One of spec 1.0 did not read the sidecars."""
+    if run["digest"] != replay_digest(manifest):
+        return False
+    return "sidecar_digest" not in run or run["sidecar_digest"] == sidecar_digest(manifest)
 
 
 def package_digest(manifest: Manifest, package: str) -> str:
@@ -83,6 +140,11 @@ def is_stale(manifest: Manifest, graph: str) -> bool:
 
 def _under(files: Mapping[str, File], paths: Collection[str]) -> dict[str, File]:
     return {path: entry for path, entry in files.items() if is_under(path, paths)}
+
+
+def _json_digest(value: object) -> str:
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _digest(files: Iterable[tuple[str, File]]) -> str:

@@ -15,6 +15,8 @@ MANIFEST = "bundle.json"
 CARD = "README.md"
 SPEC_VERSION = "1.1"
 MAX_MANIFEST_BYTES = 16 * 2**20
+LICENSE_NAMES = ("license", "licence", "notice", "copying")
+_FOR_PEOPLE = (".md", ".html", ".pdf", ".png", ".jpg", ".svg", ".wav", ".mp3", ".flac")
 
 Compiler = Literal["auto", "apple", "portable"]
 Format = Literal["mlpackage", "mlmodelc"]
@@ -152,13 +154,16 @@ class Comparison(TypedDict):
 
 class Verification(TypedDict):
     digest: str
+    config: NotRequired[dict[str, str]]  # the SHA-256 of each other file that the app reads
     comparisons: list[Comparison]
 
 
 class Replay(TypedDict):
     digest: str
+    sidecar_digest: NotRequired[str]
     engine: str
     compute_units: dict[str, ComputeUnits]  # for each graph that ran
+    devices: NotRequired[list[str]]  # that the machine has: "cpu", "gpu", "neural_engine"
     os: str
     chip: str
     repeats: int
@@ -277,6 +282,12 @@ def format_of(relative: str) -> Format:
 def source_of(graph: Graph) -> str:
     """The path that speaks for a graph: its package, or else its compiled model."""
     return graph["formats"].get("mlpackage") or graph["formats"].get("mlmodelc", "")
+
+
+def is_for_people(relative: str) -> bool:
+    """Whether a file's name says that it is a document, a picture or a recording."""
+    name = relative.rpartition("/")[2].lower()
+    return name.endswith(_FOR_PEOPLE) or name.startswith(LICENSE_NAMES)
 
 
 def probe_data(probe: str) -> str:

@@ -47,7 +47,7 @@ class _Calls:
         if function is None:
             faults = [((), "a declared function", f"{call['graph']} {call.get('function', '')}")]
         else:
-            checks = (self._inputs, self._outputs, self._state)
+            checks = (self._inputs, self._lookups, self._outputs, self._state, self._writes)
             faults = [fault for check in checks for fault in check(call, function)]
         self._earlier.append(function)
         return faults
@@ -69,6 +69,29 @@ class _Calls:
             return Feature(dtype=entry["dtype"], shape=entry["shape"])
         source = self._earlier[entry["call"]] if entry["call"] < len(self._earlier) else None
         return source["outputs"].get(entry["output"]) if source else None
+
+    def _lookups(self, call: Any, function: Function) -> Iterator[_Fault]:
+        for name, entry in call["inputs"].items():
+            if "call" in entry or "lookup" not in entry:
+                continue
+            path, rows = entry["lookup"]["sidecar"], entry["lookup"]["rows"]
+            keys, sidecar = ("inputs", name, "lookup"), self._manifest.get("sidecars", {}).get(path)
+            shape = sidecar["shape"] if sidecar else []
+            if not shape:
+                yield keys, "a declared sidecar with rows", path
+            elif max(rows) >= shape[0]:
+                yield keys, f"rows below {shape[0]}", str(max(rows))
+            elif (count := len(rows) * math.prod(shape[1:])) != math.prod(entry["shape"]):
+                yield keys, f"rows of {math.prod(entry['shape'])} values in all", str(count)
+
+    def _writes(self, call: Any, function: Function) -> Iterator[_Fault]:
+        for name, write in call.get("writes", {}).items():
+            if name not in function["states"]:
+                yield ("writes", name), f"one of {', '.join(function['states'])}", name
+                continue
+            shape, axis = function["states"][name].get("shape", []), write["axis"]
+            if axis >= len(shape) or not write["start"] < write["end"] <= shape[axis]:
+                yield ("writes", name), f"rows of {shape}", schema.brief(write)
 
     def _outputs(self, call: Any, function: Function) -> Iterator[_Fault]:
         for name in call["expected"]:

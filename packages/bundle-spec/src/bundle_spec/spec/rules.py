@@ -16,7 +16,7 @@ _INIT = "If the change is meant, run `coreml-bundle init`."
 _AGAIN = "Download or build the bundle again."
 _RESTORE = f"{_AGAIN} {_INIT}"
 _COMPILE = "Run `coreml-bundle compile`."
-_VERIFY = "Run the model's `verify` command."
+_VERIFY = "Run the model's `verify` command, or for a model of your own `coreml-bundle verify`."
 _CORRECT = "Correct bundle.json, or build the bundle again."
 
 VALIDATE = {
@@ -102,6 +102,19 @@ VALIDATE = {
 
 REPLAY = {
     "probe-differs": Rule("An output is further from upstream's than the probe allows"),
+    "probe-sidecar": Rule(
+        "A sidecar's rows, with their scales, are not the input that the probe recorded",
+        "Build the bundle again, or pull it again.",
+    ),
+    "probe-missing": Rule(
+        "`verify` has no probe for a function, or none that goes on from its state",
+        "Run `coreml-bundle verify` with --inputs and --outputs for it.",
+        "warning",
+    ),
+    "probe-state": Rule(
+        "A call left a row of a state unwritten, or changed a row that it should have kept",
+        "If only Core ML does this, try other --compute-units.",
+    ),
 }
 
 DIFF = {
@@ -118,6 +131,7 @@ DIFF = {
     "sidecar-changed": Rule("A sidecar has another dtype, shape or convention for its scales"),
     "os-raised": Rule("The minimum OS is higher"),
     "not-comparable": Rule("Something changed that cannot be compared"),
+    "value-changed": Rule("A value in a file that the app reads changed", None, "note"),
     "setting-changed": Rule("A dimension or a graph's compute units changed", None, "note"),
 }
 
@@ -132,9 +146,9 @@ PUSH = {
         "A required format is missing", f"{_COMPILE} Or pass --allow-missing-formats."
     ),
     "push-replay": Rule(
-        "No current replay on Core ML, with the declared compute units, passed",
-        "Run `coreml-bundle replay --record` on a Mac, after compiling there if a graph has no "
-        "probe. Or pass --allow-no-replay.",
+        "No current replay on Core ML passed, on a machine that has the declared compute units",
+        "Run `coreml-bundle replay --record` on a Mac with Apple silicon, not a virtual one, after "
+        "compiling there if a graph has no probe. Or pass --allow-no-replay.",
     ),
     "push-breaking": Rule(
         "An app written for the published bundle would break",

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import mlprogram
-from bundle_spec.spec.digests import package_digest
+from bundle_spec.spec.digests import changed_config, config_hashes, package_digest
 from bundle_spec.spec.files import list_files, measure_files
 from bundle_spec.spec.manifest import (
     Comparison,
@@ -46,6 +46,7 @@ class Draft:
         self._base = base  # the bundle being edited
         self._schemas: dict[str, str] = {}
         self._compiled: set[str] = set()
+        self._is_verifying = False
 
     def path(self, relative: str) -> Path:
         """Where to write the bundle's file or package `relative`."""
@@ -136,11 +137,15 @@ class Draft:
     def add_verification(self, digest: str, comparisons: Sequence[Comparison]) -> None:
         """Record what was compared. `digest` is the session's, taken when the comparing began.
 
-        Results for the same files on other engines are kept.
+        It covers the app's config as this draft leaves it. Results for the same files on other
+        engines are kept.
         """
         earlier = self.manifest.get("verification")
         engines = {comparison["engine"] for comparison in comparisons}
         kept = earlier["comparisons"] if earlier and earlier["digest"] == digest else []
+        if changed_config(self.manifest):
+            kept = []
+        self._is_verifying = True
         self.manifest["verification"] = Verification(
             digest=digest,
             comparisons=[*(each for each in kept if each["engine"] not in engines), *comparisons],
@@ -166,6 +171,8 @@ class Draft:
         for graph in (self.manifest["graphs"][name] for name in self._compiled):
             if package := graph["formats"].get("mlpackage"):
                 graph["compiled_from"] = package_digest(self.manifest, package)
+        if self._is_verifying and "verification" in self.manifest:
+            self.manifest["verification"]["config"] = config_hashes(self.manifest)
 
     def _model(self, relative: str) -> Path:
         """Where a model lies. One that this draft wrote takes the place of the whole older one."""

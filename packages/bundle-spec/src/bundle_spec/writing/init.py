@@ -8,8 +8,10 @@ import mlprogram
 from bundle_spec.errors import BundleError, FileError, HubError
 from bundle_spec.paths import user_path
 from bundle_spec.spec import schema
+from bundle_spec.spec.digests import changed_config, config_hashes, is_verified
 from bundle_spec.spec.files import is_saved_page, list_files, measure_files
 from bundle_spec.spec.manifest import (
+    LICENSE_NAMES,
     MANIFEST,
     Graph,
     License,
@@ -37,8 +39,6 @@ from mlprogram.types import StrPath
 
 _log = logging.getLogger(__name__)
 
-LICENSE_NAMES = ("license", "licence", "notice", "copying")
-
 Fetch = Callable[[str], Path]
 """Gives the place on disk of a bundle's file or model."""
 
@@ -62,6 +62,7 @@ def init(
         hashes = {path: entry["sha256"] for path, entry in listed.items()}
         if is_new and not any(map(model_folder, present)):
             raise BundleError(f"{folder}: expected a .mlpackage or .mlmodelc in it, found none.")
+        config, was_verified = config_hashes(manifest), is_verified(manifest)
         remeasure(root, manifest, present)
         for path in (each for each in present if is_saved_page(root, each)):
             raise BundleError(
@@ -76,7 +77,11 @@ def init(
             if entry["sha256"] != hashes.get(path):
                 entry["by_hand"] = True
         join_variants(manifest, present, set(present).difference(listed))
-        for _, error in survey(manifest, present, lambda relative: root / relative):
+        declared = {*manifest.get("sidecars", {}), *manifest.get("tokenizers", {})}
+        # Declaring a file that a build left undeclared would undo its verification.
+        settled = {path for path in listed if was_verified and not model_folder(path)} - declared
+        surveyed = [path for path in present if path not in settled]
+        for _, error in survey(manifest, surveyed, lambda relative: root / relative):
             raise error
         manifest["name"] = name or manifest["name"]
         manifest["version"] = version or manifest["version"]
@@ -87,6 +92,11 @@ def init(
             manifest["licenses"][0]["id"] = license
         elif license or (is_new and texts):
             manifest["licenses"] = [License(id=license or "other", files=texts or ["LICENSE"])]
+        if was_verified and changed_config(manifest, since=config):
+            # Spec 1.0 did not record the config, and this is the last that is known of it.
+            manifest["verification"].setdefault("config", config)
+    if was_verified and not is_verified(manifest):
+        _log.warning("%s is no longer verified. `coreml-bundle validate` says why.", folder)
     return manifest
 
 

@@ -22,6 +22,7 @@ from .evaluate_speech import (
 from .extras import require_converter as require_converter, require_extra as require_extra
 from .llm.benchmark import Benchmark as Benchmark, benchmark_decoder as benchmark_decoder
 from .llm.blame import blame as blame
+from .llm.ends import stated_stops as stated_stops, stop_agreement as stop_agreement
 from .llm.probes import PROBE_TOKENS as PROBE_TOKENS, make_probes as make_probes
 from .llm.routes import (
     after_prefill as after_prefill,

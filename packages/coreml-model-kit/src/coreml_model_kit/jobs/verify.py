@@ -6,10 +6,10 @@ from pathlib import Path
 
 import bundle_spec
 import mlprogram
-from bundle_spec import Probe, Session
+from bundle_spec import BundleError, Probe, Session
 from bundle_spec.console import has_errors
 from bundle_spec.internal import ComputeUnitsChoice, locate
-from bundle_spec.spec import Comparison
+from bundle_spec.spec import Comparison, config_hashes
 from mlprogram import Engine, Finding
 from mlprogram.types import StrPath
 
@@ -55,6 +55,8 @@ def run_verification(
         for comparison in recorded if has_errors(faults) else ():
             comparison["passed"] = False
         with bundle_spec.edit(session.path) as draft:
+            if config_hashes(draft.manifest) != config_hashes(session.manifest):
+                raise BundleError(f"{root}: it changed during the comparison. Verify it again.")
             draft.add_verification(session.digest, recorded)
             for probe in probes if passed else ():
                 probe.write(draft)

@@ -1,6 +1,5 @@
 """What the codec's two graphs share: transformer stages with sliding windows, a frame a call."""
 
-import math
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -16,7 +15,6 @@ from moss_tts_coreml.architecture import (
     Stage,
 )
 from moss_tts_coreml.checkpoint import Weights
-from moss_tts_coreml.contract import KEY_CACHE, VALUE_CACHE
 from moss_tts_coreml.converter.network import Attention, Network, rotary
 
 
@@ -35,10 +33,10 @@ def unit_rows(matrix: Array) -> Array:
 
 def stage_states(modules: Iterable[Patch | Stage]) -> dict[str, Shape]:
     return {
-        name: (each.num_layers, 1, each.num_heads, _slots(each), each.d_model // each.num_heads)
+        name: (each.num_layers, 1, each.num_heads, each.slots, each.d_model // each.num_heads)
         for each in modules
         if isinstance(each, Stage)
-        for name in _state_names(each)
+        for name in each.states
     }
 
 
@@ -68,7 +66,7 @@ def _window(
     network: Network, stage: Stage, frame: Tensor, states: Mapping[str, State]
 ) -> Attention:
     """The cache is a ring. A frame overwrites the oldest one, and nothing is ever shifted."""
-    slots, start = _slots(stage), frame * stage.tokens
+    slots, start = stage.slots, frame * stage.tokens
     lap = op("floor_div", x=start, y=start.like(slots)) * slots  # the position in slot 0
     first = start - lap
     end, slot = first + stage.tokens, layers.arange(slots)
@@ -78,20 +76,10 @@ def _window(
     oldest = (queries - (stage.window - 1)).maximum(0)
     is_forgotten = keys.reshape(1, -1) < oldest.reshape(-1, 1)
     mask = layers.causal_mask(queries, keys, network.dtype)
-    key_name, value_name = _state_names(stage)
+    key_name, value_name = stage.states
     return Attention(
         stage.num_heads,
         *rotary(queries, stage.d_model // stage.num_heads, stage.max_period),
         mask + is_forgotten.astype(network.dtype) * layers.MASKED,
         KVCache(states[key_name], states[value_name], first, end),
     )
-
-
-def _slots(stage: Stage) -> int:
-    """Whole frames: this one, and enough for the window of its first token."""
-    return stage.tokens * (1 + math.ceil((stage.window - 1) / stage.tokens))
-
-
-def _state_names(stage: Stage) -> tuple[str, str]:
-    index = stage.name.rpartition(".")[2]
-    return f"{KEY_CACHE}_{index}", f"{VALUE_CACHE}_{index}"

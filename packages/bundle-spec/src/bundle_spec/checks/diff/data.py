@@ -1,21 +1,20 @@
 """Every file that an app could read is still there, and still means the same."""
 
 from collections.abc import Iterator, Set
+from itertools import islice, takewhile
 from typing import Any
 
 from bundle_spec.checks.diff.snapshot import Snapshot
 from bundle_spec.errors import FileError
 from bundle_spec.spec import schema
-from bundle_spec.spec.manifest import Manifest, is_under, model_folder, probe_files
+from bundle_spec.spec.manifest import Manifest, is_for_people, is_under, model_folder, probe_files
 from bundle_spec.spec.rules import broken
 from bundle_spec.spec.tokenizers import guess_format, read_tokens
 from bundle_spec.spec.variants import variant_files
 from bundle_spec.strict_json import read_json
-from bundle_spec.writing.init import LICENSE_NAMES
 from mlprogram import Finding
 
-# Files for people. Any other file may have a layout that an app depends on.
-_FOR_PEOPLE = (".md", ".py", ".png", ".jpg", ".svg", ".wav", ".mp3", ".flac", ".html", ".pdf")
+_MOST_VALUES = 50  # named in one file; a voice or a table has thousands
 _JSON_TYPES = {dict: "an object", list: "an array", str: "a string", bool: "a boolean"}
 
 
@@ -66,18 +65,62 @@ def _check_changed(old: Snapshot, new: Snapshot, path: str) -> Iterator[Finding]
             token, message = moved[0], f"tokens that are new, gone or moved: {len(moved):,}"
             expected, found = (f"{token!r}: {ids.get(token, 'no id')}" for ids in (before, after))
             yield broken("tokens-changed", path, message, expected=expected, found=found)
+        elif format == "huggingface":  # such as its merges or its normalizer
+            yield from _check_values(path, *(read_json(side.fetch(path)) for side in (old, new)))
     elif name.endswith(".json"):
-        yield from _check_keys(f"{path}#", read_json(old.fetch(path)), read_json(new.fetch(path)))
-    elif not (old.declared and new.declared) and not (
-        name.endswith(_FOR_PEOPLE) or name.startswith(LICENSE_NAMES)
-    ):
+        documents = read_json(old.fetch(path)), read_json(new.fetch(path))
+        yield from _check_keys(f"{path}#", *documents)
+        yield from _check_values(path, *documents)
+    elif is_for_people(path) or name.endswith(".py"):
+        return
+    elif old.declared and new.declared:
+        yield broken("value-changed", path, "its contents changed")
+    else:
         yield broken("not-comparable", path, "it changed, and no bundle.json gives its layout")
 
 
+def _check_values(path: str, old: Any, new: Any) -> Iterator[Finding]:
+    changes = _changed_values(f"{path}#", old, new)
+    for where, before, after in islice(changes, _MOST_VALUES):
+        yield broken("value-changed", where, "changed", expected=before, found=after)
+    if rest := sum(1 for _ in changes):
+        yield broken("value-changed", path, f"more values changed: {rest:,}")
+
+
+def _changed_values(where: str, old: Any, new: Any) -> Iterator[tuple[str, str, str]]:
+    """Each place with both values. A short list of plain values, such as stop ids, is one value."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in filter(new.__contains__, old):
+            yield from _changed_values(where + schema.to_pointer(key), old[key], new[key])
+    elif isinstance(old, list) and isinstance(new, list):
+        if max(len(old), len(new)) <= 8 and not any(isinstance(e, dict | list) for e in old):
+            yield from [(where, schema.brief(old), schema.brief(new))] * (old != new)
+            return
+        if len(old) != len(new):
+            yield where, f"{len(old):,} items", f"{len(new):,} items"
+        for index, (first, second) in enumerate(zip(old, new, strict=False)):
+            yield from _changed_values(f"{where}/{index}", first, second)
+    elif old != new and not _has_another_type(old, new):
+        # Two long texts are shown from near where they part.
+        start = 0
+        if isinstance(old, str) and max(len(old), len(new)) > 90:
+            shared = takewhile(bool, map(str.__eq__, old, new))
+            start = max(sum(shared) - 20, 0)
+        before, after = (f"...{each[start:]}" if start else each for each in (old, new))
+        yield where, schema.brief(before), schema.brief(after)
+
+
+def _type_of(value: Any) -> str:
+    return _JSON_TYPES.get(type(value), "a number")
+
+
+def _has_another_type(old: Any, new: Any) -> bool:
+    return old is not None and (new is None or _type_of(old) != _type_of(new))
+
+
 def _check_keys(where: str, old: Any, new: Any) -> Iterator[Finding]:
-    before, after = (_JSON_TYPES.get(type(each), "a number") for each in (old, new))
-    if old is not None and (new is None or before != after):
-        message = "it has another type"
+    if _has_another_type(old, new):
+        message, before = "it has another type", _type_of(old)
         yield broken("config-changed", where, message, expected=before, found=schema.brief(new))
     elif isinstance(old, dict):
         for key, value in old.items():

@@ -27,9 +27,9 @@ _CHECKS: dict[Callable[[Subject], Iterator[Finding]], str] = {
     data.check_json: "files tokenizers probes",
     data.check_sidecars: "sidecars",
     data.check_tokenizers: "tokenizers dimensions",
-    probes.check_probes: "probes graphs links",
+    probes.check_probes: "probes graphs links sidecars",
     records.check_licenses: "files licenses",
-    records.check_verification: "files graphs sidecars tokenizers verification",
+    records.check_verification: f"{_LISTING} graphs tokenizers links buckets verification",
 }
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from bundle_spec.checks.validate.subject import Subject, at
-from bundle_spec.spec.digests import content_digest
+from bundle_spec.spec.digests import changed_config, content_digest
+from bundle_spec.spec.manifest import MANIFEST
 from bundle_spec.spec.rules import broken
 from mlprogram import Finding
 
@@ -27,6 +28,15 @@ def check_verification(subject: Subject) -> Iterator[Finding]:
     if (digest := content_digest(subject.manifest)) != verification["digest"]:
         where = at("verification", "digest")
         yield broken("verification-stale", where, expected=verification["digest"], found=digest)
+        return
+    if changed := changed_config(subject.manifest):
+        for path in changed:
+            what = "it is gone"
+            if path == MANIFEST:
+                what = "its sidecars, links, buckets or graphs changed"
+            elif path in subject.manifest["files"]:
+                what = "it changed" if path in verification["config"] else "it was written by hand"
+            yield broken("verification-stale", path, f"{what} after the bundle was verified")
         return
     for index, comparison in enumerate(verification["comparisons"]):
         if not comparison["passed"]:

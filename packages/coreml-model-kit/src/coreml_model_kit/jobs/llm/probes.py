@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from bundle_spec import Probe
-from bundle_spec.internal import Output, Tolerance, cosine
+from bundle_spec.internal import Lookup, Output, Tolerance, cosine
 from coreml_model_kit.llm_names import HIDDEN_OUT, LOGITS
 from coreml_model_kit.runtime.llm.chain import Chain, Stage
 from coreml_model_kit.runtime.llm.decoder import Decoder
+from coreml_model_kit.runtime.llm.inputs import Host
 from mlprogram.types import Array
 
 PROBE_TOKENS = 6
@@ -24,37 +25,47 @@ _Expected = dict[str, tuple[Array, Tolerance]]
 def make_probes(
     decoder: Decoder, ids: Sequence[int], hidden: Array, logits: Array, suffix: str = ""
 ) -> list[Probe]:
-    """`hidden` and `logits`, without any cap, are upstream's rows for the first of `ids`."""
-    *prompt, last = ids = ids[:PROBE_TOKENS]
+    """`hidden` and `logits`, without any cap, are upstream's rows for the first of `ids`.
+
+    Each probe fills the cache, takes a step, then two wrong ones, and rewinds for the last.
+    """
+    ids = ids[:PROBE_TOKENS]
+    prompt, step, last = ids[:-2], len(ids) - 2, len(ids) - 1
     decoder.cache(prompt)  # it moves to its shortest context
-    steps, blocks, position = decoder.steps, decoder.blocks, len(prompt)
+    steps, blocks = decoder.steps, decoder.blocks
     assert steps.head
-    found, output = decoder.hidden(ids), steps.signature(steps.head)["outputs"][LOGITS]["shape"]
-    checks = {
-        steps.chunks[-1]: _expect(HIDDEN_OUT, found, hidden[position], [1, 1, len(found)]),
-        steps.head: _expect(LOGITS, steps.logits(found[None])[0], logits[position], output),
-    }
+    checks: dict[int, dict[Stage, _Expected]] = {}
+    for position in (step, last):
+        found = decoder.hidden(ids[: position + 1])
+        expected = _expect(HIDDEN_OUT, found, hidden[position], [1, 1, len(found)])
+        checks[position] = {steps.chunks[-1]: expected}
+    shape = steps.signature(steps.head)["outputs"][LOGITS]["shape"]
+    checks[last][steps.head] = _expect(LOGITS, steps.logits(found[None])[0], logits[last], shape)
+    # A write shows only if its token is another than the one that was in that row.
+    pad, other_pad, wrong = sorted({*range(len(ids) + 3)} - {*ids})[:3]
 
-    def probe(name: str, description: str, chain: Chain) -> Probe:
-        result = Probe(name + suffix, description)
-        for start in range(0, position, chain.tokens):
-            _add(result, chain, chain.stateful, prompt[start : start + chain.tokens], start, {}, {})
-        handed = {} if chain is steps else dict(zip(steps.stateful, chain.stateful, strict=True))
-        _add(
-            result,
-            steps,
-            list(dict.fromkeys([*steps.chunks, *checks])),
-            [last],
-            position,
-            checks,
-            handed,
-        )
-        return result
+    def finish(script: _Script, handed_from: Chain | None = None) -> Probe:
+        script.add(steps, [ids[step]], step, checks[step], handed_from)
+        for position in (last, last + 1):
+            script.add(steps, [wrong], position)
+        script.add(steps, [ids[last]], last, checks[last])
+        return script.probe
 
-    probes = [probe("steps", "A short prompt by single steps, and the logits after it.", steps)]
+    description = "A short prompt by single steps, two wrong ones, and a rewind."
+    script = _Script(Probe(f"steps{suffix}", description), decoder.host)
+    for position, id in enumerate(prompt):
+        script.add(steps, [id], position)
+    probes = [finish(script)]
     if blocks:
-        description = "The same prompt by prefill, with its states handed to decode."
-        probes.append(probe("prefill", description, blocks))
+        description = "The same prompt by two prefill blocks, with their states handed to decode."
+        script = _Script(Probe(f"prefill{suffix}", description), decoder.host)
+        # The second block starts where the first one's tokens end, as it does after a cached text.
+        split = min(len(prompt) - 1, blocks.tokens, blocks.context - blocks.tokens)
+        starts = [0, *range(split, len(prompt), blocks.tokens)] if split else [0]
+        for index, (start, end) in enumerate(zip(starts, [*starts[1:], len(prompt)], strict=True)):
+            padding = [other_pad if index % 2 else pad] * (blocks.tokens - (end - start))
+            script.add(blocks, [*prompt[start:end], *padding], start)
+        probes.append(finish(script, blocks))
     return probes
 
 
@@ -65,26 +76,42 @@ def _expect(tensor: str, found: Array, expected: Array, shape: list[int]) -> _Ex
     return {tensor: (filled.reshape(shape), Tolerance(min_cosine=round(1 - slack, 4)))}
 
 
-def _add(
-    probe: Probe,
-    chain: Chain,
-    stages: Sequence[Stage],
-    ids: Sequence[int],
-    start: int,
-    checks: dict[Stage, _Expected],
-    handed: dict[Stage, Stage],
-) -> None:
-    given, calls = chain.inputs(ids, start), dict[Stage, int]()
-    for stage in stages:
-        fed = {name: Output(calls[each], out) for name, (each, out) in chain.feeds[stage].items()}
-        calls[stage] = probe.call(
-            stage.graph,
-            {name: (given | fed)[name] for name in chain.signature(stage)["inputs"]},
-            function=None if stage.function == "main" else stage.function,
-            state=_label(stage) if stage in chain.stateful else None,
-            state_from=_label(handed[stage]) if stage in handed else None,
-            expected=checks.get(stage),
-        )
+class _Script:
+    """Adds to a probe the calls that take tokens through a chain."""
+
+    def __init__(self, probe: Probe, host: Host) -> None:
+        self.probe, self._host = probe, host
+
+    def add(
+        self,
+        chain: Chain,
+        ids: Sequence[int],
+        start: int,
+        checks: dict[Stage, _Expected] | None = None,
+        handed_from: Chain | None = None,
+    ) -> None:
+        """With no `checks`, only the chunks that have state run."""
+        rows = range(start, start + len(ids))
+        arrays = chain.inputs(ids, start)
+        given: dict[str, Array | Lookup | Output] = {**arrays}
+        for tables, indices in ((self._host.embeddings, ids), (self._host.rope, rows)):
+            given |= {name: Lookup(arrays[name], path, indices) for name, path in tables.items()}
+        handed = dict(zip(chain.stateful, handed_from.stateful, strict=True)) if handed_from else {}
+        calls = dict[Stage, int]()
+        for stage in dict.fromkeys([*chain.chunks, *checks] if checks else chain.stateful):
+            signature, feeds = chain.signature(stage), chain.feeds[stage].items()
+            fed = {name: Output(calls[each], out) for name, (each, out) in feeds}
+            # The steps between go unwatched, so that a state must also last without being read.
+            watched = signature["states"] if checks or chain.tokens > 1 else {}
+            calls[stage] = self.probe.call(
+                stage.graph,
+                {name: (given | fed)[name] for name in signature["inputs"]},
+                function=None if stage.function == "main" else stage.function,
+                state=_label(stage) if stage in chain.stateful else None,
+                state_from=_label(handed[stage]) if stage in handed else None,
+                expected=(checks or {}).get(stage),
+                writes={name: (len(each["shape"]) - 2, rows) for name, each in watched.items()},
+            )
 
 
 def _label(stage: Stage) -> str:
