@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from omnivoice_support import MASK, change_tensors, random_codes, rules, save_graph
+from omnivoice_support import MASK, build, change_tensors, random_codes, rules, save_graph
 
 import mlprogram
 from bundle_spec import Session
@@ -17,11 +17,13 @@ from coreml_model_kit.converter.graph.tensor import op
 from omnivoice_coreml.contract import Bucket
 from omnivoice_coreml.converter import step
 from omnivoice_coreml.converter.checkpoint import Config
+from omnivoice_coreml.converter.headroom import fit_projections
 from omnivoice_coreml.reference.model import Model
 from omnivoice_coreml.runtime.graphs import Graphs, step_inputs
 
 TEXT = [274, 5, 275, 278, 40, 41, 900, 1087, 279]
 SMALL = Bucket(64, 32)
+GAIN = 330  # brings a planted projection to about 45000
 
 
 @pytest.fixture(scope="module")
@@ -146,6 +148,46 @@ class TestLargeResidual:
         monkeypatch.setattr(step.Step, "_guided_logits", sliced_first)
         _, trace = run(self.save(planted, tmp_path), "numpy-fp16", self.CODES)
         assert rules(trace.faults) == {"ane-slice-overflow"}
+
+
+class TestLargeProjection:
+    """One MLP puts a huge value into one channel, as those of trained language models do."""
+
+    CODES = random_codes(32, masked=0.5)
+
+    def planted(self, checkpoint, folder, gain):
+        def plant(tensors):
+            tensors["llm.layers.0.mlp.up_proj.weight"] *= 100
+            tensors["llm.layers.0.mlp.down_proj.weight"][3] *= gain
+
+        change_tensors(shutil.copytree(checkpoint, folder), plant)
+        return folder
+
+    def run(self, model, path):
+        save_package(path, model.function(SMALL), optimize=False)
+        return run(path, "numpy-fp16", self.CODES)
+
+    def test_it_overflows_until_it_alone_is_scaled(self, checkpoint, tmp_path):
+        folder = self.planted(checkpoint, tmp_path / "checkpoint", GAIN)
+        model = step.Step(Config.read(folder), Tensors(folder), PlainRecipe(16))
+        _, trace = self.run(model, tmp_path / "before.mlpackage")
+        assert rules(trace.faults) == {"ane-product-overflow"}
+
+        fit_projections(model, SMALL, step_inputs(SMALL, TEXT, None, self.CODES, MASK))
+        scaled = [[p.name for p in layer.projections if p.scale != 1] for layer in model.layers]
+        assert scaled == [["down_proj"], []]
+        outputs, trace = self.run(model, tmp_path / "after.mlpackage")
+        assert not trace.faults
+        assert min(peak.headroom for peak in trace.peaks if peak.type == "conv") >= 3
+        expected = Model(folder).log_probabilities(TEXT, None, self.CODES).max(-1)
+        np.testing.assert_allclose(outputs["scores"][0], expected, atol=0.05)
+
+    def test_a_build_scales_it_and_names_what_no_scale_can_save(self, checkpoint, tmp_path, caplog):
+        folder = self.planted(checkpoint, tmp_path / "checkpoint", 8 * GAIN)
+        with caplog.at_level("INFO"):
+            build(tmp_path / "bundle", checkpoint=folder, buckets=[32], bits=6)
+        assert "Scaling layer 0's down_proj by 1/" in caplog.text
+        assert "Layer 0 does not fit fp16" in caplog.text
 
 
 class TestLogSoftmax:

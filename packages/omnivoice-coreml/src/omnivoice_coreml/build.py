@@ -8,15 +8,18 @@ from collections.abc import Sequence
 from numbers import Integral
 from pathlib import Path
 
+import numpy as np
+
 from bundle_spec import Draft
 from bundle_spec.internal import read_text, user_path
 from coreml_model_kit.defaults import FIRST_VERSION, check_plain_bits
 from coreml_model_kit.jobs import new_bundle, require_compiled, require_converter, write_vectors
 from mlprogram import InputError
-from mlprogram.types import StrPath
+from mlprogram.types import Array, StrPath
 from omnivoice_coreml import contract, vectors
 from omnivoice_coreml.contract import DECODER, PACKAGES, STEP, Bucket
 from omnivoice_coreml.runtime.bundle import Settings
+from omnivoice_coreml.runtime.graphs import step_inputs
 from omnivoice_coreml.runtime.parts import Planner
 from omnivoice_coreml.runtime.prompt import Prompter, Style
 from omnivoice_coreml.runtime.voices import Voice, voice_files
@@ -25,6 +28,8 @@ from omnivoice_coreml.upstream import CHECKPOINT
 MAX_FRAMES = 768  # upstream itself splits a text that takes longer than 30 s
 VOICE_SECONDS = (2, 30)
 
+_SAMPLE_BUCKET = Bucket(96, 32)
+_SAMPLE_TEXT = "The ferry left at dawn. 明天见。"
 _OTHER_BUNDLE = dataclasses.replace(CHECKPOINT, role="voices", files=[contract.voice_file("*")])
 
 _log = logging.getLogger(__name__)
@@ -62,6 +67,7 @@ def build(
     from omnivoice_coreml.converter import app_files, licenses, relations
     from omnivoice_coreml.converter.checkpoint import CodecConfig, Config
     from omnivoice_coreml.converter.decoder import Decoder
+    from omnivoice_coreml.converter.headroom import fit_projections
     from omnivoice_coreml.converter.step import Step
     from omnivoice_coreml.converter.tokenizer import copy_tokenizer
 
@@ -101,6 +107,9 @@ def build(
         recipe = PlainRecipe(bits)
         step = Step(model, Tensors(source.folder), recipe)
         recipe.record(draft)
+        _log.info("Measuring how large the activations grow")
+        sample = _sample_call(prompter, model.num_audio_codebook, model.mask_id)
+        fit_projections(step, _SAMPLE_BUCKET, sample)
         for graph, functions in (
             (DECODER, {contract.decoder_function(n): decoder.function(n) for n in targets}),
             (STEP, {bucket.function: step.function(bucket) for bucket in contents.buckets}),
@@ -119,6 +128,15 @@ def build(
             shlex.join([contract.NAME, "voice", "defaults", str(out)]),
         )
     return user_path(out)
+
+
+def _sample_call(prompter: Prompter, codebooks: int, mask_id: int) -> dict[str, Array]:
+    """A step halfway through an utterance, after a voice. The codes are random."""
+    bucket, random = _SAMPLE_BUCKET, np.random.Generator(np.random.PCG64(0))
+    voice, codes = random.integers(mask_id, size=(2, codebooks, bucket.target))
+    codes[:, bucket.target // 2 :] = mask_id
+    ids = prompter.ids(_SAMPLE_TEXT, Style("en"), "Hello.")[: bucket.cond - 2 * bucket.target]
+    return step_inputs(bucket, ids, voice, codes, mask_id)
 
 
 def _targets(buckets: Sequence[int] | None, stand_in: bool) -> list[int]:

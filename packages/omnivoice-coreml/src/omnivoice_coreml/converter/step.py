@@ -12,7 +12,6 @@ from coreml_model_kit.checkpoint import Tensors
 from coreml_model_kit.converter import (
     Function,
     Input,
-    Matrix,
     Recipe,
     State,
     Tensor,
@@ -30,6 +29,21 @@ from omnivoice_coreml.contract import AUDIO_MASK, INPUT_IDS, SCORES, TOKENS, VAL
 from omnivoice_coreml.converter.checkpoint import Config
 
 
+class Projection:
+    """A 1x1 convolution. Its sums are `scale` times the model's, to keep them from overflow."""
+
+    def __init__(self, recipe: Recipe, name: str, weight: Array) -> None:
+        self.name = name.rpartition(".")[2]
+        self.weight = recipe.store(name, weight[..., None, None])
+        self.scale = 1.0
+
+    def __call__(self, x: Tensor) -> Tensor:
+        with scope(self.name):
+            if self.scale == 1:
+                return layers.project(x, self.weight)
+            return layers.project(x * self.scale, self.weight) * (1 / self.scale)
+
+
 class Attention:
     """Queries and keys share one projection, one norm and one rotation, which saves ops."""
 
@@ -43,9 +57,9 @@ class Attention:
         # Reordered so that query head h reads KV head h % kv_heads: a concat then repeats those.
         q = q.reshape(kv_heads, -1, size, width).swapaxes(0, 1).reshape(q.shape)
         o = o.reshape(width, kv_heads, -1, size).swapaxes(1, 2).reshape(o.shape)
-        self.qk_proj = recipe.store(f"{prefix}.qk_proj", np.concatenate([q, k])[..., None, None])
+        self.qk_proj = Projection(recipe, f"{prefix}.qk_proj", np.concatenate([q, k]))
         self.v_proj = _projection(tensors, recipe, f"{prefix}.v_proj", kv_heads * size, width)
-        self.o_proj = recipe.store(f"{prefix}.o_proj", o[..., None, None])
+        self.o_proj = Projection(recipe, f"{prefix}.o_proj", o)
 
         # Scaling the queries here, not the scores later, keeps their product far from overflow.
         q_norm = tensors.read(f"{prefix}.q_norm.weight", (size,)) * size**-0.5
@@ -56,13 +70,13 @@ class Attention:
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, masks: Sequence[Tensor]) -> Tensor:
         config, length = self.config, x.shape[-1]
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        qk = layers.project(x, self.qk_proj).reshape(1, heads + kv_heads, config.head_dim, length)
+        qk = self.qk_proj(x).reshape(1, heads + kv_heads, config.head_dim, length)
         qk = layers.rms_norm(qk, self.qk_norm, config.rms_norm_eps, axis=2)
         q, k = _split(layers.rope(qk, cos, sin, axis=2), [heads, kv_heads], axis=1)
-        v = layers.project(x, self.v_proj).reshape(1, kv_heads, config.head_dim, length)
+        v = self.v_proj(x).reshape(1, kv_heads, config.head_dim, length)
         k, v = (concat([each] * (heads // kv_heads), axis=1) for each in (k, v))
         mixed = block_diagonal_attention(q, k, v, masks)
-        return layers.project(mixed.reshape(1, heads * config.head_dim, 1, length), self.o_proj)
+        return self.o_proj(mixed.reshape(1, heads * config.head_dim, 1, length))
 
 
 def block_diagonal_attention(q: Tensor, k: Tensor, v: Tensor, masks: Sequence[Tensor]) -> Tensor:
@@ -87,8 +101,7 @@ class MLP:
         self.down_proj = _projection(tensors, recipe, f"{prefix}.down_proj", width, inner)
 
     def __call__(self, x: Tensor) -> Tensor:
-        gate = op("silu", x=layers.project(x, self.gate_proj))
-        return layers.project(gate * layers.project(x, self.up_proj), self.down_proj)
+        return self.down_proj(op("silu", x=self.gate_proj(x)) * self.up_proj(x))
 
 
 class Norm:
@@ -109,6 +122,8 @@ class Layer:
         self.self_attn = Attention(config, tensors, recipe, f"{prefix}.self_attn")
         self.post_attention_layernorm = Norm(config, tensors, f"{prefix}.post_attention_layernorm")
         self.mlp = MLP(config, tensors, recipe, f"{prefix}.mlp")
+        parts = (*vars(self.self_attn).values(), *vars(self.mlp).values())
+        self.projections = [part for part in parts if isinstance(part, Projection)]
 
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, masks: Sequence[Tensor]) -> Tensor:
         with scope("self_attn"):
@@ -147,9 +162,7 @@ class Step:
         def forward(inputs: Mapping[str, Tensor], _: Mapping[str, State]) -> dict[str, Tensor]:
             with scope("embed"):
                 x = self._embed(inputs[INPUT_IDS], inputs[AUDIO_MASK])
-                cos, sin = self._rotary(bucket.length)
-                padding = (1 - inputs[VALID].reshape(1, 1, -1, 1)) * layers.MASKED
-                masks = _split(padding, [bucket.cond, bucket.target], axis=2)
+                cos, sin, masks = self.positions(inputs[VALID], bucket)
             for index, layer in enumerate(self.layers):
                 with scope(f"layers_{index}"):
                     x = layer(x, cos, sin, masks)
@@ -163,6 +176,12 @@ class Step:
             VALID: Input("fp16", (1, bucket.length)),
         }
         return Function(inputs=inputs, forward=forward)
+
+    def positions(self, valid: Tensor, bucket: Bucket) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """What every layer takes beside its input: cos, sin, and a mask for each sequence."""
+        cos, sin = self._rotary(bucket.length)
+        padding = (1 - valid.reshape(1, 1, -1, 1)) * layers.MASKED
+        return cos, sin, _split(padding, [bucket.cond, bucket.target], axis=2)
 
     def _embed(self, ids: Tensor, audio_mask: Tensor) -> Tensor:
         """ids: [1, codebooks, positions], audio_mask: [1, positions] -> [1, width, 1, positions].
@@ -212,8 +231,10 @@ def _matrix(tensors: Tensors, name: str, rows: int, columns: int) -> Array:
     return to_fp16(tensors.read(f"{name}.weight", (rows, columns)), name)
 
 
-def _projection(tensors: Tensors, recipe: Recipe, name: str, outputs: int, inputs: int) -> Matrix:
-    return recipe.store(name, tensors.read(f"{name}.weight", (outputs, inputs))[..., None, None])
+def _projection(
+    tensors: Tensors, recipe: Recipe, name: str, outputs: int, inputs: int
+) -> Projection:
+    return Projection(recipe, name, tensors.read(f"{name}.weight", (outputs, inputs)))
 
 
 def _split(x: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
