@@ -176,16 +176,19 @@ class TestLargeProjection:
         fit_projections(model, SMALL, step_inputs(SMALL, TEXT, None, self.CODES, MASK))
         scaled = [[p.name for p in layer.projections if p.scale != 1] for layer in model.layers]
         assert scaled == [["down_proj"], []]
-        outputs, trace = self.run(model, tmp_path / "after.mlpackage")
+        _, trace = self.run(model, tmp_path / "after.mlpackage")
         assert not trace.faults
         assert min(peak.headroom for peak in trace.peaks if peak.type == "conv") >= 3
-        expected = Model(folder).log_probabilities(TEXT, None, self.CODES).max(-1)
-        np.testing.assert_allclose(outputs["scores"][0], expected, atol=0.05)
+        before, after = (
+            run(tmp_path / f"{name}.mlpackage", "numpy", self.CODES)[0]
+            for name in ("before", "after")
+        )
+        np.testing.assert_equal(after, before)  # a power of two changes no digit
 
     def test_a_build_scales_it_and_names_what_no_scale_can_save(self, checkpoint, tmp_path, caplog):
         folder = self.planted(checkpoint, tmp_path / "checkpoint", 8 * GAIN)
-        with caplog.at_level("INFO"):
-            build(tmp_path / "bundle", checkpoint=folder, buckets=[32], bits=6)
+        with caplog.at_level("INFO", "omnivoice_coreml.converter.headroom"):
+            build(tmp_path / "bundle", checkpoint=folder, buckets=[32], bits=8)
         assert "Scaling layer 0's down_proj by 1/" in caplog.text
         assert "Layer 0 does not fit fp16" in caplog.text
 
