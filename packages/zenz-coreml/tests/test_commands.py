@@ -158,3 +158,4 @@ def test_benchmark_measures_in_a_fresh_process(toy, run_cli):
     assert row["variant"] == "stateful-fp16"
     assert min(row["load_s"], row["convert_ms"], row["keystroke_ms"]) > 0
     assert row["peak_memory_mib"] > 10
+    assert not (toy / "docs/performance.md").exists()

@@ -7,15 +7,32 @@ from functools import partial
 from statistics import median
 from typing import cast
 
-from bundle_spec.internal import ComputeUnitsChoice
+from bundle_spec import Session, edit
+from bundle_spec.internal import ComputeUnitsChoice, read_text
+from bundle_spec.spec import read_manifest
 from coreml_model_kit.jobs import describe_machine, in_fresh_process, peak_memory_mib, timed
 from mlprogram import Engine
 from mlprogram.types import StrPath
-from zenz_coreml.contract import VariantName
+from zenz_coreml.contract import PERFORMANCE, VariantName
 from zenz_coreml.runtime.bundle import open_bundle, variants_in
 from zenz_coreml.runtime.pipeline import Pipeline
 
 _READING, _TEXT = "きょうはいいてんきですね", "今日はいい天気ですね"
+_INTRODUCTION = f"""\
+# Performance
+
+`zenz-coreml benchmark --record` adds a row here for each variant, each timed in a fresh process.
+Only a row with the engine `coreml` ran on Core ML. The others say nothing about a device.
+
+- First: converting {_READING} straight after loading.
+- Convert: the same again, from an empty cache; the median of the runs.
+- Keystroke: checking a draft while that sentence is typed; the median over its characters.
+- Weights: the start of the bundle's `verification.digest`, which identifies the packages timed.
+"""
+_HEADER = (
+    "| Variant | Machine | Engine | Compute units | Weights "
+    "| Load, s | First, ms | Convert, ms | Keystroke, ms | Peak, MiB |"
+)
 
 _log = logging.getLogger(__name__)
 
@@ -45,16 +62,47 @@ def benchmark(
     *,
     variant: VariantName | None = None,
     runs: int = 5,
+    record: bool = False,
     engine: Engine = "auto",
     compute_units: ComputeUnitsChoice = None,
 ) -> Benchmark:
+    """With `record`, the results also go into the bundle's `docs/performance.md`."""
     session = open_bundle(bundle, engine, compute_units)
+    if record:
+        read_manifest(session.path)  # a folder that cannot record says so before the work
     open_pipeline = partial(Pipeline, session.path, engine=engine, compute_units=compute_units)
     timings = []
     for name in [variant] if variant else cast(list[VariantName], variants_in(session)):
         _log.info("Timing %s", name)
         timings.append(in_fresh_process(_time_variant, partial(open_pipeline, variant=name), runs))
-    return Benchmark(machine=describe_machine(), variants=timings)
+    result = Benchmark(machine=describe_machine(), variants=timings)
+    if record:
+        _record(session, result)
+    return result
+
+
+def _record(session: Session, result: Benchmark) -> None:
+    """A row replaces the one for the same variant, machine, engine and units. All else stays."""
+    with edit(session.path) as draft:
+        path = session.file(PERFORMANCE)
+        text = read_text(path) if path.is_file() else _INTRODUCTION
+        lines = text.splitlines()
+        if _HEADER not in lines:
+            lines += ["", _HEADER, "|---" * (_HEADER.count("|") - 1) + "|"]
+        weights = session.digest[:12] + " (stand-in)" * session.manifest.get("stand_in", False)
+        for each in result.variants:
+            units = session.compute_units(each.variant)
+            key = f"| {each.variant} | {result.machine} | {each.engine} | {units} |"
+            row = (
+                f"{key} {weights} | {each.load_s:.2f} | {each.first_convert_ms:.1f} "
+                f"| {each.convert_ms:.1f} | {each.keystroke_ms:.1f} | {each.peak_memory_mib:.0f} |"
+            )
+            at = lines.index(_HEADER)
+            while at < len(lines) and lines[at].startswith("|") and not lines[at].startswith(key):
+                at += 1
+            is_repeat = at < len(lines) and lines[at].startswith(key)
+            lines[at : at + is_repeat] = [row]
+        draft.amend_text(PERFORMANCE, ("\r\n" if "\r\n" in text else "\n").join([*lines, ""]))
 
 
 def _time_variant(open_pipeline: Callable[[], Pipeline], runs: int) -> Timings:

@@ -24,6 +24,7 @@ from zenz_coreml.contract import (
     DEFAULT_CONTEXT,
     DEFAULT_POSITIONS,
     LEGACY_ENCODING,
+    PERFORMANCE,
     HeadWeights,
     Shapes,
     VariantName,
@@ -159,6 +160,9 @@ def benchmark(
     bundle: BundleArgument,
     variant: Annotated[VariantName | None, typer.Option(help="Default: each of them.")] = None,
     runs: Annotated[int, typer.Option(min=1, help="Conversions to take the median of.")] = 5,
+    record: Annotated[
+        bool, typer.Option(help=f"Add the result to the bundle's {PERFORMANCE}.")
+    ] = False,
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,
     as_json: JsonOption = False,
@@ -167,7 +171,12 @@ def benchmark(
     from zenz_coreml.benchmark import benchmark
 
     result = benchmark(
-        bundle, variant=variant, runs=runs, engine=engine, compute_units=compute_units
+        bundle,
+        variant=variant,
+        runs=runs,
+        record=record,
+        engine=engine,
+        compute_units=compute_units,
     )
     commands.print_result(result, result.variants, result.machine, as_json=as_json)
 

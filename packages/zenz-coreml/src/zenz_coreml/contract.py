@@ -11,6 +11,7 @@ CONFIG = "hf_manifest.json"
 TOKENIZER_FOLDER = "tokenizer"
 TOKENIZER = f"{TOKENIZER_FOLDER}/tokenizer.json"
 NOTES = "docs/stateful-runtime-notes.md"
+PERFORMANCE = "docs/performance.md"
 
 INPUT_IDS = "input_ids"
 ATTENTION_MASK = "attention_mask"

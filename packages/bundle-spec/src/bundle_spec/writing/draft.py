@@ -43,6 +43,7 @@ class Draft:
         self.folder = folder
         self.manifest = manifest
         self.removed: set[str] = set()
+        self.amended: set[str] = set()
         self._base = base  # the bundle being edited
         self._schemas: dict[str, str] = {}
         self._compiled: set[str] = set()
@@ -60,6 +61,11 @@ class Draft:
 
     def write_text(self, relative: str, text: str) -> None:
         self.path(relative).write_text(text, encoding="utf-8", newline="")
+
+    def amend_text(self, relative: str, text: str) -> None:
+        """In an edit, write a text that has all that a person wrote there. None is set aside."""
+        self.write_text(relative, text)
+        self.amended.add(relative)
 
     def write_json(self, relative: str, value: Any, *, schema: Traversable | None = None) -> None:
         """Write a JSON file. Its `schema` is copied into `schemas/`, and `validate` applies it."""

@@ -65,9 +65,16 @@ def carry_over(
 
 
 def make_room(
-    old: Ownership, staging: Path, manifest: Manifest, removed: Collection[str]
+    old: Ownership,
+    staging: Path,
+    manifest: Manifest,
+    removed: Collection[str],
+    amended: Collection[str],
 ) -> list[str]:
-    """The files that an edit takes out of the folder. Those by hand are staged under a new name."""
+    """The files that an edit takes out of the folder. Those by hand are staged under a new name.
+
+    One that is `amended` has the person's text still, and so stays theirs.
+    """
     staged = set(atomic.walk(staging)[0])
     names = _Names(staged)
     unlisted = (p for p in staged if not is_listable(p) and (old.root / p).is_file())
@@ -77,7 +84,9 @@ def make_room(
         is_meant = path in staged or is_under(path, removed)
         if not (is_meant or names.clash(path)) or _is_there_already(old, path, staging, manifest):
             continue
-        if not is_meant or old.is_by_hand(path):
+        if path in amended and old.is_by_hand(path):
+            manifest["files"][path]["by_hand"] = True
+        elif not is_meant or old.is_by_hand(path):
             in_the_way.append(path)
         if path not in staged:
             leaving.append(path)

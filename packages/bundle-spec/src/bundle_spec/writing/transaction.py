@@ -86,7 +86,9 @@ def edit(bundle: StrPath, *, manifest: Manifest | None = None) -> Iterator[Draft
         try:
             yield draft
             draft.measure_files()
-            dropped = keeping.make_room(old, draft.folder, draft.manifest, draft.removed)
+            dropped = keeping.make_room(
+                old, draft.folder, draft.manifest, draft.removed, draft.amended
+            )
             renew = draft.manifest != old.manifest and not old.is_by_hand(MANIFEST)
             write_manifest(draft.folder, draft.manifest, root, renew_digest=renew)
             atomic.copy_modes(root, draft.folder)
