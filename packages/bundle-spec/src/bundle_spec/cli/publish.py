@@ -33,6 +33,9 @@ def push(
     ] = None,
     private: Annotated[bool, _flag("--private", "Create the repository as private.")] = False,
     dry_run: Annotated[bool, _flag("--dry-run", "Check and plan, but send nothing.")] = False,
+    changelog: Annotated[
+        bool, _flag("--changelog", "First write what differs from main into CHANGELOG.md.")
+    ] = False,
     unverified: Annotated[
         bool, _flag("--allow-unverified", "Push to main though it is not verified.")
     ] = False,
@@ -61,6 +64,7 @@ def push(
         parent=parent,
         private=private,
         dry_run=dry_run,
+        changelog=changelog,
         allow=[rule for rule, given in overrides.items() if given],
     )
     if as_json:

@@ -1,7 +1,7 @@
 """From a folder to one commit on the Hub. Nothing is sent until every check has passed."""
 
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,6 +16,7 @@ from bundle_spec.hub.locate import locate
 from bundle_spec.hub.remote import DEFAULT_BRANCH, Remote, RemoteFile, is_commit, parse_address
 from bundle_spec.publish import gates
 from bundle_spec.publish.card import update_card
+from bundle_spec.publish.changelog import with_changelog
 from bundle_spec.spec.files import is_listable
 from bundle_spec.spec.manifest import CARD, MANIFEST, model_folder, read_manifest
 from bundle_spec.spec.rules import broken, is_blocking
@@ -52,17 +53,20 @@ def push(
     private: bool = False,
     dry_run: bool = False,
     allow: Collection[Override] = (),
+    changelog: bool = False,
 ) -> Push:
     """Publish a bundle as one commit on the branch `revision`, by default `main`.
 
     A valid bundle may go to any other branch. `main` has further rules, which `allow` sets aside
     by id, and there the commit is tagged with the bundle's version. The commit's parent is the
     branch's head as first seen, which must be `parent` if that is given.
+
+    With `changelog`, what differs from `main` first goes into the bundle's `CHANGELOG.md`.
     """
     repository, branch = _destination(repository, revision)
     if unknown := sorted(set(allow) - set(get_args(Override))):
         raise InputError(f"allow: expected {', '.join(get_args(Override))}; found {unknown[0]!r}.")
-    root = locate(bundle).resolve()
+    folder = locate(bundle).resolve()
     findings: list[Finding] = []
 
     def outcome() -> Push:
@@ -73,7 +77,13 @@ def push(
         accepted = not any(map(is_blocking, judged))
         return Push(accepted=accepted, repository=repository, revision=branch, findings=judged)
 
-    with atomic.locked(root), TemporaryDirectory() as scratch:
+    with (
+        with_changelog(folder, repository, dry_run=dry_run)
+        if changelog
+        else nullcontext(folder) as root,
+        atomic.locked(root),
+        TemporaryDirectory() as scratch,
+    ):
         findings += _check_locally(root, branch)
         if not outcome().accepted:
             return outcome()
