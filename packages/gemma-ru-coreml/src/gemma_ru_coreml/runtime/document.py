@@ -83,7 +83,7 @@ def read_pairs(
         # A correction without punctuation is rightly blank for a line that has nothing else.
         elif any(character.isalnum() for character in a + b):
             raise FileError(
-                f"{corrections if a else sources}, line {number}: it is blank, but not in the other file."
+                f"{corrections if a else sources}, line {number}: it is blank here alone."
             )
     return pairs
 

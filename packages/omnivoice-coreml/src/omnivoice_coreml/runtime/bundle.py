@@ -44,7 +44,7 @@ class Settings:
             )
         if not duration.weigh(config["duration"]["fallback_reference"]["text"]):
             raise BundleError(
-                f"{bundle / contract.CONFIG}#/duration/fallback_reference/text: it has nothing that takes time to say."
+                f"{bundle / contract.CONFIG}#/duration/fallback_reference/text: it has no words."
             )
         return cls(
             sample_rate=config["sample_rate"],
