@@ -114,7 +114,8 @@ def _drafts(tokenizer: Tokenizer) -> Iterator[Vector]:
     for name, (draft, output) in _DRAFTS.items():
         rows = len(tokenizer.encode(draft)) + 1
         chosen = [*tokenizer.encode(output), *[tokenizer.end_id] * rows][:rows]
-        found = check_draft(_Scripted(chosen), tokenizer, [0], draft)
+        # One more choice, never reached, makes each row wide enough to score the end token.
+        found = check_draft(_Scripted([*chosen, tokenizer.end_id]), tokenizer, [0], draft)
         result = {"outcome": found.outcome, "prefix": found.prefix}
         yield Vector(name, {"draft": draft, "chosen": chosen}, result)
 
