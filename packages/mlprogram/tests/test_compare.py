@@ -139,11 +139,11 @@ def test_two_engines_differ_first_where_fp16_overflows(tmp_path):
 
 
 def test_the_onnx_engine_really_runs_its_side(sound, monkeypatch):
-    from mlprogram.engines.onnx.runtime import Session
+    from mlprogram.engines.onnx import OnnxModel
 
     assert blamed(mlprogram.compare(sound, sound, X, engine="onnx")) == []
-    run = Session.run
-    monkeypatch.setattr(Session, "run", lambda *a, **k: tuple(2 * y for y in run(*a, **k)))
+    run = OnnxModel.evaluate
+    monkeypatch.setattr(OnnxModel, "evaluate", lambda *given: [2 * y for y in run(*given)])
     assert mlprogram.compare(sound, sound, X, engine="onnx").ops[0].own_error == pytest.approx(1)
 
 

@@ -1,10 +1,12 @@
-"""How the `onnx` engine cuts a program up, shares what it can, and hands over to NumPy."""
+"""How the `onnx` engine records or cuts up a program, and hands over to NumPy."""
 
 import logging
 import os
 import subprocess
 import sys
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +15,8 @@ from tiny_programs import ct, mb, noise, save, state, symbol, tensor
 
 import mlprogram
 from mlprogram import InputError, UnsupportedError
-from mlprogram.engines.onnx import runtime
+from mlprogram.engines.onnx import kernels, runtime
+from mlprogram.engines.onnx.tape import Tape
 
 LAYERS, CONTEXT, WIDTH = 3, 2048, 64
 
@@ -44,6 +47,22 @@ def package(tmp_path_factory):
     return save(tmp_path_factory.mktemp("decoder"), decoder, *specs, state(LAYERS, CONTEXT, WIDTH))
 
 
+needs_kernels = pytest.mark.skipif(
+    not kernels.instruction_sets(), reason="platform: needs x86-64 Linux, AVX2"
+)
+
+
+@pytest.fixture
+def no_kernels(monkeypatch):
+    monkeypatch.setattr(kernels, "library", lambda: None)
+
+
+@pytest.fixture(params=["with kernels", "without"])
+def each_way(request):
+    if request.param == "without":
+        request.getfixturevalue("no_kernels")
+
+
 def inputs(position, pick=0):
     indices = {"position": np.int32([position]), "pick": np.int32([pick])}
     return {"x": noise(1, 1, WIDTH, seed=position), **indices}
@@ -53,6 +72,7 @@ def calls_of(model):
     return [step for step in model._fused.steps if step.op.type == "onnx"]
 
 
+@pytest.mark.usefixtures("each_way")
 def test_outputs_and_states_follow_numpy_call_by_call(package, caplog):
     caplog.set_level(logging.INFO, "mlprogram")
     reference, model = (mlprogram.load(package, engine=name) for name in ("numpy", "onnx"))
@@ -65,20 +85,62 @@ def test_outputs_and_states_follow_numpy_call_by_call(package, caplog):
     assert not caplog.records
 
 
+@pytest.mark.usefixtures("each_way")
 def test_a_call_copies_no_part_of_the_cache(package):
     model = mlprogram.load(package, engine="onnx")
     cache = model.make_state()
+    model.predict(inputs(2), cache)
     tracemalloc.start()
     model.predict(inputs(3), cache)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < CONTEXT * WIDTH * 4 / 4
+    # This program sums a layer's rows, for which the kernels widen them. It copies no more.
+    assert peak < CONTEXT * WIDTH * 4 * (1.25 if kernels.library() else 0.25)
 
 
+@needs_kernels
+def test_a_call_is_one_call_of_c_however_many_layers_write(package):
+    model = mlprogram.load(package, engine="onnx")
+    with mock.patch.object(Tape, "_play_to", autospec=True, side_effect=Tape._play_to) as play:
+        model.predict(inputs(3), model.make_state())
+    assert play.call_count == 1
+
+
+@pytest.mark.usefixtures("each_way")
+def test_threads_that_call_together_get_what_they_would_alone(package, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    model = mlprogram.load(package, engine="onnx")
+
+    def calls(first):
+        cache = model.make_state()
+        return [model.predict(inputs(at), cache)["y"] for at in range(first, first + 10)]
+
+    with ThreadPoolExecutor(4) as threads:
+        assert_array_equal(list(threads.map(calls, range(4))), [calls(i) for i in range(4)])
+
+
+def test_a_shape_that_depends_on_values_runs_in_the_runtime_with_the_same_state(tmp_path, caplog):
+    def build(end, total):
+        value = mb.add(x=mb.read_state(input=total), y=np.float16(1))
+        value = mb.coreml_update_state(state=total, value=value)
+        return mb.slice_by_index(x=value, begin=[0], end=end, name="y")
+
+    caplog.set_level(logging.INFO, "mlprogram")
+    package = save(tmp_path, build, tensor(1, dtype="int32"), state(4))
+    model = mlprogram.load(package, engine="onnx")
+    total = model.make_state()
+    total.write_state("total", np.float32([0, 1, 2, 3]))
+    found = [model.predict({"end": np.int32([end])}, total)["y"].tolist() for end in (3, 1)]
+    assert (found, total.read_state("total").tolist()) == ([[1, 2, 3], [2]], [2, 3, 4, 5])
+    assert not caplog.records
+
+
+@pytest.mark.usefixtures("no_kernels")
 def test_a_program_is_cut_only_at_its_writes(package):
     assert len(calls_of(mlprogram.load(package, engine="onnx"))) <= 2 * LAYERS + 1
 
 
+@pytest.mark.usefixtures("no_kernels")
 def test_equal_layers_share_a_session_and_models_share_weights(package):
     first, second = (calls_of(mlprogram.load(package, engine="onnx")) for _ in range(2))
     assert len({id(step.handler.function.__self__._session) for step in first + second}) <= 3
@@ -87,6 +149,7 @@ def test_equal_layers_share_a_session_and_models_share_weights(package):
 
 
 @pytest.mark.parametrize("bad", [inputs(CONTEXT), inputs(0, pick=WIDTH)], ids=["write", "lookup"])
+@pytest.mark.usefixtures("each_way")
 def test_a_refusal_is_numpys_and_leaves_the_state_as_it_was(package, bad):
     messages = set()
     for engine in ("numpy", "onnx"):
@@ -100,6 +163,7 @@ def test_a_refusal_is_numpys_and_leaves_the_state_as_it_was(package, bad):
     assert len(messages) == 1
 
 
+@pytest.mark.usefixtures("each_way")
 def test_shapes_that_clash_inside_the_runtime_are_refused_quietly_in_numpys_words(tmp_path, capfd):
     features = [ct.TensorType(name, (ct.RangeDim(1, 9),)) for name in "xy"]
     specs = tensor(symbol()), tensor(symbol())
@@ -110,6 +174,7 @@ def test_shapes_that_clash_inside_the_runtime_are_refused_quietly_in_numpys_word
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.usefixtures("no_kernels")
 def test_a_call_that_only_the_runtime_refuses_runs_in_numpy_from_the_old_state(
     package, monkeypatch
 ):
@@ -122,6 +187,7 @@ def test_a_call_that_only_the_runtime_refuses_runs_in_numpy_from_the_old_state(
     assert_array_equal(model.predict(inputs(5), model.make_state())["y"], expected["y"])
 
 
+@pytest.mark.usefixtures("no_kernels")
 def test_a_graph_that_the_runtime_cannot_load_runs_in_numpy_with_a_warning(
     package, monkeypatch, caplog
 ):
@@ -131,6 +197,7 @@ def test_a_graph_that_the_runtime_cannot_load_runs_in_numpy_with_a_warning(
     assert np.isfinite(model.predict(inputs(0), model.make_state())["y"]).all()
 
 
+@pytest.mark.usefixtures("each_way")
 def test_outputs_share_no_memory_with_inputs_weights_or_each_other(tmp_path):
     def build(x):
         y = mb.relu(x=x, name="y")
@@ -157,13 +224,14 @@ import os, sys, mlprogram
 assert "onnxruntime" not in sys.modules
 class Watch:
     def find_spec(name, *rest):
-        if name == "onnxruntime":
+        if name == "onnxruntime.capi":
             print(os.environ.get("ORT_DISABLE_TELEMETRY"))
 sys.meta_path.insert(0, Watch)
 mlprogram.load({str(package)!r}, engine="onnx")
 assert "onnx" not in sys.modules
 """
     environment = {k: v for k, v in os.environ.items() if k != "ORT_DISABLE_TELEMETRY"}
+    environment["CC"] = "false"  # with the kernels, it is not imported at all
     printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert printed.split() == ["1"]
 

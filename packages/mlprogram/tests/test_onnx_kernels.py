@@ -1,59 +1,67 @@
-"""The kernels in C, held to float64 for each instruction set, and life without them."""
+"""The kernels in C, held to the `numpy` engine on seeded cases, for each instruction set.
+
+Every tensor and weight gets an allocation of its own here, so `nox -s sanitize` sees each overrun.
+"""
 
 import logging
-import shlex
-import subprocess
-import sys
-import tracemalloc
 from functools import cache
 
 import numpy as np
 import pytest
+from memory_programs import Program, literal, stored
 from numpy.testing import assert_allclose, assert_array_equal
-from tiny_programs import mb, noise, save, tensor
 
-import mlprogram
-from mlprogram.engines.onnx import kernels, runtime
-from mlprogram.engines.onnx.encoding import encode
-from mlprogram.engines.onnx.graph import constant
-from mlprogram.engines.onnx.lowering.registry import kernel
-from mlprogram.engines.onnx.weights import widened
+from mlprogram import InputError
+from mlprogram.engines.numpy.model import NumpyModel
+from mlprogram.engines.onnx import OnnxModel, kernels
+from mlprogram.engines.onnx.tape import holes, instructions
+from mlprogram.engines.onnx.weights import Weight
+from mlprogram.reader.program import Type
+from mlprogram.reader.weights import Blob
 
 pytestmark = pytest.mark.skipif(
     not kernels.instruction_sets(), reason="platform: needs x86-64 Linux, AVX2"
 )
 
-WIDTH = 512
+FORMS = ["FP32", "BF16", "FP16", "INT8", "INT4", "PAL8", "PAL6", "PAL4"]
+INTEGERS = Type("int32", None)
 
 
-@pytest.fixture
-def anew(monkeypatch):
-    """Makes the engine look for its kernels again, as a new process would."""
-    monkeypatch.setattr(kernels, "library", cache(kernels.library.__wrapped__))
-    monkeypatch.setattr(runtime, "_sessions", {})
-
-
-@pytest.fixture(params=["avx2", "avx512f"])
-def each_build(request, anew, monkeypatch):
+@pytest.fixture(scope="module", params=["f16c", "avx512f", "avx512vbmi"], autouse=True)
+def _each_build(request):
     sets = kernels.instruction_sets()
     if request.param not in sets:
         pytest.skip(f"platform: this processor lacks {request.param}")
-    chosen = sets if request.param == "avx512f" else tuple(n for n in sets if n != "avx512f")
-    monkeypatch.setattr(kernels, "instruction_sets", lambda: chosen)
-    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernels, "library", cache(kernels.library.__wrapped__))
+        patch.setattr(kernels, "instruction_sets", lambda: sets[: sets.index(request.param) + 1])
+        patch.setenv("OMP_NUM_THREADS", "3")
+        yield
 
 
-def run(name, *operands, settings=()):
-    values = [None if each is None else constant(each) for each in operands]
-    encoded = encode([kernel(name, *values, settings=settings)])
-    return runtime.Session(encoded, spins=False).run(**encoded.weights)[0]
+@pytest.fixture(autouse=True)
+def _only_kernels(monkeypatch, caplog):
+    """Nothing may be left to NumPy, and nothing shares an allocation."""
+    place = instructions.Recording.place_scratch
+
+    def place_apart(recording):
+        used = (b for each in recording.instructions for b in instructions._scratch(each))
+        for buffer in {each for each in used if each.size != 8}:  # not a shift
+            alone = recording.constant(np.full(buffer.size, 0xFF, np.uint8)).buffer
+            buffer.base, buffer.offset = alone.base, alone.offset
+        return place(recording)
+
+    monkeypatch.setattr(instructions.Recording, "place_scratch", place_apart)
+    monkeypatch.setattr(Blob, "mapped", Blob.read)
+    monkeypatch.setattr(holes, "leave_to_numpy", lambda *a: pytest.fail(a[1].op.type))
+    monkeypatch.setattr(OnnxModel, "_fused", property(lambda _: pytest.fail("no tape")))
+    caplog.set_level(logging.INFO, "mlprogram")
+    yield
+    assert not caplog.get_records("call")
 
 
-def stored(random, *shape):
-    """A weight in one of the three formats."""
-    values = random.normal(size=shape).astype(np.float32)
-    upper_halves = (values.view(np.uint32) >> 16).astype(np.uint16)
-    return [values, values.astype(np.float16), upper_halves][random.integers(3)]
+def normal(random, *shape):
+    return random.standard_normal(shape, np.float32)
 
 
 def near(random, *edges):
@@ -61,253 +69,314 @@ def near(random, *edges):
     return max(1, int(random.choice(edges) + random.integers(-1, 2)))
 
 
-@pytest.mark.usefixtures("each_build")
-def test_linear_at_the_edges_of_its_blocks():
-    random = np.random.default_rng(0)
-    for _ in range(150):
-        rows, depth = near(random, 1, 4, 12, 16, 32, 128, 170), near(random, 1, 16, 48, 256, 530)
-        outputs = near(random, 1, 4, 12, 70, 576, 1200)
-        x, weight = noise(1, rows, depth, seed=rows), stored(random, outputs, depth)
-        bias = noise(outputs) if random.integers(2) else None
-        expected = np.float64(x) @ widened(weight).T + (0 if bias is None else bias)
-        assert_allclose(run("Linear", x, weight, bias), expected, atol=2e-4)
+def agree(program, atol=0.0, rtol=0.0, **states):
+    found, expected = (program.run(engine, **states) for engine in (OnnxModel, NumpyModel))
+    assert_allclose(found, expected, rtol, atol, strict=True)
 
 
-@pytest.mark.usefixtures("each_build")
-def test_convolve_at_the_edges_of_its_blocks():
+def weight(program, random, folder, form, *shape):
+    """In one of the FORMS. A palette is for the tensor, or for each group of rows."""
+    values, halves, ones = normal(random, *shape), Type("float16", shape), [1] * (len(shape) - 1)
+    if form in ("FP32", "BF16"):
+        return (values.view(np.int32) & (-1 if form == "FP32" else -(2**16))).view(np.float32)
+    if form == "FP16":
+        return stored(folder, values.astype(np.float16), "float16")
+    bits = int(form[-1])
+    codes = random.integers(0, 2**bits, shape, np.uint8)
+    if form.startswith("INT"):
+        data = stored(folder, (codes - 2 ** (bits - 1)).view(np.int8), f"int{bits}")
+        scale = literal(normal(random, shape[0], *ones) / 2**bits, "float16")
+        return program.add("constexpr_blockwise_shift_scale", halves, data=data, scale=scale)
+    groups = random.choice([n for n in (1, 2, 3, shape[0]) if shape[0] % n == 0])
+    lut = literal(normal(random, groups, *ones, 2**bits, 1), "float16")
+    indices = stored(folder, codes, f"uint{bits}")
+    return program.add("constexpr_lut_to_dense", halves, indices=indices, lut=lut)
+
+
+def format_of(program):
+    (step,) = program.load(OnnxModel)._plan.steps
+    return next((each.format for each in step.fixed.values() if isinstance(each, Weight)), "FP32")
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_linear_at_the_edges_of_its_blocks(form, tmp_path):
+    random = np.random.default_rng(FORMS.index(form))
+    for _ in range(30):
+        rows, depth = near(random, 0, 1, 4, 12, 16, 32, 130), near(random, 1, 32, 64, 256, 1090)
+        depth += -depth % 4 * (form[-1] in "46" and form[:3] in "INT PAL")  # rows of whole bytes
+        outputs = near(random, 1, 4, 12, 70, 576 if depth < 300 else 32)
+        program = Program(x=normal(random, 1, rows, depth))
+        matrix = weight(program, random, tmp_path, form, outputs, depth)
+        bias = normal(random, outputs) if random.integers(2) else None
+        program.add("linear", x="x", weight=matrix, bias=bias)
+        assert format_of(program) == form
+        agree(program, 2e-4)
+
+
+@pytest.mark.parametrize("form", FORMS[2:])
+def test_lookups_and_products_see_each_weight_with_numpys_bits(form, tmp_path):
     random = np.random.default_rng(1)
-    for _ in range(150):
-        taps, dilation, rows = (int(random.choice(n)) for n in ([1, 2, 7], [1, 3], [1, 3]))
-        channels, outputs = near(random, 1, 37, 128), near(random, 1, 12, 576)
-        width = near(random, 1, 16, 32, 128)
-        x = noise(1, channels, rows, width + dilation * (taps - 1), seed=width)
-        weight, bias = stored(random, outputs, channels, 1, taps), noise(outputs)
-        windows = np.stack([x[0, ..., t * dilation :][..., :width] for t in range(taps)], axis=1)
-        expected = np.tensordot(np.float64(widened(weight)[:, :, 0]), windows) + bias[:, None, None]
-        found = run("Convolve", x, weight, bias, settings=[dilation])
-        assert_allclose(found, expected[None], atol=3e-4)
+    for rows in (1, 3, 140):
+        program = Program(x=np.eye(rows, 140, 70 * (rows == 3), np.float32))
+        program.add("linear", x="x", weight=weight(program, random, tmp_path, form, 30, 140))
+        agree(program)
+    program = Program(ids=np.int32([[29, 0], [-30, -1]]))
+    program.add("gather", x=weight(program, random, tmp_path, form, 30, 140), indices="ids")
+    assert format_of(program) == form
+    agree(program)
+    for outside in (30, -31):
+        program.inputs["ids"][0, 0] = outside
+        with pytest.raises(InputError, match="out of bounds"):
+            program.run(OnnxModel)
 
 
-def attention(queries, keys, values, mask):
-    scores = np.float64(queries) @ keys.swapaxes(-1, -2) + mask
-    shares = np.exp(scores - scores.max(-1, keepdims=True))
-    return shares / shares.sum(-1, keepdims=True) @ values
+def test_every_integer_at_every_scale_is_rounded_to_fp16_as_in_numpy(tmp_path):
+    scales = np.arange(0x5FFF, dtype=np.uint16).view(np.float16)  # from 0, up to 511.5
+    data = np.tile(np.arange(-128, 128, dtype=np.int8), (len(scales), 1))
+    program = Program(ids=np.arange(len(scales), dtype=np.int32))
+    sources = {"data": stored(tmp_path, data, "int8"), "scale": literal(scales[:, None], "float16")}
+    table = program.add("constexpr_blockwise_shift_scale", Type("float16", data.shape), **sources)
+    program.add("gather", x=table, indices="ids")
+    assert format_of(program) == "INT8"
+    assert_array_equal(program.run(OnnxModel), (data * scales[:, None].astype("f")).astype("e"))
 
 
-def attend(queries, keys, values, mask, is_channels_first, repeats=1):
-    turn = (lambda x: x.swapaxes(-1, -2).copy()) if is_channels_first else (lambda x: x)
-    operands = map(turn, (queries, keys, values))
-    return turn(run("Attend", *operands, mask, settings=[is_channels_first, repeats]))
+@pytest.mark.parametrize(
+    ("dtype", "depth", "scale", "offset"),
+    [
+        pytest.param("int8", 8, np.full((4, 2), 0.3), None, id="blocks"),
+        pytest.param("int8", 4, np.arange(4)[None], None, id="columns"),
+        pytest.param("int8", 8, np.full((4, 1), 0.3), np.ones((4, 1)), id="an offset"),
+        pytest.param("int8", 8, np.full((4, 1), 2e4), None, id="overflow"),
+        pytest.param("int4", 7, np.full((4, 1), 0.3), None, id="half a byte over"),
+    ],
+)
+def test_a_form_that_the_kernels_cannot_read_is_held_as_fp16(dtype, depth, scale, offset, tmp_path):
+    data = stored(tmp_path, np.random.default_rng(0).integers(-8, 8, (4, depth), np.int8), dtype)
+    offset = None if offset is None else literal(offset, "int8")
+    program, sources = Program(ids=np.int32([3, 1])), {"data": data, "offset": offset}
+    sources["scale"] = literal(scale, "float16")
+    table = program.add("constexpr_blockwise_shift_scale", Type("float16", (4, depth)), **sources)
+    program.add("gather", x=table, indices="ids")
+    assert format_of(program) == "FP16"
+    agree(program)
 
 
-@pytest.mark.usefixtures("each_build")
-def test_attend_at_the_edges_of_its_blocks():
+def test_conv_at_the_edges_of_its_blocks(tmp_path):
     random = np.random.default_rng(2)
+    for case in range(100):
+        taps, dilation, rows, items = map(random.choice, ([1, 2, 7], [1, 3], [1, 3], [1, 1, 2]))
+        channels, outputs = near(random, 1, 37, 128), near(random, 1, 12, 50, 50, 576)
+        width = near(random, 0, 16, 32, 128) + dilation * (taps - 1)
+        program = Program(x=normal(random, items, channels, rows, width))
+        shape = outputs, channels, 1, int(taps)
+        matrix = weight(program, random, tmp_path, FORMS[case % len(FORMS)], *shape)
+        bias = normal(random, outputs)
+        program.add("conv", x="x", weight=matrix, bias=bias, dilations=[1, dilation])
+        agree(program, 3e-4)
+
+
+def test_matmul_in_every_layout():
+    random = np.random.default_rng(3)
+    for _ in range(100):
+        rows, depth, columns = (near(random, 1, 4, 13, 70) for _ in range(3))
+        turns = random.integers(2, size=2).astype(bool)
+        x, y = (
+            normal(random, *[(), (2, 1), (3,), (2, 3)][random.integers(4)], *last[:: 1 - 2 * turn])
+            for last, turn in zip(((rows, depth), (depth, columns)), turns, strict=True)
+        )
+        program = Program(x=x, y=y)
+        program.add("matmul", x="x", y="y", transpose_x=turns[0], transpose_y=turns[1])
+        agree(program, 5e-5)
+
+
+def attention(q, k, v, mask, *, is_turned=False, is_cached=False):
+    """Returns the program, and its states. The mask's rows repeat down the queries."""
+    (heads, queries, _), keys = q.shape, k.shape[1]
+    q, k, v = (each.swapaxes(1, 2).copy() if is_turned else each for each in (q, k, v))
+    states = {"k": k, "v": v} if is_cached else {}
+    inputs = {"q": q} | ({} if is_cached else {"k": k, "v": v})
+    program = Program({name: each.shape for name, each in states.items()}, **inputs)
+    k, v = (program.add("read_state", input=name) if is_cached else name for name in "kv")
+    scores = program.add("matmul", x="q", y=k, transpose_x=is_turned, transpose_y=not is_turned)
+    if mask is not None:
+        program.inputs["mask"] = mask
+        scores = program.add("reshape", x=scores, shape=[heads, -1, len(mask), keys])
+        scores = program.add("add", x=scores, y="mask")
+    shares = program.add("reshape", x=program.add("softmax", x=scores), shape=[heads, queries, -1])
+    factors = {"x": v, "y": shares, "transpose_y": True} if is_turned else {"x": shares, "y": v}
+    program.add("matmul", **factors)
+    return program, states
+
+
+@pytest.fixture
+def emitted(monkeypatch):
+    names, emit = [], instructions.Recording.emit
+    monkeypatch.setattr(instructions.Recording, "emit", lambda *a: names.append(a[1]) or emit(*a))
+    return names
+
+
+def test_attention_at_the_edges_of_its_blocks(emitted):
+    random = np.random.default_rng(4)
     for case in range(160):
-        rows, repeats = near(random, 1, 4, 8, 16, 32, 40), int(random.choice([1, 1, 3]))
-        count, depth = near(random, 1, 12, 32, 240, 500), near(random, 1, 16, 64)
-        width = int(random.choice([1, 13, 32, 96, 512]))
-        queries, keys = noise(2, rows * repeats, depth, seed=case), noise(2, count, depth, seed=1)
-        values = noise(2, count, width, seed=2)
-        mask = [None, noise(1, count), noise(rows, count)][random.integers(3)]
-        if mask is not None:
-            mask[mask < 0] = -1e4
-            mask[:, : count // 2] = -np.inf  # at times a whole block of keys
-            mask[:, -1] = 0
-        repeated = 0 if mask is None else np.resize(mask, (rows * repeats, count))
-        found = attend(queries, keys, values, mask, case % 2, repeats)
-        assert_allclose(found, attention(queries, keys, values, repeated), atol=2e-5)
+        rows, repeats = near(random, 1, 1, 4, 8, 16, 32, 40), random.choice([1, 1, 3])
+        keys, depth = near(random, 1, 12, 32, 96, 300), random.choice([1, 17, 64, 64, 512])
+        q, k = (
+            normal(random, 2, rows * repeats, depth) / int(depth) ** 0.5,
+            normal(random, 2, keys, depth),
+        )
+        v = normal(random, 2, keys, random.choice([1, 13, 32, 96, 512]))
+        mask = [None, normal(random, 1, keys), normal(random, rows, keys)][random.integers(3)]
+        for row in [] if mask is None else mask:  # a window, with holes
+            first, last = np.sort(random.integers(keys, size=2))
+            row[row < 0] = row[:first] = row[last:] = random.choice([-1e4, -np.inf])
+            row[last] = 0
+        program, states = attention(q, k, v, mask, is_turned=case % 3 == 0, is_cached=case % 2)
+        agree(program, 2e-5, **states)
+    assert emitted.count("ATTEND") == 160
 
 
-@pytest.mark.usefixtures("each_build")
+def masked_case(rows, keys=300):
+    """Only the first 20 keys are visible. In 64ths, so that a score is exact in any order."""
+    random = np.random.default_rng(rows)
+    q, k, v = (np.round(normal(random, 1, n, 32) * 32) / 64 for n in (rows, keys, keys))
+    return [q, k, v, np.tile(np.float32(np.arange(keys) >= 20) * -1e4, (rows, 1))]
+
+
 @pytest.mark.parametrize("rows", [2, 20])
-@pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])
-def test_attend_hides_no_value_that_is_not_finite_even_under_the_mask(rows, special):
+def test_attention_does_not_read_the_masked_part_of_a_cache(rows):
+    program, states = attention(*masked_case(rows), is_cached=True)
+    model = program.load(OnnxModel)
+    state = model.make_state()
+    for name, values in states.items():
+        state.write_state(name, values)
+        state._halves[name][20 * 32 : -1] = np.nan  # behind the back of the state's bound
+    (found,) = model.predict(program.inputs, state).values()
+    assert_allclose(found, program.run(NumpyModel, **states), atol=1e-6)
+
+
+@pytest.mark.parametrize("rows", [2, 20])
+@pytest.mark.parametrize("is_cached", [False, True])
+@pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf, 6e4, -6e4])
+def test_what_could_come_out_from_under_the_mask_does(rows, is_cached, special):
     for spoilt in range(4):
-        shapes = (rows, 32), (300, 32), (300, 32), (rows, 300)
-        operands = [noise(*shape, seed=seed) for seed, shape in enumerate(shapes)]
-        operands[3][:, 1:] = -1e4
-        operands[spoilt][-1, -1] = special
-        with np.errstate(all="ignore"):
-            expected = np.isfinite(attention(*operands))
-        assert_array_equal(np.isfinite(attend(*operands, is_channels_first=False)), expected)
+        operands = masked_case(rows)
+        operands[spoilt].flat[-1] = special
+        program, states = attention(*operands, is_cached=is_cached)
+        agree(program, 1e-2 if np.isfinite(special) else 1e-5, **states)  # scores of 1e4 are coarse
 
 
-@pytest.mark.usefixtures("each_build")
-@pytest.mark.parametrize("compiler", ["cc", "false"])
+def test_a_key_that_a_call_writes_can_come_out_from_under_the_mask_too():
+    q, k, v, mask = masked_case(1)
+    program, states = attention(q, k, v, mask, is_cached=True)
+    program.inputs["key"], reading, program.ops = q * 4000, program.ops, program.ops[:]
+    old = program.add("read_state", input="k")
+    new = program.add("slice_update", x=old, update="key", begin=[0, 99, 0], end=[1, 100, 32])
+    program.add("write_state", None, input="k", data=new)
+    program.ops = program.ops[len(reading) :] + reading
+    assert_allclose(program.run(OnnxModel, **states), v[:, 99:100], atol=1e-6)
+
+
 @pytest.mark.parametrize("rows", [2, 40])
-@pytest.mark.parametrize("form", ["one op", "positions first", "channels first"])
-def test_a_row_that_is_wholly_masked_is_as_numpys(form, rows, compiler, tmp_path, monkeypatch):
-    def build(q, k, v, mask):
-        if form == "one op":
-            return mb.scaled_dot_product_attention(query=q, key=k, value=v, attn_mask=mask)
-        turned = form == "channels first"
-        scores = mb.matmul(x=q, y=k, transpose_x=turned, transpose_y=not turned)
-        shares = mb.softmax(x=mb.add(x=scores, y=mask))
-        return mb.matmul(x=v, y=shares, transpose_y=True) if turned else mb.matmul(x=shares, y=v)
-
-    sizes = rows, 300, 300
-    # In 64ths, so that a score is exact in any order of summing, until the mask is added.
-    q, k, v = (np.round(noise(1, n, 64, seed=i) * 32) / 64 for i, n in enumerate(sizes))
-    if form == "channels first":
-        q, k, v = (each.swapaxes(1, 2) for each in (q, k, v))
-    inputs = {"q": q, "k": k, "v": v, "mask": np.zeros((1, rows, 300), np.float32)}
-    package = save(tmp_path, build, *(tensor(*each.shape) for each in inputs.values()))
-    monkeypatch.setenv("CC", compiler)
-    models = [mlprogram.load(package, engine=engine) for engine in ("onnx", "numpy")]
-    for low in (-1e4, -65504, -1e6, -1e9, -1e12, np.finfo(np.float32).min, -np.inf):
-        for future in (low, -np.inf):  # padding alone, and under a causal mask
-            inputs["mask"][0, -1] = np.repeat([low, future], 150)
-            (found,), (expected,) = (model.predict(inputs).values() for model in models)
-            assert_allclose(found, expected, atol=1e-5, err_msg=f"{low}, {future}")
+@pytest.mark.parametrize("low", [-1e4, -65504, -1e6, -1e12, np.finfo(np.float32).min, -np.inf])
+def test_a_row_that_is_wholly_masked_is_as_numpys(rows, low):
+    for future in (low, -np.inf):  # padding alone, and under a causal mask
+        q, k, v, mask = masked_case(rows)
+        mask[-1] = np.repeat([low, future], 150)
+        agree(attention(q, k, v, mask)[0], 1e-5)
 
 
-def test_rounding_gives_numpys_bits():
+@pytest.mark.parametrize(
+    ("name", "atol"),
+    [
+        *((name, 0) for name in ("abs", "floor", "log", "round", "sqrt", "tanh")),
+        *((name, 1e-37) for name in ("erf", "exp", "sigmoid", "silu")),
+        *((name, 1e-7) for name in ("sin", "cos")),
+        ("gelu", 1e-6),
+    ],
+)
+def test_a_function_over_all_magnitudes(name, atol):
+    every_half = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    with np.errstate(invalid="ignore"):
+        program = Program(x=every_half * np.float32([[1.0001], [13], [1e-30], [1e30]]))
+    program.add(name, x="x")
+    agree(program, atol, 6e-7)
+
+
+def test_rounding_gives_numpys_bits_for_features_and_states():
     halves = np.arange(2**16 - 1, dtype=np.uint16).view(np.float16).astype(np.float32)
     with np.errstate(all="ignore"):
         ties = np.append((halves[1:] + halves[:-1]) / 2, np.float32([65520, 1e9]))
         values = np.stack([halves[1:], *(np.nextafter(ties, to)[2:] for to in (ties, 0, np.inf))]).T
         expected = values.astype(np.float16).astype(np.float32)
-    assert_array_equal(kernels.round_to_fp16(values), expected, strict=True)
-    assert_array_equal(kernels.round_to_fp16(values[-1, 1, ...]), expected[-1, 1], strict=True)
+    program = Program({"kept": values.shape}, x=values)
+    program.add("identity", Type("float16", None), x="x")
+    assert_array_equal(program.run(OnnxModel), expected, strict=True)
+    state = program.load(OnnxModel).make_state()
+    state.write_state("kept", values)
+    assert_array_equal(state.read_state("kept"), expected, strict=True)
 
 
-@pytest.mark.usefixtures("each_build")
-@pytest.mark.parametrize("rows", [1, 13])
-def test_every_half_is_widened_exactly(rows):
-    codes = np.arange(2**16, dtype=np.uint16).reshape(-1, 1)
-    x = np.eye(1, 17, dtype=np.float32).repeat(rows, axis=0)
-    for dtype in (np.float16, np.uint16):
-        weight = np.pad(codes, [(0, 0), (0, 16)]).view(dtype)
-        assert_array_equal(run("Linear", x, weight)[-1], widened(weight)[:, 0])
+def test_random_chains_of_views_elementwise_ops_and_reductions():
+    """The values are small whole numbers, so the order of a sum cannot show."""
+    random = np.random.default_rng(5)
+    for _ in range(150):
+        shape = [near(random, 1, 4, 16, 33) for _ in range(3)]
+        program = Program(x=random.integers(-3, 4, shape).astype(np.float32), at=np.int32([-1]))
+        x = "x"
+        for _ in range(random.integers(1, 14)):
+            axis, order = int(random.integers(3)), random.permutation(3).tolist()
+            match random.integers(8):
+                case 0:
+                    x, shape = program.add("transpose", x=x, perm=order), [shape[i] for i in order]
+                case 1:
+                    shape = [shape[i] for i in order]
+                    x = program.add("reshape", x=x, shape=shape)
+                case 2:
+                    begin = [int(random.integers(size)) // 2 for size in shape]
+                    steps = random.integers(1, 3, 3).tolist()
+                    x = program.add("slice_by_index", x=x, begin=begin, end=shape, stride=steps)
+                    shape = list(map(len, map(range, begin, shape, steps)))
+                case 3:
+                    other = program.add("abs", x=x)
+                    x = program.add("concat", values=(other, x), axis=axis, interleave=axis == 1)
+                    shape[axis] *= 2
+                case 4:
+                    name = f"reduce_{random.choice(['sum', 'max', 'min', 'sum_square'])}"
+                    source = program.add("clip", x=x, alpha=-3.0, beta=3.0)
+                    source = program.add("abs", x=source) if random.integers(2) else source
+                    total = program.add(name, x=source, axes=order[: axis + 1], keep_dims=True)
+                    x = program.add("sub", x=source, y=total)
+                case 5:
+                    parts = tuple("at" if i == axis else [0] for i in range(3))
+                    begin = program.add("concat", INTEGERS, values=parts, axis=0)
+                    size = [1 if i == axis else -1 for i in range(3)]
+                    last = program.add("slice_by_size", x=x, begin=begin, size=size)
+                    x = program.add("maximum", x=x, y=last)
+                case _:
+                    for _ in range(random.choice([1, 30])):
+                        row = random.integers(-3, 4, shape[axis:]).astype(np.float32)
+                        x = program.add(str(random.choice(["add", "minimum"])), x=x, y=row)
+        agree(program)
 
 
 @pytest.mark.parametrize(
     ("name", "shapes"),
     [
-        ("Linear", [(2, 3), (4, 5)]),
-        ("Linear", [(2, 3), (4, 3), (5,)]),
-        ("Convolve", [(1, 2, 9), (4, 3, 1)]),
-        ("Convolve", [(2, 3, 9), (4, 3, 1)]),
-        ("Convolve", [(1, 3, 2), (4, 3, 3)]),
-        ("Attend", [(2, 4, 3), (1, 5, 3), (1, 5, 3)]),
-        ("Attend", [(4, 3), (5, 3), (6, 3)]),
-        ("Attend", [(4, 3), (5, 3), (5, 513)]),
-        ("Attend", [(4, 3), (5, 3), (5, 3), (2, 5)]),
-        ("Attend", [(4, 3), (5, 3), (5, 3), (4, 1)]),
+        ("linear", {"x": (2, 3), "weight": (4, 5)}),
+        ("conv", {"x": (1, 2, 9), "weight": (4, 3, 1)}),
+        ("conv", {"x": (1, 3, 2), "weight": (4, 3, 3)}),
+        ("matmul", {"x": (2, 3), "y": (4, 5)}),
+        ("matmul", {"x": (2, 2, 3), "y": (3, 3, 5)}),
+        ("add", {"x": (2, 3), "y": (2,)}),
+        ("scaled_dot_product_attention", {"query": (4, 3), "key": (5, 3), "value": (6, 3)}),
     ],
 )
-def test_operands_that_do_not_fit_are_refused(name, shapes):
-    with pytest.raises(runtime.SessionError, match=r"not fit|wider than"):
-        run(name, *(noise(*shape) for shape in shapes), settings=[name != "Attend", 1])
-
-
-def bfloat16(values):
-    return (values.view(np.uint32) & 0xFFFF0000).view(np.float32)
-
-
-TABLE = noise(WIDTH, WIDTH, seed=1) / 32
-FROM_BFLOAT16 = bfloat16(noise(WIDTH, WIDTH, seed=2) / 32)
-ALMOST = bfloat16(noise(WIDTH, WIDTH, seed=3) / 32)
-ALMOST[-1, -1] = 1 + 2**-9
-
-
-def check(model):
-    ids = np.int32([3, WIDTH - 1])
-    expected = TABLE[ids] @ TABLE.T @ FROM_BFLOAT16.T @ ALMOST.T
-    assert_allclose(model.predict({"ids": ids})["y"], expected, atol=1e-6)
-
-
-@pytest.fixture(scope="module")
-def package(tmp_path_factory):
-    """A tied fp16 table, an fp32 weight that bfloat16 holds, and one that it does not quite."""
-
-    def build(ids):
-        table = mb.const(val=TABLE.astype(np.float16))
-        x = mb.cast(x=mb.linear(x=mb.gather(x=table, indices=ids), weight=table), dtype="fp32")
-        return mb.linear(x=mb.linear(x=x, weight=FROM_BFLOAT16), weight=ALMOST, name="y")
-
-    return save(tmp_path_factory.mktemp("tied"), build, tensor(2, dtype="int32"))
-
-
-def test_weights_take_two_bytes_each_where_that_loses_nothing(package):
-    mlprogram.load(package, engine="onnx")  # so that imports are not counted
-    tracemalloc.start()
-    model = mlprogram.load(package, engine="onnx")
-    held = tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
-    assert held / WIDTH**2 == pytest.approx(2 + 2 + 4, abs=0.5)
-    check(model)
-
-
-def test_numpy_can_take_over_the_narrow_weights(package, monkeypatch):
-    monkeypatch.setattr("mlprogram.engines.onnx.encoding._OPSETS", {"": 999})
-    check(mlprogram.load(package, engine="onnx"))
-
-
-@pytest.mark.usefixtures("anew")
-@pytest.mark.parametrize(
-    ("compiler", "cause"),
-    [
-        ("no-such-compiler", "Install a C compiler"),
-        ("false", "'false' did not compile them"),
-        ("true", "No such file"),
-        ('"unclosed', "No closing quotation"),
-    ],
-)
-def test_the_engine_runs_without_a_compiler(
-    package, compiler, cause, monkeypatch, tmp_path, caplog
-):
-    caplog.set_level(logging.INFO, "mlprogram")
-    monkeypatch.setenv("CC", compiler)
-    monkeypatch.setenv("MLPROGRAM_CACHE", str(tmp_path))
-    check(mlprogram.load(package, engine="onnx"))
-    assert [cause in each.message for each in caplog.records] == [True]
-    assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.usefixtures("anew")
-def test_a_cache_that_cannot_be_written_only_costs_the_kernels(monkeypatch, tmp_path):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("MLPROGRAM_CACHE", str(tmp_path / "file/cache"))
-    assert kernels.library() is None
-
-
-@pytest.fixture
-def calls(monkeypatch, tmp_path):
-    """A file that gains a line at each call of the compiler, which here only copies."""
-    calls, compiler = tmp_path / "calls", tmp_path / "a compiler"
-    copy = f'while [ "$1" != -o ]; do shift; done; cp {shlex.quote(str(kernels.library()))} "$2"'
-    compiler.write_text(f"echo >> {shlex.quote(str(calls))}; {copy}")
-    monkeypatch.setenv("CC", shlex.join(["sh", str(compiler)]))
-    return calls
-
-
-def test_a_library_is_compiled_once_and_again_if_it_does_not_load(calls, monkeypatch, tmp_path):
-    monkeypatch.setenv("MLPROGRAM_CACHE", str(tmp_path / "кэш 1"))
-    find = kernels.library.__wrapped__
-    path = find()
-    assert (find(), calls.read_text()) == (path, "\n")
-
-    monkeypatch.setenv("MLPROGRAM_CACHE", str(tmp_path))
-    (tmp_path / path.name).write_bytes(kernels._sealed(b"from another machine"))
-    assert (find().read_bytes(), calls.read_text()) == (path.read_bytes(), "\n\n")
-
-
-@pytest.mark.parametrize(
-    "damage",
-    [
-        pytest.param(lambda whole: whole[: len(whole) // 4], id="cut off"),
-        pytest.param(lambda whole: whole[:4096].ljust(len(whole), b"\0"), id="zeroed"),
-        pytest.param(lambda whole: b"", id="empty"),
-    ],
-)
-def test_a_damaged_library_is_compiled_again(damage, calls, monkeypatch, tmp_path):
-    monkeypatch.setenv("MLPROGRAM_CACHE", str(tmp_path / "cache"))
-    # In another process, since loading such a library ends in a bus error.
-    find = [sys.executable, "-c", f"from {kernels.__name__} import library; assert library()"]
-    subprocess.run(find, check=True)
-    (path,) = (tmp_path / "cache").iterdir()
-    path.write_bytes(damage(whole := path.read_bytes()))
-    subprocess.run(find, check=True)
-    assert (path.read_bytes(), calls.read_text()) == (whole, "\n\n")
+def test_operands_that_do_not_fit_are_refused_in_numpys_words(name, shapes):
+    program = Program(**{key: np.ones(shape, np.float32) for key, shape in shapes.items()})
+    program.add(name, **{key: key for key in shapes})
+    with pytest.raises(InputError) as expected:
+        program.run(NumpyModel)
+    with pytest.raises(InputError) as found:
+        program.run(OnnxModel)
+    assert str(found.value) == str(expected.value)

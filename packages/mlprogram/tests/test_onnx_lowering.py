@@ -1,8 +1,7 @@
-"""Every lowering, held to the `numpy` engine: at fixed and flexible shapes, and on NaN and inf."""
+"""Each lowering and translation, held to `numpy`: at any shape, and on NaN and inf."""
 
 import logging
 from functools import partial
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,8 +9,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tiny_programs import ct, mb, noise, save, symbol, tensor
 
 import mlprogram
-from mlprogram.engines.onnx import kernels, segments
+from mlprogram.engines.onnx import OnnxModel, kernels
 from mlprogram.engines.onnx.lowering import LOWERINGS
+from mlprogram.engines.onnx.tape.instructions import Recording
+from mlprogram.engines.onnx.tape.translations import TRANSLATIONS
 
 WIDTH = 24
 
@@ -114,6 +115,14 @@ def lookup(x, y):
     return mb.gather(x=weights(3, 9), indices=mb.concat(values=[index, flags], axis=1), axis=1)
 
 
+def logic(x, y):
+    flags = mb.logical_or(x=mb.less(x=x, y=y), y=mb.greater(x=x, y=1.0))
+    flags = mb.logical_and(x=flags, y=mb.logical_not(x=mb.less(x=y, y=-1.0)))
+    truth = mb.cast(x=mb.less(x=x, y=y), dtype="int32")
+    numbers = mb.select(cond=flags, a=mb.sub(x=truth, y=np.arange(-9, 15, dtype=np.int32)), b=7)
+    return mb.add(x=mb.floor_div(x=numbers, y=np.int32([[[-4]], [[3]]])), y=1)
+
+
 SIMPLE = "abs ceil cos erf exp floor relu round sigmoid sign silu sin square tanh".split()  # noqa: SIM905
 COMPARISONS = ["equal", "greater", "greater_equal", "less", "less_equal", "not_equal"]
 GELUS = ["EXACT", "TANH_APPROXIMATION", "SIGMOID_APPROXIMATION"]
@@ -173,6 +182,12 @@ CASES = {
         channels_first_attention, items=1, swapped=lambda x: mb.mul(x=swapped(x), y=0.5)
     ),
     "lookup": lookup,
+    "logic": logic,
+    "slice_update": lambda x, y: mb.relu(
+        x=mb.slice_update(
+            x=x, update=weights(1, 2, 8), begin=[1, 0, 1], end=[2, 2, 24], stride=[1, 1, 3]
+        )
+    ),
     "conv_1x1": convolution(1, 1),
     "conv_same": convolution(4, pad_type="same_lower", dilations=[3]),
     "conv_of_one_item": convolution(1, 3, items=1, pad_type="custom", pad=[1, 0, 2, 3]),
@@ -233,26 +248,23 @@ def _nothing_falls_back(caplog):
     assert not [each for each in caplog.get_records("call") if each.name.startswith("mlprogram")]
 
 
-def test_the_cases_cover_every_lowering_and_none_is_left_to_numpy(engines):
-    plans = engines[1]._plan, engines[1]._fused
-    reference, fused = ({step.op.type for step in plan.steps} for plan in plans)
-    assert reference >= LOWERINGS.keys()
-    assert fused <= {"onnx", "shape", "expand_dims"}
+def test_the_cases_cover_every_lowering_and_translation(engines):
+    used = {step.op.type for step in engines[1]._plan.steps}
+    assert used >= LOWERINGS.keys() | TRANSLATIONS.keys()
+    left = {step.op.type for step in engines[1]._fused.steps}
+    assert left <= {"onnx", "shape", "expand_dims", *(TRANSLATIONS.keys() - LOWERINGS.keys())}
 
 
 @pytest.mark.skipif(not kernels.instruction_sets(), reason="platform: needs x86-64 Linux, AVX2")
-def test_attention_is_one_kernel_unless_its_mask_differs_between_heads(package):
-    with mock.patch.object(segments, "encode", wraps=segments.encode) as encode:
-        model = mlprogram.load(package, engine="onnx")
-    calls = [step.op for step in model._fused.steps if step.op.type == "onnx"]
-    fused = {
-        output.name.removesuffix("_y")
-        for op, call in zip(calls, reversed(encode.call_args_list), strict=True)
-        for output, value in zip(op.outputs, call.args[0], strict=True)
-        if value.op == "mlprogram.Attend"
-    }
+def test_a_tape_leaves_few_ops_to_numpy_and_fuses_attention_with_one_mask(package, monkeypatch):
+    left, attended, emit = set(), [], Recording.emit
+    monkeypatch.setattr(OnnxModel, "_elsewhere", lambda _, step: left.add(step.op.type) or step)
+    monkeypatch.setattr(Recording, "emit", lambda *a: attended.append(a[1] == "ATTEND") or emit(*a))
+    model = mlprogram.load(package, engine="onnx")
+    model.predict({"x": noise(2, 5, WIDTH), "y": noise(2, 5, WIDTH)})
+    assert left == {"ceil", "conv", "sign"}
     with_one_mask = {name for name in CASES if name.endswith("with_one_mask")}
-    assert fused == {"attention", "folded_attention", *with_one_mask}
+    assert sum(attended) == len({"attention", "folded_attention", *with_one_mask})
 
 
 def test_results_match_numpy(engines):

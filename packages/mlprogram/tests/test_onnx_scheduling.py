@@ -11,19 +11,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from memory_programs import literal
 from numpy.testing import assert_array_equal
 
 from mlprogram import Feature, InputError, Signature
 from mlprogram.engines.numpy.model import NumpyModel
-from mlprogram.engines.onnx import OnnxModel
-from mlprogram.reader.program import Block, Constant, Function, Op, Type, Variable
+from mlprogram.engines.onnx import OnnxModel, kernels
+from mlprogram.reader.program import Block, Function, Op, Type, Variable
 
 ROWS, STATES = 4, ("first", "second")
-
-
-def literal(value, dtype="int32"):
-    array = np.array(value, dtype)
-    return Constant(Type(dtype, array.shape), object(), array.copy)
 
 
 class RandomProgram:
@@ -121,8 +117,13 @@ def history(model, width):
     return seen
 
 
+@pytest.mark.parametrize("has_kernels", [True, False])
 @pytest.mark.parametrize("batch", range(4))
-def test_random_programs_give_numpys_outputs_states_and_refusals(batch, caplog):
+def test_random_programs_give_numpys_outputs_states_and_refusals(
+    batch, has_kernels, caplog, monkeypatch
+):
+    if not has_kernels:
+        monkeypatch.setattr(kernels, "library", lambda: None)
     caplog.set_level(logging.INFO, "mlprogram")
     for seed in range(40 * batch, 40 * batch + 40):
         program = RandomProgram(seed)
@@ -132,4 +133,6 @@ def test_random_programs_give_numpys_outputs_states_and_refusals(batch, caplog):
         )
         for want, got in zip(expected, found, strict=True):
             assert_array_equal(got, want, err_msg=f"seed {seed}", strict=True)
-    assert not caplog.records
+        # Only past the end may NumPy have to take over: it gives an empty slice there.
+        assert len(caplog.records) <= has_kernels, f"seed {seed}"
+        caplog.clear()

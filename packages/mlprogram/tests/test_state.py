@@ -150,13 +150,11 @@ def test_a_refused_call_leaves_the_state_as_it_was(model, width, position, pick,
 
 
 def test_an_interrupted_call_leaves_the_state_as_it_was(model, monkeypatch):
-    def interrupt(op, arguments, results):
-        if any(each.name == "y" for each in op.outputs):
-            raise KeyboardInterrupt
-        return results
+    def interrupt(*_):
+        raise KeyboardInterrupt
 
     cache, before = filled(model)
-    monkeypatch.setattr(model, "finish_op", interrupt)
+    monkeypatch.setattr("mlprogram.engines.numpy.features._output", interrupt)  # after the writes
     with pytest.raises(KeyboardInterrupt):
         call(model, cache, noise(1, WIDTH), 0, 0)
     assert_array_equal(cache.read_state("cache"), before)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from mlprogram.reader.weights import Blob
 from mlprogram.types import Array
 
 
@@ -29,7 +30,8 @@ class Variable:
 class Constant:
     """A stored value, read on demand. Constants with equal keys hold equal values.
 
-    One that `is_stored` lies in a weight file. If that `is_absent`, it cannot be read.
+    One that `is_stored` lies in a weight file. If that `is_absent`, it cannot be read, and
+    otherwise `blob` has its bytes.
     """
 
     type: Type
@@ -37,6 +39,7 @@ class Constant:
     read: Callable[[], Array]
     is_stored: bool = False
     is_absent: bool = False
+    blob: Blob | None = None
 
 
 Argument = str | Constant

@@ -1,14 +1,17 @@
 """`weight.bin`: a 64-byte header, then records that each point at one tensor's bytes."""
 
+import mmap
 import os
 import struct
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from mlprogram.errors import damaged
+from mlprogram.errors import PackageError, damaged
 from mlprogram.reader.files import open_file
 from mlprogram.types import Array
 
@@ -23,8 +26,8 @@ _CHUNK = 2**20
 class WeightFile:
     """A weight file, read a tensor at a time.
 
-    It is not mapped: mapped pages would stay in memory beside their widened copies, and would
-    crash the process if the file were cut short.
+    It is mapped only for a caller that uses the bytes as they are. Mapped pages would stay in
+    memory beside their widened copies.
     """
 
     def __init__(self, path: Path) -> None:
@@ -32,7 +35,8 @@ class WeightFile:
         with open_file(path) as file:
             self._descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor)
-        self._length = os.fstat(self._descriptor).st_size
+        status = os.fstat(self._descriptor)
+        self._length, self._written = status.st_size, status.st_mtime_ns
         self.identity = self._identity()
         _, version = _HEADER.unpack_from(self.read(0, _SLOT).data)
         if version != _VERSION:
@@ -67,6 +71,21 @@ class WeightFile:
             done += count
         return data
 
+    @cached_property
+    def mapped(self) -> Array:
+        """Its bytes in place. Reading past a cut would crash, so call `check_mapped` before use."""
+        self.check_mapped()
+        mapping = mmap.mmap(self._descriptor, self._length, access=mmap.ACCESS_READ)
+        with suppress(AttributeError, OSError):  # not every system has huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(mapping, np.uint8)
+
+    def check_mapped(self) -> None:
+        """A file that was renamed, replaced or deleted still has the bytes that were opened."""
+        status = os.fstat(self._descriptor)
+        if (status.st_size, status.st_mtime_ns) != (self._length, self._written):
+            raise PackageError(f"{self.path}: it changed while in use. Load the model again.")
+
     def is_unchanged(self) -> bool:
         return self._identity() == self.identity
 
@@ -90,6 +109,9 @@ class Blob:
 
     def read(self) -> Array:
         return self.file.read(self.start, self.size)
+
+    def mapped(self) -> Array:
+        return self.file.mapped[self.start : self.start + self.size]
 
     def __hash__(self) -> int:
         return hash((self.size, self.head))

@@ -1,6 +1,7 @@
 """Constants, decompressed and widened once however many loaded functions use them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -13,6 +14,14 @@ from mlprogram.reader.program import Constant, Function, Op
 from mlprogram.types import Array
 
 _loaded: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class Compressed(Constant):
+    """What a `constexpr_*` op makes of its `sources`."""
+
+    op_type: str
+    sources: Mapping[str, Constant]
 
 
 def shared(key: Hashable, make: Callable[[], Array]) -> Array:
@@ -53,7 +62,9 @@ def find_constants(function: Function, *, halves: bool = False) -> dict[str, Con
                 origin = tuple((name, source.key) for name, source in sources.items())
                 key = (op.type, index, output.type, origin)
                 read = partial(_decompress, op, function.opset, sources, index, halves)
-                constants[output.name] = Constant(output.type, key, read)
+                constants[output.name] = Compressed(
+                    output.type, key, read, op_type=op.type, sources=sources
+                )
     return constants
 
 

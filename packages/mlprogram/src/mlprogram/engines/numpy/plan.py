@@ -1,8 +1,9 @@
 """A function as a list of steps, with all that can be settled before the first call settled."""
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from mlprogram.types import Array
 Operand = str | Array
 """A variable's name, or a constant's value."""
 
-ConstantReader = Callable[[Op, str, Constant], Array]
+ConstantReader = Callable[[Op, str, Constant], Any]
 """How an engine holds the constant that is given for one parameter of an op."""
 
 
@@ -33,6 +34,12 @@ class Step:
     blocks: tuple["Plan", ...]
     expired: tuple[str, ...]  # variables that no later step reads
     in_place: str | None  # the state whose buffer this step may write into
+
+    def convert(self, parameter: str, values: Sequence[Any]) -> Any:
+        """The values of a parameter that is not `fixed`, as the handler takes them."""
+        if self.handler and parameter in self.variable:
+            return self.handler.convert(parameter, values)
+        return values[0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +99,13 @@ def _plan(
         steps.append(step)
     inputs = tuple(variable.name for variable in block.inputs)
     return Plan(inputs, tuple(steps), tuple(map(operand, block.outputs)))
+
+
+@cache
+def defaults(op_type: str) -> dict[str, Any]:
+    """The values of the parameters that an op may leave out."""
+    parameters = inspect.signature(ops.HANDLERS[op_type].function).parameters.values()
+    return {each.name: each.default for each in parameters if each.default is not each.empty}
 
 
 def last_uses(block: Block, computed: list[Op]) -> dict[Op, list[str]]:

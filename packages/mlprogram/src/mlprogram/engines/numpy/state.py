@@ -17,7 +17,7 @@ class BufferState(State):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self.buffers = {
-            name: _zeros(feature.shape or ()) for name, feature in model.signature.states.items()
+            name: zeros(feature.shape or ()) for name, feature in model.signature.states.items()
         }
 
     def _read(self, name: str) -> Array:
@@ -27,14 +27,14 @@ class BufferState(State):
         self.buffers[name][...] = round_to_fp16(value)
 
 
-def _zeros(shape: Shape) -> Array:
+def zeros(shape: Shape, dtype: type = np.float32) -> Array:
     """Rows that are never written all read as one page of zeros, which stays in the CPU's cache.
 
     NumPy would ask for huge pages, and then a cache's first row makes the rest real memory too.
     """
-    if (size := 4 * math.prod(shape)) < _HUGE:
-        return np.zeros(shape, np.float32)
-    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.float32).reshape(shape)
+    if (size := np.dtype(dtype).itemsize * math.prod(shape)) < _HUGE:
+        return np.zeros(shape, dtype)
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype).reshape(shape)
 
 
 def in_place_updates(block: Block) -> dict[Op, str]:

@@ -11,12 +11,11 @@ from functools import lru_cache
 from typing import Any
 
 from mlprogram.engines.onnx.graph import Value, ancestry
-from mlprogram.engines.onnx.kernels import DOMAIN
 from mlprogram.types import Array
 
-ELEMENT_TYPES = {"float32": 1, "uint16": 4, "int32": 6, "int64": 7, "bool": 9, "float16": 10}
+ELEMENT_TYPES = {"float32": 1, "int32": 6, "int64": 7, "bool": 9}
 _IR_VERSION = 9
-_OPSETS = {"": 20, "com.microsoft": 1, DOMAIN: 1}
+_OPSETS = {"": 20, "com.microsoft": 1}
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,12 @@
 
 import ctypes
 import os
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 from weakref import WeakValueDictionary
 
-from mlprogram.engines.onnx import kernels
 from mlprogram.engines.onnx.encoding import Encoded
-from mlprogram.errors import UnsupportedError
 from mlprogram.types import Array
 
 _FATAL_ONLY = 4
@@ -21,11 +20,8 @@ class SessionError(Exception):
 
 
 def is_available() -> bool:
-    try:
-        import_runtime()
-    except UnsupportedError:
-        return False
-    return True
+    """Without importing it, which takes longer than loading a model that the kernels can run."""
+    return find_spec("onnxruntime") is not None
 
 
 def import_runtime() -> ModuleType:
@@ -33,10 +29,7 @@ def import_runtime() -> ModuleType:
     try:
         import onnxruntime
     except ImportError as error:
-        raise UnsupportedError(
-            f"The onnx engine needs ONNX Runtime, which cannot be imported ({error}). "
-            'Run `pip install onnxruntime`, or use the engine "numpy".'
-        ) from error
+        raise SessionError(str(error)) from error
     onnxruntime.disable_telemetry_events()
     return onnxruntime
 
@@ -97,8 +90,6 @@ def _open(model: bytes, spins: bool) -> Any:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spins)))
     try:
-        if library := kernels.library():
-            options.register_custom_ops_library(str(library))
         return runtime.InferenceSession(
             model, options, ["CPUExecutionProvider"], enable_fallback=False
         )

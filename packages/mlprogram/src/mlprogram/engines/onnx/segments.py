@@ -82,8 +82,7 @@ class _Segment:
 
 def fuse(plan: Plan, function: Function) -> Plan:
     body = function.body
-    variables = [*body.inputs, *(output for op in body.ops for output in op.outputs)]
-    segments = _partition(plan.steps, {variable.name: variable.type for variable in variables})
+    segments = _partition(plan.steps, _types(function))
 
     # After a product, NumPy's own threads spin. Two sets of spinning threads slow each other.
     interpreted = {step.op.type for each in segments for step in each.before + each.after}
@@ -98,6 +97,20 @@ def fuse(plan: Plan, function: Function) -> Plan:
         steps[:0] = segment.before + call + segment.after
     expired = last_uses(body, [step.op for step in steps])
     return replace(plan, steps=tuple(replace(s, expired=tuple(expired[s.op])) for s in steps))
+
+
+def alone(step: Step, function: Function) -> Step:
+    """One step as a call of ONNX Runtime, if it has a lowering."""
+    segment = _Segment(_types(function))
+    wanted = {output.name for output in step.op.outputs}
+    segment.try_to_lower(step)
+    return next(iter(_call(segment, wanted, function.opset, spins=False)), step)
+
+
+def _types(function: Function) -> dict[str, Type]:
+    body = function.body
+    variables = [*body.inputs, *(output for op in body.ops for output in op.outputs)]
+    return {variable.name: variable.type for variable in variables}
 
 
 def _partition(steps: Iterable[Step], types: Mapping[str, Type]) -> list[_Segment]:

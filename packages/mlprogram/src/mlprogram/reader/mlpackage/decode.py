@@ -11,7 +11,7 @@ from mlprogram.dtypes import SUB_BYTE_BITS, storage_dtype, unpack_bits
 from mlprogram.errors import UnsupportedError, damaged
 from mlprogram.reader.mlpackage import proto
 from mlprogram.reader.program import Argument, Block, Constant, Function, Op, Type, Variable
-from mlprogram.reader.weights import AbsentWeightFile, WeightFile
+from mlprogram.reader.weights import AbsentWeightFile, Blob, WeightFile
 from mlprogram.types import Array, Shape
 
 _UNSUPPORTED_DTYPES = {"unused_type", "bfloat16", "float8e4m3fn", "float8e5m2"}
@@ -116,6 +116,7 @@ class Decoder:
                 lambda: _from_bytes(blob.read(), type.dtype, shape),
                 is_stored=True,
                 is_absent=isinstance(file, AbsentWeightFile),
+                blob=blob if isinstance(blob, Blob) else None,
             )
 
         tensor = message.immediateValue.tensor

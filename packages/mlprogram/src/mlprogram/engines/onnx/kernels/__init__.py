@@ -1,6 +1,6 @@
-"""Kernels in C for what ONNX Runtime does slowly, compiled at first use and then cached.
+"""The kernels in C that play a tape, compiled at first use and then cached.
 
-They need x86-64 Linux, AVX2 and a C compiler. Elsewhere the lowering uses the runtime's own ops.
+They need x86-64 Linux, AVX2 and a C compiler. Elsewhere the engine uses ONNX Runtime.
 """
 
 import ctypes
@@ -8,25 +8,34 @@ import hashlib
 import logging
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-import numpy as np
-
 from mlprogram.caches import compiled_cache
-from mlprogram.engines.numpy.rounding import round_quickly
-from mlprogram.types import Array
-
-DOMAIN = "mlprogram"
 
 _SOURCES = Path(__file__).parent
-_FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC", "-fvisibility=hidden")
-_NEEDED, _WELCOME = ("avx2", "fma", "f16c"), ("avx512f",)
+_FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing")
+_LINKING = ("-shared", "-fPIC", "-fvisibility=hidden", "-pthread")
+_NEEDED, _WELCOME = ("avx2", "fma", "f16c"), ("avx512f", "avx512vbmi")
+
+_ADDRESS, _COUNT = ctypes.c_void_p, ctypes.c_size_t
+_SIGNATURES = {
+    "play": (None, _ADDRESS, ctypes.POINTER(ctypes.c_int64), _COUNT, _ADDRESS, _COUNT),
+    "read_state": (None, _ADDRESS, _ADDRESS, _COUNT),
+    "write_state": (ctypes.c_float, _ADDRESS, _ADDRESS, _COUNT),
+}
+
+NUMBERS = {
+    name: int(value or index)
+    for members in re.findall(r"typedef enum {(.*?)}", (_SOURCES / "tape.h").read_text(), re.DOTALL)
+    for index, (name, value) in enumerate(re.findall(r"(\w+)(?: = (\d+))?", members))
+}
+"""The members of the enums in `tape.h`, by name."""
 
 _log = logging.getLogger(__name__)
 
@@ -43,37 +52,43 @@ def instruction_sets() -> tuple[str, ...]:
 
 
 @cache
-def library() -> Path | None:
+def library() -> ctypes.CDLL | None:
     """The compiled kernels, or None if this machine cannot have them."""
     if not (sets := instruction_sets()):
         return None
     try:
         compiler = shlex.split(os.environ.get("CC") or "cc")
-        return _cached([*compiler, *_FLAGS, *(f"-m{name}" for name in sets)])
+        return _cached([*compiler, *_FLAGS, *_LINKING, *(f"-m{name}" for name in sets)])
     except (OSError, RuntimeError, ValueError) as error:
-        _log.info("The onnx engine runs without its kernels, and more slowly: %s", error)
+        _log.warning(
+            "Models would run faster, and in less memory, with the onnx engine's kernels, but %s",
+            error,
+        )
         return None
 
 
-def _cached(command: list[str]) -> Path:
+def _cached(command: list[str]) -> ctypes.CDLL:
     digest = hashlib.sha256(repr(command).encode())
     for source in sorted(_SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
     path = compiled_cache().absolute() / f"kernels-{digest.hexdigest()[:16]}.so"
     try:
-        _load(path)
+        return _load(path)
     except OSError:  # not there yet, damaged, or left by a machine with another C library
         _compile(command, path)
-        _load(path)
-    return path
+        return _load(path)
 
 
-def _load(path: Path) -> None:
+def _load(path: Path) -> ctypes.CDLL:
     """Loading a damaged library would crash, not fail. So each ends in a digest of the rest."""
     sealed = path.read_bytes()
     if sealed != _sealed(sealed[: -hashlib.sha256().digest_size]):
         raise OSError(f"{path} is damaged")
-    ctypes.CDLL(str(path))
+    loaded = ctypes.CDLL(str(path))
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(loaded, name)
+        function.restype, function.argtypes = result, arguments
+    return loaded
 
 
 def _sealed(content: bytes) -> bytes:
@@ -87,26 +102,9 @@ def _compile(command: list[str], path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".compile-") as scratch:
         built = Path(scratch, path.name)
-        arguments = [*command, "-o", str(built), *map(str, sorted(_SOURCES.glob("*.c")))]
+        arguments = [*command, "-o", str(built), *map(str, sorted(_SOURCES.glob("*.c"))), "-lm"]
         done = subprocess.run(arguments, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise RuntimeError(f"{command[0]!r} did not compile them. {done.stderr}".strip())
         built.write_bytes(_sealed(built.read_bytes()))
         built.rename(path)
-
-
-def round_to_fp16(values: Array) -> Array:
-    """As `round_quickly`, in one pass. Only for a machine that has the `library`."""
-    if values.dtype != np.float32:
-        return round_quickly(values)
-    dense = np.asarray(values, order="C")
-    rounded = np.empty_like(dense)
-    _rounder()(rounded.ctypes.data, dense.ctypes.data, dense.size)
-    return rounded
-
-
-@cache
-def _rounder() -> Callable[[int, int, int], None]:
-    function = ctypes.CDLL(str(library())).round_to_fp16
-    function.argtypes, function.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t), None
-    return function

@@ -1,107 +1,188 @@
 // softmax(queries x keys + mask) x values, a block of keys at a time, so no scores reach memory.
 //
 // Each query keeps its greatest score so far, and its sums are scaled down when that grows.
-// A masked key is computed like any other, so a NaN spreads as it would through separate ops.
 // The mask is added to finished scores: a sum that began at -10,000 would round at every term.
+//
+// Masked keys at either end are not read, if they provably cannot change the result: every key and
+// value is finite, and no score could climb out from under the mask.
 
 #include <float.h>
-#include <math.h>
 
+#include "functions.h"
+#include "matrix.h"
 #include "tile.h"
 
-enum { WIDEST = 512, BLOCK_KEYS = 240, FEW = 8, FEW_TOGETHER = 4 };
+enum { BLOCK_KEYS = 96, FEW = 8, FEW_TOGETHER = 4 };
 
+// Of a row of the mask: keys `first` to `end` hold all its entries that are near the greatest, and
+// the others are lower than that by at least `gap`.
 typedef struct {
-    const float *queries, *keys, *values, *mask;
-    float *y;
-    size_t query_count, key_count, depth, width, mask_rows;
-} Heads;
+    int32_t first, end;
+    float gap;
+} Span;
 
-static Heads one_head(const Heads *all, size_t head) {
-    Heads h = *all;
-    h.queries += head * h.query_count * h.depth, h.keys += head * h.key_count * h.depth;
-    h.values += head * h.key_count * h.width, h.y += head * h.query_count * h.width;
-    return h;
+// mask: [rows, keys] -> a Span for each row.
+int survey(const Instruction *in) {
+    const float NEAR = 1000, *mask = in->operands[1].data;
+    Span *span = in->operands[0].data;
+    int32_t keys = in->operands[1].axes[1].size;
+    for (int64_t row = 0; row < in->operands[1].axes[0].size; row++, mask += keys, span++) {
+        float top = -INFINITY, rest = -INFINITY;
+        for (int32_t i = 0; i < keys; i++) top = mask[i] > top ? mask[i] : top;
+        int32_t first = 0, end = keys;
+        for (; mask[first] < top - NEAR; first++) rest = mask[first] > rest ? mask[first] : rest;
+        for (; mask[end - 1] < top - NEAR; end--) rest = mask[end - 1] > rest ? mask[end - 1] : rest;
+        *span = (Span){first, end, top - rest - fabsf(top) * 0x1p-20f};  // a score rounds at the mask's size
+    }
+    return 0;
 }
 
-// e^x for x <= 0, and 0 below e^-60: a sum cannot see those, and subnormals are slow.
-TEMPLATE Vector share(Vector x) {
-    const float ROUNDER = 0x1.8p23f, LN2_HIGH = 0.693359375f, LN2_LOW = -2.12194440e-4f;
-    Bits is_negligible = x < -60.0f;
-    x = (Vector)((Bits)x & ~is_negligible);
-    Vector shifted = x * (float)M_LOG2E + ROUNDER, twos = shifted - ROUNDER;
-    Vector rest = x - twos * LN2_HIGH - twos * LN2_LOW, series = splat(1);
-    UNROLLED for (int power = 7; power; power--) series = 1 + series * (rest * (1.0f / power));
-    return (Vector)((Bits)(series * (Vector)(((Bits)shifted + 127) << 23)) & ~is_negligible);
+// One head's part of an operand [heads, positions, channels]. One of the two strides is 1.
+typedef struct {
+    void *data;
+    Format format;
+    size_t channels, position_stride, channel_stride;
+} Rows;
+
+// Some queries of one head, and the keys from `from` to `end` that they need.
+typedef struct {
+    Rows y, queries, keys, values;
+    const float *mask;
+    size_t first, count, from, end, key_count, mask_rows;
+} Group;
+
+static Rows rows_of(const Tensor *tensor, size_t head, size_t position) {
+    const Axis *axes = tensor->axes;
+    char *data = (char *)tensor->data + (head * axes[0].stride + position * axes[1].stride) * bytes_of(tensor->format);
+    return (Rows){data, tensor->format, axes[2].size, axes[1].stride, axes[2].stride};
+}
+
+static Group group_of(const Instruction *in, size_t task, size_t together) {
+    const Tensor *t = in->operands;
+    size_t queries = t[1].axes[1].size, keys = t[2].axes[1].size, groups = pieces(queries, together);
+    size_t head = task / groups, first = task % groups * together;
+    return (Group){rows_of(t, head, first), rows_of(t + 1, head, first), rows_of(t + 2, head, 0), rows_of(t + 3, head, 0),
+                   t[4].format ? t[4].data : NULL, first, least(together, queries - first), 0, keys, keys,
+                   t[4].format ? t[4].axes[0].size : 1};
+}
+
+static float number_in(const Tensor *scalar) {
+    return scalar->format == WORD ? *(float *)scalar->data : _cvtsh_ss(*(uint16_t *)scalar->data);
+}
+
+// `weights` has each query's sum of magnitudes. Times the keys' peak, that bounds its scores.
+static void leave_out_masked_keys(Group *g, const Instruction *in, const float *weights) {
+    if (!g->mask) return;
+    const Span *spans = in->operands[5].data;
+    float key_peak = number_in(&in->operands[6]);
+    if (!isfinite(number_in(&in->operands[7]))) return;
+    size_t from = g->key_count, end = 0;
+    for (size_t r = 0; r < g->count; r++) {
+        Span span = spans[(g->first + r) % g->mask_rows];
+        if (!(2.01f * weights[r] * key_peak + 60 < span.gap)) return;
+        from = least(from, span.first), end = (size_t)span.end > end ? (size_t)span.end : end;
+    }
+    g->from = from, g->end = end;
 }
 
 // ---- A few queries, as in a decoder's step: each one's scores lie side by side.
 
 // Turns one query's `count` scores into shares. Returns what its earlier sums must be scaled by.
-static float soften_row(float *shares, const float *scores, const float *mask, size_t count,
-                        float *greatest, float *total) {
+static float soften_row(float *scores, const float *mask, size_t count, float *greatest, float *total) {
     size_t i = 0, padded = pieces(count, LANES) * LANES;
-    memcpy(shares, scores, count * sizeof(float));
-    for (; mask && i + LANES <= count; i += LANES) store(shares + i, load(shares + i) + load(mask + i));
-    for (; i < padded; i++) shares[i] = i >= count ? -INFINITY : shares[i] + (mask ? mask[i] : 0);
+    for (; mask && i + LANES <= count; i += LANES) store(scores + i, load(scores + i) + load(mask + i));
+    for (; i < padded; i++) scores[i] = i >= count ? -INFINITY : scores[i] + (mask ? mask[i] : 0);
 
     Vector top = splat(*greatest), sum = splat(0);
-    for (i = 0; i < padded; i += LANES) top = greater(load(shares + i), top);
-    float before = *greatest;
-    for (i = 0; i < LANES; i++) *greatest = top[i] > *greatest ? top[i] : *greatest;
+    for (i = 0; i < padded; i += LANES) top = greater(load(scores + i), top);
+    float before = *greatest, now = before;
+    for (i = 0; i < LANES; i++) now = top[i] > now ? top[i] : now;
     for (i = 0; i < padded; i += LANES) {
-        Vector each = share(load(shares + i) - *greatest);
-        store(shares + i, each), sum += each;
+        Vector each = share(load(scores + i) - now);
+        store(scores + i, each), sum += each;
     }
-    float scale = share(splat(before - *greatest))[0];
-    *total = *total * scale + totals((Vector[4]){sum})[0];
+    float scale = share(splat(before - now))[0];
+    *greatest = now, *total = *total * scale + totals((Vector[4]){sum})[0];
     return scale;
 }
 
-static void few_queries(const void *job, size_t task) {
-    size_t groups = pieces(((const Heads *)job)->query_count, FEW_TOGETHER);
-    Heads h = one_head(job, task / groups);
-    size_t first = task % groups * FEW_TOGETHER, rows = least(FEW_TOGETHER, h.query_count - first);
-    size_t panels = h.width / PANEL;
-    float scores[FEW_TOGETHER * BLOCK_KEYS], shares[FEW_TOGETHER][BLOCK_KEYS] ALIGNED;
-    float sums[WIDEST / PANEL][FEW_TOGETHER][PANEL] ALIGNED, greatest[FEW_TOGETHER], total[FEW_TOGETHER];
-    memset(sums, 0, panels * sizeof *sums);
-    for (size_t r = 0; r < rows; r++) greatest[r] = -FLT_MAX, total[r] = 0;
-
-    for (size_t from = 0; from < h.key_count; from += BLOCK_KEYS) {
-        size_t count = least(BLOCK_KEYS, h.key_count - from);
-        dot_products(scores, h.queries + first * h.depth, rows, h.keys + from * h.depth, count, h.depth);
-        for (size_t r = 0; r < rows; r++) {
-            const float *mask = h.mask ? h.mask + (first + r) % h.mask_rows * h.key_count + from : NULL;
-            float scale = soften_row(shares[r], scores + r * count, mask, count, greatest + r, total + r);
-            for (size_t j = 0; j < panels; j++)
-                for (size_t i = 0; i < PANEL; i++) sums[j][r][i] *= scale;
-        }
-        for (size_t key = 0; key < count; key += 16) {  // short runs, so that memory is read in order
-            Strip strip = {shares[0] + key, BLOCK_KEYS, 1};
-            const float *values = h.values + (from + key) * h.width;
-            for (size_t j = 0; j < panels; j++)
-                add_tiles(sums[j][0], strip, rows, values + j * PANEL, h.width, least(16, count - key), 2);
-        }
+// y: [rows, channels] = y x scales + shares: [rows, count] x the values from `from` on.
+TEMPLATE void mix_values(const Group *g, int rows, const float *scales, const float *shares,
+                         size_t from, size_t count, Format format) {
+    size_t stride = g->values.position_stride;
+    for (size_t channel = 0; channel < g->y.channels; channel += PANEL) {
+        float *y = (float *)g->y.data + channel;
+        Vector sums[FEW_TOGETHER][2] = {0};
+        for (size_t key = 0; key < count; key++)
+            UNROLLED for (int v = 0; v < 2; v++) {
+                Vector values = load_as(g->values.data, (from + key) * stride + channel + v * LANES, format);
+                UNROLLED for (int r = 0; r < rows; r++) sums[r][v] += shares[r * BLOCK_KEYS + key] * values;
+            }
+        UNROLLED for (int r = 0; r < rows; r++, y += g->y.position_stride)
+            UNROLLED for (int v = 0; v < 2; v++)
+                store(y + v * LANES, load(y + v * LANES) * scales[r] + sums[r][v]);
     }
-    for (size_t r = 0; r < rows; r++)
-        for (size_t i = 0; i < h.width; i += LANES)
-            store(h.y + (first + r) * h.width + i, load(&sums[i / PANEL][r][i % PANEL]) / total[r]);
+}
+
+static void few_queries(const void *job, size_t task) {
+    Group g = group_of(job, task, FEW_TOGETHER);
+    size_t depth = g.queries.channels, value_bytes = g.values.position_stride * bytes_of(g.values.format);
+    float queries[FEW_TOGETHER * WIDEST_HEAD] ALIGNED, scores[FEW_TOGETHER][BLOCK_KEYS] ALIGNED;
+    float weights[FEW_TOGETHER], greatest[FEW_TOGETHER], total[FEW_TOGETHER], scales[FEW_TOGETHER];
+    for (size_t r = 0; r < g.count; r++) {
+        Vector sum = splat(0);
+        for (size_t i = 0; i < depth; i += LANES) {
+            Vector query = load((float *)g.queries.data + r * g.queries.position_stride + i);
+            store(queries + r * depth + i, query), sum += magnitude(query);
+        }
+        weights[r] = totals((Vector[4]){sum})[0], greatest[r] = -FLT_MAX, total[r] = 0;
+        memset((float *)g.y.data + r * g.y.position_stride, 0, g.y.channels * sizeof(float));
+    }
+    leave_out_masked_keys(&g, job, weights);
+
+    Matrix keys = {g.keys.data, NULL, g.keys.format, g.key_count, depth, g.keys.position_stride * bytes_of(g.keys.format)};
+    for (size_t from = g.from; from < g.end; from += BLOCK_KEYS) {
+        size_t count = least(BLOCK_KEYS, g.end - from);
+        dot_products(scores[0], BLOCK_KEYS, queries, g.count, &keys, from, count);
+        for (size_t at = 0; at < count * value_bytes; at += LINE)
+            __builtin_prefetch((char *)g.values.data + from * value_bytes + at, 0, 2);
+        for (size_t r = 0; r < g.count; r++) {
+            const float *mask = g.mask ? g.mask + (g.first + r) % g.mask_rows * g.key_count + from : NULL;
+            scales[r] = soften_row(scores[r], mask, count, greatest + r, total + r);
+        }
+#define MIX(rows, kind) if (g.count == rows && g.values.format == kind) mix_values(&g, rows, scales, scores[0], from, count, kind);
+        MIX(1, FP16) MIX(2, FP16) MIX(3, FP16) MIX(4, FP16) MIX(1, WORD) MIX(2, WORD) MIX(3, WORD) MIX(4, WORD)
+    }
+    for (size_t r = 0; r < g.count; r++) {
+        float *y = (float *)g.y.data + r * g.y.position_stride;
+        for (size_t i = 0; i < g.y.channels; i += LANES) store(y + i, load(y + i) / total[r]);
+    }
 }
 
 // ---- A panel of queries, side by side, so that the softmax never looks across a vector.
 
-// mask: [keys, PANEL], set to the entries for `rows` queries from `first` on.
-static void gather_mask(const Heads *h, float *mask, size_t first, size_t rows, size_t from, size_t keys) {
-    if (!h->mask || rows < PANEL) memset(mask, 0, keys * PANEL * sizeof(float));
-    if (h->mask_rows == 1) {
-        for (size_t i = 0; i < keys * PANEL; i += LANES) store(mask + i, splat(h->mask[from + i / PANEL]));
+// `count` positions of keys or values from `from` on, as [positions, channels] in fp32.
+static Strip block_of(const Rows *rows, size_t from, size_t count, float *room) {
+    size_t start = from * rows->position_stride;
+    if (rows->format == WORD) return (Strip){(float *)rows->data + start, rows->position_stride, rows->channel_stride};
+    int by_position = rows->channel_stride == 1;
+    size_t runs = by_position ? count : rows->channels, run = by_position ? rows->channels : count;
+    size_t stride = by_position ? rows->position_stride : rows->channel_stride;
+    for (size_t i = 0; i < runs; i++) widen_halves(room + i * run, (uint16_t *)rows->data + start + i * stride, run);
+    return by_position ? (Strip){room, run, 1} : (Strip){room, 1, run};
+}
+
+// mask: [keys, PANEL], set to the group's entries from key `from` on.
+static void gather_mask(const Group *g, float *mask, size_t from, size_t keys) {
+    if (!g->mask || g->count < PANEL) memset(mask, 0, keys * PANEL * sizeof(float));
+    if (g->mask && g->mask_rows == 1) {
+        for (size_t i = 0; i < keys * PANEL; i += LANES) store(mask + i, splat(g->mask[from + i / PANEL]));
         return;
     }
-    for (size_t done = 0, run; h->mask && done < rows; done += run) {
-        size_t row = (first + done) % h->mask_rows;
-        run = least(rows - done, h->mask_rows - row);
-        transpose(mask + done, PANEL, h->mask + row * h->key_count + from, h->key_count, run, keys);
+    for (size_t done = 0, run; g->mask && done < g->count; done += run) {
+        size_t row = (g->first + done) % g->mask_rows;
+        run = least(g->count - done, g->mask_rows - row);
+        transpose(mask + done, PANEL, g->mask + row * g->key_count + from, g->key_count, run, keys);
     }
 }
 
@@ -122,74 +203,47 @@ static void soften_columns(float *scores, const float *mask, size_t keys, float 
     *greatest = top, *total = *total * scale + sum;
 }
 
-TEMPLATE void panel_of_queries(const Heads *all, size_t task, int is_channels_first) {
-    size_t groups = pieces(all->query_count, PANEL);
-    Heads h = one_head(all, task / groups);
-    size_t first = task % groups * PANEL, rows = least(PANEL, h.query_count - first);
-    size_t vectors = pieces(rows, LANES);
-    float queries[WIDEST * PANEL] ALIGNED, sums[WIDEST * PANEL] ALIGNED;
+static void panel_of_queries(const void *job, size_t task) {
+    Group g = group_of(job, task, PANEL);
+    size_t vectors = pieces(g.count, LANES), depth = g.queries.channels, width = g.y.channels;
+    float queries[WIDEST_HEAD * PANEL] ALIGNED, sums[WIDEST_HEAD * PANEL] ALIGNED, room[BLOCK_KEYS * WIDEST_HEAD] ALIGNED;
     float scores[BLOCK_KEYS * PANEL] ALIGNED, mask[BLOCK_KEYS * PANEL] ALIGNED;
-    Vector greatest[2] = {splat(-FLT_MAX), splat(-FLT_MAX)}, total[2] = {0};
+    Vector greatest[2] = {splat(-FLT_MAX), splat(-FLT_MAX)}, total[2] = {0}, weights[2] = {0};
 
-    memset(sums, 0, h.width * PANEL * sizeof(float));
-    memset(queries, 0, h.depth * PANEL * sizeof(float));
-    if (!is_channels_first) transpose(queries, PANEL, h.queries + first * h.depth, h.depth, rows, h.depth);
-    for (size_t i = 0; is_channels_first && i < h.depth; i++)
-        memcpy(queries + i * PANEL, h.queries + i * h.query_count + first, rows * sizeof(float));
+    memset(sums, 0, width * PANEL * sizeof(float));
+    memset(queries, 0, depth * PANEL * sizeof(float));
+    if (g.queries.channel_stride == 1) transpose(queries, PANEL, g.queries.data, g.queries.position_stride, g.count, depth);
+    else for (size_t i = 0; i < depth; i++)
+        memcpy(queries + i * PANEL, (float *)g.queries.data + i * g.queries.channel_stride, g.count * sizeof(float));
+    for (size_t i = 0; i < 2 * depth; i++) weights[i % 2] += magnitude(load(queries + i * LANES));
+    leave_out_masked_keys(&g, job, (float *)weights);
 
-    for (size_t from = 0; from < h.key_count; from += BLOCK_KEYS) {
-        size_t count = least(BLOCK_KEYS, h.key_count - from);
-        Strip keys = {h.keys + from * h.depth, h.depth, 1}, values = {h.values + from * h.width, 1, h.width};
-        if (is_channels_first)
-            keys = (Strip){h.keys + from, 1, h.key_count}, values = (Strip){h.values + from, h.key_count, 1};
+    for (size_t from = g.from; from < g.end; from += BLOCK_KEYS) {
+        size_t count = least(BLOCK_KEYS, g.end - from);
         memset(scores, 0, count * PANEL * sizeof(float));
-        add_tiles(scores, keys, count, queries, PANEL, h.depth, vectors);
-        gather_mask(&h, mask, first, rows, from, count);
+        add_tiles(scores, block_of(&g.keys, from, count, room), count, queries, PANEL, depth, vectors);
+        gather_mask(&g, mask, from, count);
         for (size_t v = 0; v < vectors; v++)
-            soften_columns(scores + v * LANES, mask + v * LANES, count, sums + v * LANES, h.width,
-                           greatest + v, total + v);
-        add_tiles(sums, values, h.width, scores, PANEL, count, vectors);
+            soften_columns(scores + v * LANES, mask + v * LANES, count, sums + v * LANES, width, greatest + v, total + v);
+        Strip values = block_of(&g.values, from, count, room);
+        add_tiles(sums, (Strip){values.data, values.depth_stride, values.row_stride}, width, scores, PANEL, count, vectors);
     }
 
-    for (float *row = sums; row < sums + h.width * PANEL; row += PANEL)
+    for (float *row = sums; row < sums + width * PANEL; row += PANEL)
         for (size_t v = 0; v < vectors; v++) store(row + v * LANES, load(row + v * LANES) / total[v]);
-    if (!is_channels_first) transpose(h.y + first * h.width, h.width, sums, PANEL, h.width, rows);
-    for (size_t i = 0; is_channels_first && i < h.width; i++)
-        memcpy(h.y + i * h.query_count + first, sums + i * PANEL, rows * sizeof(float));
+    if (g.y.channel_stride == 1) transpose(g.y.data, g.y.position_stride, sums, PANEL, width, g.count);
+    else for (size_t i = 0; i < width; i++)
+        memcpy((float *)g.y.data + i * g.y.channel_stride, sums + i * PANEL, g.count * sizeof(float));
 }
 
-static void positions_first(const void *job, size_t task) { panel_of_queries(job, task, 0); }
-static void channels_first(const void *job, size_t task) { panel_of_queries(job, task, 1); }
-
-// queries: [..., M, depth], keys: [..., N, depth], values: [..., N, width] -> [..., M, width],
-// or all four with their last two axes swapped, if the second setting is 1.
-// The mask, if any, is [1..., 1, N] or [1..., M / repeats, N]. The third setting is `repeats`.
-Status attend(const Call *call) {
-    Tensor q = call->inputs[0], k = call->inputs[1], v = call->inputs[2];
-    size_t rank = q.rank, is_channels_first = call->settings[1], repeats = call->settings[2];
-    if (rank < 2 || rank > MOST_AXES || k.rank != rank || v.rank != rank) return refuse(MISFIT);
-    size_t position = rank - 2 + is_channels_first, channel = rank - 1 - is_channels_first;
-    size_t leading = (rank - 2) * sizeof *q.shape, heads = elements(q.shape, 0, rank - 2);
-    Heads h = {q.data, k.data, v.data, .query_count = q.shape[position], .key_count = k.shape[position],
-               .depth = q.shape[channel], .width = v.shape[channel]};
-    if (memcmp(q.shape, k.shape, leading) || memcmp(q.shape, v.shape, leading) || !h.key_count ||
-        k.shape[channel] != q.shape[channel] || v.shape[position] != k.shape[position] ||
-        h.depth > WIDEST || h.width > WIDEST)
-        return refuse(MISFIT);
-    if (call->input_count > 3) {
-        Tensor mask = call->inputs[3];
-        if (!mask.rank || mask.shape[mask.rank - 1] != k.shape[position]) return refuse(MISFIT);
-        h.mask = mask.data, h.mask_rows = elements(mask.shape, 0, mask.rank - 1);
-        if (h.mask_rows != 1 && h.mask_rows * repeats != h.query_count) return refuse(MISFIT);
-    }
-
-    int64_t shape[MOST_AXES];
-    memcpy(shape, q.shape, rank * sizeof *shape);
-    shape[channel] = h.width;
-    Status status = make_result(call, shape, rank, &h.y);
-    if (status) return status;
-    if (!is_channels_first && h.query_count <= FEW && h.width % PANEL == 0)
-        return share_out(call, few_queries, &h, heads * pieces(h.query_count, FEW_TOGETHER));
-    Task *task = is_channels_first ? channels_first : positions_first;
-    return share_out(call, task, &h, heads * pieces(h.query_count, PANEL));
+// Operands: y: [heads, M, width], queries: [heads, M, depth], keys: [heads, N, depth] and values:
+// [heads, N, width], which may be fp16. Then ABSENT, or a mask [rows, N] whose rows repeat down the
+// queries, its spans, and bounds on the magnitudes of the keys and of the values.
+int attend(const Instruction *in) {
+    const Tensor *t = in->operands;
+    size_t heads = t[1].axes[0].size, queries = t[1].axes[1].size;
+    int is_few = queries <= FEW && t[1].axes[2].size % LANES == 0 && t[3].axes[2].size % PANEL == 0;
+    for (int i = 0; i < 4; i++) is_few &= t[i].axes[2].stride == 1;
+    share_out(is_few ? few_queries : panel_of_queries, in, heads * pieces(queries, is_few ? FEW_TOGETHER : PANEL), in->threads);
+    return 0;
 }

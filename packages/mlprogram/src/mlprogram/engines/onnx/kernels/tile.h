@@ -42,7 +42,3 @@ TEMPLATE void add_tiles(float *sums, Strip strip, size_t rows, const float *pane
         CASE(TILE_ROWS, 2) CASE(4, 2) CASE(1, 2) CASE(TILE_ROWS, 1) CASE(4, 1) CASE(1, 1)
     }
 }
-
-// x: [positions, depth], rows: [count, depth] -> y: [positions, count]. For a few positions.
-void dot_products(float *y, const float *x, size_t positions, const float *rows, size_t count,
-                  size_t depth);

@@ -5,7 +5,7 @@
 #include <immintrin.h>
 #include <string.h>
 
-#include "host.h"
+#include "tape.h"
 
 #ifdef __AVX512F__
 #define LANES 16
@@ -22,16 +22,25 @@
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Bits __attribute__((vector_size(4 * LANES)));
+typedef long long Register __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 typedef long long Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 
-TEMPLATE size_t least(size_t a, size_t b) { return a < b ? a : b; }
-TEMPLATE size_t pieces(size_t total, size_t piece) { return (total + piece - 1) / piece; }
-TEMPLATE size_t bytes_of(Format format) { return format == FP32 ? 4 : 2; }
+enum { LINE = 64 };  // bytes, in a cache
 
 TEMPLATE Vector splat(float value) { return INTRINSIC(set1_ps)(value); }
 TEMPLATE Vector load(const float *from) { return *(const Vector *)from; }
 TEMPLATE void store(float *to, Vector values) { *(Vector *)to = values; }
 TEMPLATE Vector greater(Vector a, Vector b) { return INTRINSIC(max_ps)(a, b); }  // b, if a is NaN
+TEMPLATE Vector lesser(Vector a, Vector b) { return INTRINSIC(min_ps)(a, b); }
+TEMPLATE Vector choose(Bits is_a, Vector a, Vector b) { return (Vector)((is_a & (Bits)a) | (~is_a & (Bits)b)); }
+TEMPLATE Vector magnitude(Vector x) { return (Vector)((Bits)x & INT32_MAX); }
+TEMPLATE Vector to_float(Bits x) { return __builtin_convertvector(x, Vector); }
+TEMPLATE Vector widened(Halves x) { return INTRINSIC(cvtph_ps)(x); }
+TEMPLATE Halves narrowed(Vector x) { return INTRINSIC(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT); }
+
+// As NumPy's: NaN if either is.
+TEMPLATE Vector maximum(Vector a, Vector b) { return choose(a != a, a, greater(a, b)); }
+TEMPLATE Vector minimum(Vector a, Vector b) { return choose(a != a, a, lesser(a, b)); }
 
 // In place and in order. Left to itself, GCC loads every factor first, and spills the sums.
 TEMPLATE void add_product(Vector *sum, Vector a, Vector b) {
@@ -40,24 +49,24 @@ TEMPLATE void add_product(Vector *sum, Vector a, Vector b) {
     *sum = total;
 }
 
-TEMPLATE Vector load_widened(const void *from, size_t at, Format format) {
-    if (format == FP32) return load((const float *)from + at);
-    Halves halves = *(const Halves *)((const uint16_t *)from + at);
-    if (format == FP16) return INTRINSIC(cvtph_ps)(halves);
-    return (Vector)INTRINSIC(slli_epi32)(INTRINSIC(cvtepu16_epi32)(halves), 16);
+// These four are for a tensor that is not a weight: fp32 or fp16.
+TEMPLATE size_t bytes_of(Format format) { return format == WORD ? 4 : 2; }
+
+TEMPLATE Vector load_as(const void *from, size_t at, Format format) {
+    return format == WORD ? load((const float *)from + at) : widened(*(const Halves *)((const uint16_t *)from + at));
 }
 
-TEMPLATE float one_widened(const void *from, size_t at, Format format) {
-    if (format == FP32) return ((const float *)from)[at];
-    uint16_t half = ((const uint16_t *)from)[at];
-    union { uint32_t bits; float value; } brain = {(uint32_t)half << 16};
-    return format == FP16 ? _cvtsh_ss(half) : brain.value;
-}
-
-static inline void widen(float *to, const void *from, size_t at, size_t count, Format format) {
+static inline void widen_halves(float *to, const uint16_t *from, size_t count) {
     size_t i = 0;
-    for (; i + LANES <= count; i += LANES) store(to + i, load_widened(from, at + i, format));
-    for (; i < count; i++) to[i] = one_widened(from, at + i, format);
+    for (; i + LANES <= count; i += LANES) store(to + i, load_as(from, i, FP16));
+    for (; i < count; i++) to[i] = _cvtsh_ss(from[i]);
+}
+
+// Ties go to even, and what is too large becomes infinite.
+static inline void narrow_to_halves(uint16_t *to, const float *from, size_t count) {
+    size_t i = 0;
+    for (; i + LANES <= count; i += LANES) *(Halves *)(to + i) = narrowed(load(from + i));
+    for (; i < count; i++) to[i] = _cvtss_sh(from[i], _MM_FROUND_TO_NEAREST_INT);
 }
 
 TEMPLATE __m256 folded(Vector values) {

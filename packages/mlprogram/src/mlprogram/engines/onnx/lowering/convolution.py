@@ -2,11 +2,9 @@
 
 import math
 
-from mlprogram.engines.onnx import kernels
 from mlprogram.engines.onnx.graph import Value, node
-from mlprogram.engines.onnx.lowering.elementwise import as_fp32
 from mlprogram.engines.onnx.lowering.linear import leave_large_product
-from mlprogram.engines.onnx.lowering.registry import kernel, lowering
+from mlprogram.engines.onnx.lowering.registry import lowering
 from mlprogram.ops.registry import Ints
 from mlprogram.ops.windows import dilated, padding
 
@@ -33,12 +31,7 @@ def conv(
     before, after = zip(
         *padding(pad_type, pad, sizes, dilated(taps, dilations), strides), strict=True
     )
-    is_plain = strides == ones and groups == 1
-    if kernels.library() and is_plain and x.sizes[0] == 1 and taps[:-1] == ones[:-1]:
-        x = node("Pad", x, (0, 0, *before, 0, 0, *after)) if any(before + after) else x
-        return kernel("Convolve", x, weight, bias, settings=dilations[-1:])
-    if is_plain and taps == ones:
+    if strides == taps == ones and groups == 1:
         leave_large_product(math.prod(sizes), weight)
-    weight = as_fp32(weight) if weight.dtype == "float16" else weight
     options = {"strides": strides, "dilations": dilations, "group": groups}
     return node("Conv", x, weight, bias, pads=before + after, **options)

@@ -41,10 +41,6 @@ def _same(op: str, x: Value, y: Value | None = None) -> Value:
 LOWERINGS.update({name: partial(_same, op) for name, op in _SAME_IN_ONNX.items()})
 
 
-def as_fp32(x: Value) -> Value:
-    return node("Cast", x, to=ELEMENT_TYPES["float32"])
-
-
 @lowering
 def cast(x: Value, dtype: str) -> Value:
     """fp16 is held as fp32, so a cast between the two is nothing."""

@@ -1,7 +1,6 @@
 """Lookups. As in NumPy, a negative index counts from the end, and one out of range is an error."""
 
 from mlprogram.engines.onnx.graph import Value, node
-from mlprogram.engines.onnx.lowering.elementwise import as_fp32
 from mlprogram.engines.onnx.lowering.registry import lowering
 
 
@@ -9,5 +8,4 @@ from mlprogram.engines.onnx.lowering.registry import lowering
 def gather(x: Value, indices: Value, axis: int, batch_dims: int, validate_indices: bool) -> Value:
     if batch_dims or validate_indices:
         raise NotImplementedError
-    rows = node("Gather", x, indices, axis=axis)
-    return as_fp32(rows) if x.dtype == "float16" else rows
+    return node("Gather", x, indices, axis=axis)

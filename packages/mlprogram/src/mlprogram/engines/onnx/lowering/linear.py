@@ -2,10 +2,8 @@
 
 import math
 
-from mlprogram.engines.onnx import kernels
 from mlprogram.engines.onnx.graph import Value, node
-from mlprogram.engines.onnx.lowering.attention import as_attention
-from mlprogram.engines.onnx.lowering.registry import kernel, lowering
+from mlprogram.engines.onnx.lowering.registry import lowering
 from mlprogram.engines.onnx.lowering.transposes import product
 
 _MANY_ROWS = 128
@@ -16,8 +14,6 @@ _NEGLIGIBLE = 60.0
 @lowering
 def linear(x: Value, weight: Value, bias: Value | None) -> Value:
     """x: [..., in], weight: [out, in]."""
-    if kernels.library():
-        return kernel("Linear", x, weight, bias)
     leading, (width, depth) = x.sizes[:-1], weight.sizes
     if width is None or depth is None or x.sizes[-1] != depth:
         raise NotImplementedError
@@ -38,15 +34,6 @@ def linear(x: Value, weight: Value, bias: Value | None) -> Value:
 def matmul(x: Value, y: Value, transpose_x: bool, transpose_y: bool) -> Value:
     if min(x.rank, y.rank) < 2:
         raise NotImplementedError
-    return _product(x, y, transpose_x, transpose_y)
-
-
-def _product(x: Value, y: Value, transpose_x: bool, transpose_y: bool) -> Value:
-    if kernels.library():
-        if attention := as_attention(product(x, y, transpose_x, transpose_y)):
-            return attention
-        if y.rank == 2 and transpose_y and not transpose_x:
-            return kernel("Linear", x, y)
     return product(_without_underflow(x), y, transpose_x, transpose_y)
 
 
@@ -56,13 +43,11 @@ def scaled_dot_product_attention(
 ) -> Value:
     if (depth := query.sizes[-1]) is None:
         raise NotImplementedError
-    scaled = query / math.sqrt(depth)
-    scaled.shape = query.shape
-    scores = product(scaled, key, False, True)
+    scores = product(query / math.sqrt(depth), key, False, True)
     if attn_mask is not None:
         is_bool = attn_mask.dtype == bool
         scores = node("Where", attn_mask, scores, -math.inf) if is_bool else scores + attn_mask
-    return _product(node("Softmax", scores, axis=-1), value, False, False)
+    return product(_without_underflow(node("Softmax", scores, axis=-1)), value, False, False)
 
 
 def leave_large_product(rows: int, weight: Value) -> None:

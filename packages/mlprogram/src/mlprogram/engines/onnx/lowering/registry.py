@@ -4,20 +4,15 @@ A lowering takes the arguments of its op's NumPy handler, with Values for arrays
 handler's defaults filled in. It raises NotImplementedError for a form that it leaves to NumPy.
 """
 
-import inspect
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
 from mlprogram import ops
 from mlprogram.dtypes import compute_dtype
-from mlprogram.engines.numpy.plan import Operand, Step
-from mlprogram.engines.onnx import kernels
-from mlprogram.engines.onnx.graph import Value, constant, node
-from mlprogram.engines.onnx.runtime import thread_count
-from mlprogram.engines.onnx.weights import NARROW
+from mlprogram.engines.numpy.plan import Operand, Step, defaults
+from mlprogram.engines.onnx.graph import Value, constant
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -42,11 +37,6 @@ _DTYPES = {
 def lowering(function: _Function) -> _Function:
     LOWERINGS[function.__name__] = function
     return function
-
-
-def kernel(name: str, *operands: Value | None, settings: Sequence[int] = ()) -> Value:
-    """One of `kernels`, for a lowering that has seen that this machine has them."""
-    return node(f"{kernels.DOMAIN}.{name}", *operands, settings=(thread_count(), *settings))
 
 
 def lower(step: Step, find: Callable[[str], Value]) -> tuple[Value, ...] | None:
@@ -76,13 +66,12 @@ def _arguments(step: Step, find: Callable[[str], Value]) -> dict[str, Any]:
         return value
 
     converters = ops.HANDLERS[step.op.type].converters
-    arguments = _defaults(step.op.type) | {name: tensor(each) for name, each in step.direct}
+    arguments = defaults(step.op.type) | {name: tensor(each) for name, each in step.direct}
     for name, given in (*step.fixed.items(), *step.variable.items()):
         if converters[name] is tuple:
             arguments[name] = tuple(tensor(each) for each in given)
         elif isinstance(given, np.ndarray):
-            is_narrow = NARROW.get(step.op.type) == name and given.itemsize == 2
-            arguments[name] = constant(given) if is_narrow else tensor(given)
+            arguments[name] = tensor(given)
         elif name in step.fixed:
             arguments[name] = given
         elif (step.op.type, name) == ("reshape", "shape"):
@@ -90,9 +79,3 @@ def _arguments(step: Step, find: Callable[[str], Value]) -> dict[str, Any]:
         else:
             raise NotImplementedError(f"{name} is not known until the call")
     return arguments
-
-
-@cache
-def _defaults(op_type: str) -> dict[str, Any]:
-    parameters = inspect.signature(ops.HANDLERS[op_type].function).parameters.values()
-    return {each.name: each.default for each in parameters if each.default is not each.empty}
