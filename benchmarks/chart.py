@@ -4,9 +4,9 @@ from html import escape
 
 from benchmarks.results import Result
 
-_LEFT, _UNIT, _TOP, _PITCH = 400, 300, 44, 26  # pixels; a bar of `_UNIT` is the peer's time
+_LEFT, _UNIT, _TOP, _PITCH = 460, 300, 44, 26  # pixels; a bar of `_UNIT` is the peer's time
 _LONGEST = 1.5
-_COLOURS = {"met": "#2a7f62", "missed": "#c2571a", "reported": "#7a8494"}
+_FASTER, _SLOWER = "#2a7f62", "#c2571a"
 
 
 def draw(results: list[Result], machine: str) -> str:
@@ -17,7 +17,7 @@ def draw(results: list[Result], machine: str) -> str:
     ]
     width, height = _LEFT + _LONGEST * _UNIT + 90, _TOP + _PITCH * len(shown) + 34
     parts = [
-        text(12, 22, "Our time as a share of the peer's. Shorter is faster; a tick is the goal."),
+        text(12, 22, "Our time as a share of the peer's. Shorter is faster."),
         text(12, height - 10, machine),
         text(_LEFT + _UNIT, _TOP - 8, "peer", "middle"),
         f'<path d="M{_LEFT + _UNIT} {_TOP - 4}V{height - 30}" stroke="#aab" stroke-dasharray="3"/>',
@@ -25,16 +25,12 @@ def draw(results: list[Result], machine: str) -> str:
     for index, (result, ratio) in enumerate(shown):
         top, length = _TOP + _PITCH * index, min(ratio, _LONGEST) * _UNIT
         box = f'x="{_LEFT}" y="{top}" width="{length:.1f}" height="18"'
-        label = f"{ratio:.2g}" + (" missed" if result.verdict == "missed" else "")
+        label = f"{ratio:.2g}"
         parts += [
             text(_LEFT - 10, top + 14, f"{result.work} / {result.beside}", "end"),
-            f'<rect {box} fill="{_COLOURS[result.verdict]}"/>',
+            f'<rect {box} fill="{_FASTER if ratio < 1 else _SLOWER}"/>',
             text(_LEFT + _LONGEST * _UNIT + 8, top + 14, label),
         ]
-        if result.goal:
-            parts.append(
-                f'<path d="M{_LEFT + result.goal * _UNIT:.1f} {top - 2}v22" stroke="#111"/>'
-            )
     return document(width, height, parts)
 
 

@@ -6,14 +6,15 @@ import logging
 import os
 import platform
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 
 import numpy as np
 
-from benchmarks.rows import MissingError
+from benchmarks.rows import MissingError, Sample
 from benchmarks.workers import in_new_process
 from benchmarks.workspace import Workspace, appearing_whole
 from mlprogram.types import Array
@@ -102,23 +103,52 @@ class Decoder:
         self._batch = library.llama_batch_init(_CONTEXT, 0, 1)
         self._width = library.llama_vocab_n_tokens(library.llama_model_get_vocab(self._model))
 
-    def logits(self, ids: Sequence[int], start: int) -> Array:
-        """[len(ids), vocabulary], for `ids` from position `start`. The next call overwrites it."""
+    def logits(self, ids: Sequence[int], start: int, *, last_only: bool = False) -> Array:
+        """[rows, vocabulary], for `ids` from position `start`. The next call overwrites it."""
         library, batch = self._library, self._batch
         library.llama_memory_seq_rm(library.llama_get_memory(self._context), 0, start, -1)
         batch.n_tokens = len(ids)
         for row, token in enumerate(ids):
-            batch.token[row], batch.pos[row], batch.logits[row] = token, start + row, True
+            batch.token[row], batch.pos[row] = token, start + row
+            batch.logits[row] = not last_only or row == len(ids) - 1
             batch.n_seq_id[row], batch.seq_id[row][0] = 1, 0
         if status := library.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode returned {status}")
         rows = library.llama_get_logits(self._context)
-        return np.ctypeslib.as_array(rows, (len(ids), self._width))
+        return np.ctypeslib.as_array(rows, (1 if last_only else len(ids), self._width))
 
     def close(self) -> None:
         self._library.llama_batch_free(self._batch)
         self._library.llama_free(self._context)
         self._library.llama_model_free(self._model)
+
+
+def at_its_best(
+    library: ModuleType,
+    build: str,
+    path: Path,
+    threads: int,
+    prepare: Callable[[Decoder], Callable[[], Sample]],
+    trials: int = 3,
+) -> Callable[[], Sample]:
+    """The job that `prepare` makes of a decoder, with the settings that prove fastest for it."""
+
+    def trial(settings: Settings) -> float:
+        with closing(Decoder(library, path, threads, settings)) as decoder:
+            run = prepare(decoder)
+            return min(run().measures["seconds"] for _ in range(trials))
+
+    best = min(SETTINGS, key=trial)
+    run = prepare(Decoder(library, path, threads, best))
+    return lambda: replace(run(), setup=f"{build}; {best}")
+
+
+def quantize(source: Path, target: Path, kind: str) -> None:
+    library, _ = load_library()
+    options = library.llama_model_quantize_default_params()
+    options.ftype = getattr(library, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if status := library.llama_model_quantize(os.fsencode(source), os.fsencode(target), options):
+        raise RuntimeError(f"llama_model_quantize returned {status}")
 
 
 def write_gpt2(workspace: Workspace, kind: str) -> Path:

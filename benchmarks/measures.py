@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from coreml_model_kit.jobs.benchmark import timed
-from mlprogram.engines.numpy.constants import find_constants
+from mlprogram.engines.numpy.constants import Compressed, find_constants
 from mlprogram.reader.mlpackage.package import Package
+from mlprogram.reader.program import Constant
 
 
 def memory_bandwidth() -> float:
@@ -22,15 +23,20 @@ def memory_bandwidth() -> float:
 
 
 def weight_bytes(*packages: Path) -> int:
-    """The weights that one call of each package multiplies by, at two bytes each."""
+    """The weights that one call of each package multiplies by: as stored, or at two bytes each."""
     total = 0
     for package in map(Package, packages):
         function = package.function(package.description.default_function)
         constants = find_constants(function)
         for op in (op for op in function.body.ops if op.type in ("conv", "linear", "matmul")):
-            shapes = (constants[name].type.shape for name in op.reads() if name in constants)
-            total += sum(2 * math.prod(filter(None, shape or ())) for shape in shapes)
+            total += sum(_bytes(constants[name]) for name in op.reads() if name in constants)
     return total
+
+
+def _bytes(constant: Constant) -> int:
+    if isinstance(constant, Compressed):
+        return sum(each.blob.size for each in constant.sources.values() if each.blob)
+    return 2 * math.prod(filter(None, constant.type.shape or ()))
 
 
 def run_command(*command: str | Path) -> tuple[str, dict[str, float]]:

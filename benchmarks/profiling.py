@@ -1,48 +1,57 @@
-"""Where our side of a row spends its time: each kernel of ONNX Runtime, and all the rest."""
+"""Where our side of a row spends its time: each kernel of the `onnx` engine, and all the rest."""
 
-import json
-import tempfile
 import time
 from collections import Counter
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from benchmarks.rows import Figure
 from benchmarks.workers import prepare_quietly
 from benchmarks.workspace import Workspace
-from mlprogram.engines.onnx.runtime import import_runtime
+from mlprogram.engines.onnx.kernels import NUMBERS
+from mlprogram.engines.onnx.tape import Tape
 
-_SHOWN = 10
+_NAMES = {
+    "MULTIPLY": "products",
+    "CONVOLVE": "products",
+    "ATTEND": "attention",
+    "SURVEY": "attention",
+    "MAP": "elementwise ops and copies",
+    "REDUCE": "reductions",
+    "GATHER": "lookups",
+    "LOCATE": "lookups",
+}
+_KINDS = {NUMBERS[kernel]: name for kernel, name in _NAMES.items()}
 
 
 def profile(figure: Figure, workspace: Workspace) -> str:
-    """One run of a job. The rest includes the profiler's own cost, which is high for small ops."""
-    runtime, sessions = import_runtime(), list[Any]()
-    open_session = runtime.InferenceSession
+    """One run of a job as it is, and one an instruction at a time, which divides the tapes' time.
 
-    with tempfile.TemporaryDirectory() as scratch:
+    What a call that plays nothing takes is taken off each instruction's.
+    """
+    job = prepare_quietly(figure.side, workspace)[figure.job]
+    play_to, kinds, on_tapes = Tape._play_to, Counter[str](), list[float]()
 
-        def open_profiled(model: bytes, options: Any, *others: Any, **named: Any) -> Any:
-            options.enable_profiling = True
-            options.profile_file_prefix = f"{scratch}/{len(sessions)}"
-            sessions.append(open_session(model, options, *others, **named))
-            return sessions[-1]
+    def whole(*arguments: Any) -> None:
+        start = time.perf_counter()
+        play_to(*arguments)
+        on_tapes.append(time.perf_counter() - start)
 
-        with mock.patch.object(runtime, "InferenceSession", open_profiled):
-            job = prepare_quietly(figure.side, workspace)[figure.job]
-            start = time.time_ns()
-            job()
-            total = (time.time_ns() - start) / 1e9
+    def stepwise(tape: Tape, end: int, place: Any, bases: object) -> None:
+        while (at := place.value) < end:
+            start = time.perf_counter_ns()
+            tape._play(tape._words, place, at, bases, tape._threads)
+            middle = time.perf_counter_ns()
+            tape._play(tape._words, place, at + 1, bases, tape._threads)
+            kinds[_KINDS[tape._words[at]]] += time.perf_counter_ns() - 2 * middle + start
 
-        kernels: Counter[str] = Counter()
-        for session in sessions:
-            since = (start - session.get_profiling_start_time_ns()) / 1e3
-            for event in json.loads(Path(session.end_profiling()).read_bytes()):
-                if event["cat"] == "Node" and event["ts"] >= since:
-                    kernels[event["args"]["op_name"]] += event["dur"]
+    with mock.patch.object(Tape, "_play_to", stepwise):
+        job()
+    with mock.patch.object(Tape, "_play_to", whole):
+        start = time.perf_counter()
+        job()
+        total = time.perf_counter() - start
 
-    seconds = {name: microseconds / 1e6 for name, microseconds in kernels.most_common(_SHOWN)}
-    seconds["other kernels"] = kernels.total() / 1e6 - sum(seconds.values())
-    seconds["the rest"] = total - kernels.total() / 1e6
-    return "\n".join(f"  {n:24}{each:9.3f} s {each / total:6.1%}" for n, each in seconds.items())
+    seconds = {name: sum(on_tapes) * each / kinds.total() for name, each in kinds.most_common()}
+    seconds["Python and NumPy"] = total - sum(on_tapes)
+    return "\n".join(f"  {n:28}{each:9.3f} s {each / total:6.1%}" for n, each in seconds.items())

@@ -38,11 +38,11 @@ def test_a_ratio_is_the_median_of_each_rounds_own(bench, goal, verdict):
     assert (result.floor_seconds, result.correlation) == (0.5, pytest.approx(-1))
 
 
-def test_the_table_and_the_chart_both_say_that_a_goal_was_missed(bench):
+def test_the_table_says_that_a_goal_was_missed_and_the_chart_shows_the_ratio(bench):
     results = [judged(bench, [3], [4], 0.7)]
     assert "0.7 missed" in bench.results.table(results)
     texts = list(ElementTree.fromstring(bench.chart.draw(results, "A processor")).itertext())
-    assert {"Work / a <peer>", "0.75 missed", "A processor"} <= set(texts)
+    assert {"Work / a <peer>", "0.75", "A processor"} <= set(texts)
 
 
 def test_an_unfair_peer_and_a_failing_side_spoil_only_their_own_rows(bench, tmp_path, monkeypatch):

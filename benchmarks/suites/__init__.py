@@ -11,10 +11,14 @@ from benchmarks.suites import (
     palette,
     scaling,
     serving,
+    smollm2,
     start_up,
     zenz,
 )
 
 SUITES = [
-    each.ROWS for each in (gpt2, zenz, moss, omnivoice, gemma, serving, palette, start_up, scaling)
+    smollm2.SMALL_ROWS,
+    smollm2.LARGE_ROWS,
+    smollm2.PROMPT_ROWS,
+    *(s.ROWS for s in (gpt2, zenz, moss, omnivoice, gemma, serving, palette, start_up, scaling)),
 ]

@@ -1,4 +1,4 @@
-"""Gemma 4 E2B at the real size. The two sides together need 16 GiB of memory."""
+"""Gemma 4 E2B at the real size. The two sides together need 13 GiB of memory."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -64,7 +64,7 @@ def _jobs(
     def decode() -> Sample:
         rewind()
         rows, seconds = timed(lambda: [step(_PAST + 1 + count) for count in range(_STEPS)])
-        # Our shapes are fixed, so a step costs the same at every position of a long prompt.
+        # Later steps would cost a little more, as they attend to more.
         measures = {"seconds": seconds / _STEPS, "prompt_seconds": seconds / _STEPS * _PROMPT}
         return Sample(measures, np.stack(rows), read)
 
@@ -77,8 +77,8 @@ _DECODE, _MEMORY = _OURS.job("decode"), _OURS.job("decode", "peak_mib")
 _BY_STEPS = _OURS.job("decode", "prompt_seconds", label=f"{_PROMPT} x a full step")
 
 ROWS = [
-    Row("gemma-decode", "Gemma decode step", _DECODE, _UPSTREAM.job("decode"), 0.7, rounds=5),
-    Row("gemma-memory", "Gemma, peak memory", _MEMORY, Limit("10 GiB", 10 * 1024), 1, rounds=5),
+    Row("gemma-decode", "Gemma decode step", _DECODE, _UPSTREAM.job("decode"), 0.25, rounds=5),
+    Row("gemma-memory", "Gemma, peak memory", _MEMORY, Limit("3 GiB", 3 * 1024), 1, rounds=5),
     Row(
         "gemma-prefill",
         f"Gemma {_PROMPT}-token prompt",

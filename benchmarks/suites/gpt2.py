@@ -1,9 +1,6 @@
 """Real GPT-2 as a zenz bundle: a 64-token prefill with every row of logits, then steps."""
 
 from collections.abc import Callable
-from contextlib import closing
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from statistics import mean
 
@@ -17,22 +14,23 @@ from benchmarks.workspace import Workspace
 from coreml_model_kit.jobs.benchmark import timed
 from mlprogram.types import Array
 
-PROMPT, STEPS, PREFILLS = 64, 16, 3
-_COMPARED, _TRIALS = 4, 3  # last rows of logits; runs of each of a peer's settings
+PROMPT, STEPS, PREFILLS = 64, 32, 3
+_COMPARED = 4  # last rows of logits
 VARIANT = "stateful-fp16"
 _IDS = np.random.default_rng(0).integers(0, 50_257, PROMPT + STEPS).tolist()
 
 
-def bundle(workspace: Workspace) -> Path:
-    options = ("--checkpoint", workspace.gpt2(), "--only", VARIANT)
-    return workspace.bundle("gpt2", "zenz-coreml", *options)
+def bundle(workspace: Workspace, variant: str = VARIANT) -> Path:
+    options = ("--checkpoint", workspace.gpt2(), "--only", variant)
+    return workspace.bundle("gpt2" if variant == VARIANT else "gpt2-8bit", "zenz-coreml", *options)
 
 
-def ours(workspace: Workspace) -> Jobs:
+def ours(workspace: Workspace, bits: int) -> Jobs:
     from zenz_coreml.contract import VARIANTS
     from zenz_coreml.runtime.decoder import open_decoder
 
-    package = bundle(workspace) / VARIANTS[VARIANT].path
+    variant = VARIANT if bits == 16 else "stateful-8bit"
+    package = bundle(workspace, variant) / VARIANTS[variant].path
     decoder = open_decoder(mlprogram.load(package, engine=workspace.engine))
     return _jobs(lambda start, end: decoder.logits(_IDS[:end], start), weight_bytes(package))
 
@@ -75,7 +73,6 @@ def llama(workspace: Workspace, kind: str, job: str) -> Jobs:
     """One job, with the settings that prove fastest for it here."""
     library, build = llama_cpp.load_library()
     model = llama_cpp.write_gpt2(workspace, kind)
-    load = partial(llama_cpp.Decoder, library, model, workspace.threads)
 
     def prepared(decoder: llama_cpp.Decoder) -> Callable[[], Sample]:
         def logits(start: int, end: int) -> Array:
@@ -83,26 +80,29 @@ def llama(workspace: Workspace, kind: str, job: str) -> Jobs:
 
         return _jobs(logits)[job]
 
-    def trial(settings: llama_cpp.Settings) -> float:
-        with closing(load(settings)) as decoder:
-            run = prepared(decoder)
-            return min(run().measures["seconds"] for _ in range(_TRIALS))
-
-    best = min(llama_cpp.SETTINGS, key=trial)
-    run = prepared(load(best))
-    return {job: lambda: replace(run(), setup=f"{build}; {best}")}
+    return {job: llama_cpp.at_its_best(library, build, model, workspace.threads, prepared)}
 
 
-_OURS = Side("zenz-coreml", ours)
-_UPSTREAM = Side("transformers fp32", upstream)
-_WORK = {"decode": "GPT-2 decode step", "prefill": f"GPT-2 {PROMPT}-token prefill"}
+def _rows(job: str, work: str, goals: tuple[float, float, float | None]) -> list[Row]:
+    peers = {
+        "": Side("transformers fp32", upstream),
+        "-f16": Side("llama.cpp F16", llama, ("F16", job)),
+        "-q8": Side("llama.cpp Q8_0", llama, ("Q8_0", job)),
+    }
+    return [
+        Row(
+            f"gpt2-{job}{suffix}",
+            f"GPT-2 {work}, {bits} bits",
+            Side(f"ours at {bits} bits", ours, (bits,)).job(job),
+            peer.job(job),
+            goal,
+            rounds=9,
+        )
+        for (suffix, peer), bits, goal in zip(peers.items(), (16, 16, 8), goals, strict=True)
+    ]
+
 
 ROWS = [
-    Row(f"gpt2-{job}{suffix}", _WORK[job], _OURS.job(job), peer.job(job), goal)
-    for job, goal_beside_upstream in (("decode", 0.55), ("prefill", 0.8))
-    for suffix, peer, goal in (
-        ("", _UPSTREAM, goal_beside_upstream),
-        ("-f16", Side("llama.cpp F16", llama, ("F16", job)), 1),
-        ("-q8", Side("llama.cpp Q8_0", llama, ("Q8_0", job)), None),
-    )
+    *_rows("decode", "step", (0.55, 0.9, 0.95)),
+    *_rows("prefill", f"{PROMPT}-token prompt", (0.8, 1, None)),
 ]

@@ -71,5 +71,5 @@ ROWS = [
         rounds=5,
     ),
     Row("moss-first-audio", "MOSS, first audio", _FIRST, Limit("400 ms", 0.4), 1, rounds=5),
-    Row("moss-torch", _WORK, _SPEECH, _TORCH.job("speak"), 0.6, rounds=5),
+    Row("moss-torch", _WORK, _SPEECH, _TORCH.job("speak"), 0.3, rounds=5),
 ]

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.rows import Jobs, Row, Sample, Side
+from benchmarks.suites import smollm2
 from benchmarks.workspace import Workspace
 from coreml_model_kit.jobs.benchmark import timed
 from mlprogram import Engine
@@ -28,7 +29,7 @@ _START_SECONDS = 60
 
 
 def _bundle(workspace: Workspace) -> Path:
-    return workspace.bundle("smollm2", "llm-coreml", "--bits", "16")
+    return smollm2.bundle(workspace, "135m", 16)
 
 
 def api(workspace: Workspace) -> Jobs:
