@@ -15,7 +15,9 @@ from cache_faults import FAULTS, break_cache
 
 import bundle_spec
 import mlprogram
-from bundle_spec import Session, diff, init, replay, validate
+from bundle_spec import Session, diff, init, replay
+from bundle_spec.checks.validate.graphs import check_formats, check_models
+from bundle_spec.checks.validate.subject import Subject
 from bundle_spec.spec.digests import is_verified
 from bundle_spec.spec.manifest import model_folder
 from mlprogram.engines.base import Model
@@ -124,13 +126,19 @@ def mutate(root, path, generator):
     assert file.read_bytes() != data, path
 
 
-def is_caught(root):
+def is_caught(root, path):
     try:
-        if not is_verified(init(root)):
-            return True
+        manifest = init(root)
     except mlprogram.Error:
         return True
-    return bool(rules(validate(root, quick=True), "error"))
+    if not is_verified(manifest):
+        return True
+    # A compiled model answers to its package. Only that part of `validate` runs, to save time.
+    graphs = manifest["graphs"].items()
+    manifest["graphs"] = {k: g for k, g in graphs if model_folder(path) in g["formats"].values()}
+    subject = Subject(root, manifest)
+    findings = [*check_models(subject), *check_formats(subject)]
+    return bool(rules(findings, "error") - {"graph-undeclared", "graph-none"})
 
 
 @pytest.mark.parametrize("model", BUILDS)
@@ -140,8 +148,10 @@ def test_no_file_can_change_and_leave_every_check_passing(root, model):
     for path in paths:
         with restoring(root, path):
             mutate(root, path, random.Random(path))
-            missed += [path] * (not is_caught(root))
-    assert (missed, len(paths) > 10, is_caught(root)) == ([], True, False)
+            missed += [path] * (not is_caught(root, path))
+    assert (missed, len(paths) > 10) == ([], True)
+    compiled = [path for path in paths if path.endswith(".mil")]
+    assert not is_caught(root, (compiled or paths)[0])  # now that it is whole again
 
 
 @pytest.mark.parametrize("model", ["gemma_ru", "llm"])
@@ -180,6 +190,21 @@ def test_a_template_put_beside_the_tokenizer_counts_and_a_note_elsewhere_does_no
     assert is_verified(init(root))
     (root / "tokenizer/chat_template.json").write_text('{"chat_template": "other"}')
     assert not is_verified(init(root))
+
+
+@pytest.mark.parametrize("model", ["omnivoice"])
+def test_voice_commands_keep_it_verified_but_hide_no_edit_by_hand(root, run_cli, monkeypatch):
+    monkeypatch.setattr("omnivoice_coreml.voices.DESIGN_STEPS", 1)
+    app = importlib.import_module("omnivoice_coreml.cli").app
+    add = ("voice", "add", root, "ada", "--instruct", "female", "--text", "Hi.")
+    assert run_cli(app, *add).code == 0
+    assert is_verified(init(root))
+    with restoring(root, "voices/ada.json"):
+        mutate(root, "voices/ada.json", random.Random(0))
+        assert not is_verified(init(root))
+    put(root, "/by_hand", True, "omnivoice.json")
+    assert run_cli(app, "voice", "remove", root, "ada").code == 0
+    assert not is_verified(load(root))
 
 
 @pytest.mark.parametrize("model", STATEFUL)

@@ -67,6 +67,7 @@ def benchmark(
     if record:
         with bundle_spec.edit(session.path) as draft:
             draft.write_json(RESULTS, dataclasses.asdict(result))
+            draft.keep_verified(RESULTS)
     return result
 
 

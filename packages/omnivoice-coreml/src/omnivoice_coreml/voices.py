@@ -176,9 +176,12 @@ class Voices:
         """A draft, and the names that `omnivoice.json` is to list afterwards."""
         with bundle_spec.edit(self._path) as draft:
             names = set(voice_files(self._path / contract.VOICES))
+            before = {*names}
             yield draft, names
             config = read_json(self._path / contract.CONFIG)
             draft.write_json(contract.CONFIG, config | {"voices": sorted(names)})
+            for relative in (contract.CONFIG, *map(contract.voice_file, before | names)):
+                draft.keep_verified(relative)
 
 
 def list_voices(bundle: StrPath) -> list[Voice]:

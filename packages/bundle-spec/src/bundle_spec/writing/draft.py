@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 import mlprogram
 from bundle_spec.spec.digests import changed_config, config_hashes, package_digest
-from bundle_spec.spec.files import list_files, measure_files
+from bundle_spec.spec.files import hash_file, list_files, measure_files
 from bundle_spec.spec.manifest import (
     Comparison,
     Dimension,
@@ -48,6 +48,7 @@ class Draft:
         self._schemas: dict[str, str] = {}
         self._compiled: set[str] = set()
         self._is_verifying = False
+        self._harmless: set[str] = set()
 
     def path(self, relative: str) -> Path:
         """Where to write the bundle's file or package `relative`."""
@@ -157,6 +158,17 @@ class Draft:
             comparisons=[*(each for each in kept if each["engine"] not in engines), *comparisons],
         )
 
+    def keep_verified(self, relative: str) -> None:
+        """Say that what this edit does to a file changes no result, as with a list of voices.
+
+        It has no effect if somebody else has changed the file since the verification.
+        """
+        recorded = self._verified_config().get(relative)
+        if self._base and recorded:
+            file = path_in(self._base, relative)
+            if file.is_file() and hash_file(file) == recorded:
+                self._harmless.add(relative)
+
     def measure_files(self) -> None:
         """Enter the staged files in the manifest and drop the removed."""
         files = self.manifest["files"]
@@ -179,6 +191,15 @@ class Draft:
                 graph["compiled_from"] = package_digest(self.manifest, package)
         if self._is_verifying and "verification" in self.manifest:
             self.manifest["verification"]["config"] = config_hashes(self.manifest)
+        if self._harmless:
+            recorded, now = self._verified_config(), config_hashes(self.manifest)
+            for relative in self._harmless:
+                recorded.pop(relative, None)
+            recorded |= {path: now[path] for path in sorted(self._harmless & now.keys())}
+
+    def _verified_config(self) -> dict[str, str]:
+        verification = self.manifest.get("verification")
+        return verification.get("config", {}) if verification else {}
 
     def _model(self, relative: str) -> Path:
         """Where a model lies. One that this draft wrote takes the place of the whole older one."""

@@ -129,6 +129,7 @@ def evaluate_samples(
                 if case.name in spoken:
                     _write(draft.path(relative), spoken[case.name])
             draft.write_json(RESULTS, dataclasses.asdict(evaluation))
+            draft.keep_verified(RESULTS)
     return evaluation
 
 
