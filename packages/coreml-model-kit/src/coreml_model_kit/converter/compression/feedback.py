@@ -62,9 +62,10 @@ class Inputs:
 def _factor(covariance: Array) -> Feedback:
     """The largest inputs go first, while there are most columns left to make up for them."""
     rising = np.argsort(covariance.diagonal(), kind="stable")
-    lower = _cholesky(covariance.take(rising, 0).take(rising, 1))
-    lower /= lower.diagonal().copy()
-    return Feedback(rising[::-1], np.ascontiguousarray(lower[::-1, ::-1]).T)
+    spare = covariance.take(rising, 0)  # the two take turns, as each may be hundreds of MB
+    lower = _cholesky(spare.take(rising, 1, covariance, "clip"))
+    np.divide(lower[::-1, ::-1], lower.diagonal()[::-1], out=spare)
+    return Feedback(rising[::-1], spare.T)
 
 
 def _cholesky(matrix: Array) -> Array:

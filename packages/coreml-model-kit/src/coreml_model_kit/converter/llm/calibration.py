@@ -24,6 +24,7 @@ from coreml_model_kit.llm_names import CALIBRATION_IDS, LM_HEAD
 from mlprogram.types import Array
 
 _HELD_OUT = 2  # texts, to measure harm on
+_ENOUGH_AT_8_BITS = 24  # texts; errors so small gain little from more, which take twice as long
 
 _log = logging.getLogger(__name__)
 
@@ -65,12 +66,12 @@ class Compressor:
 
     def calibrate_on_own_texts(self, prompts: Array, known: int) -> None:
         """The arguments are as for `write_texts`."""
-        self._own_texts = write_texts(self._network, prompts, known, self._shelf)
+        self._own_texts = write_texts(self._network, self._enough(prompts), known, self._shelf)
         self.calibrate(self._own_texts, "self")
 
     def calibrate(self, ids: Array, source: str) -> None:
         """On texts [texts, T]. Each matrix is rounded to every width that it may get."""
-        network, harms = self._network, None
+        network, harms, ids = self._network, None, self._enough(ids)
         digest = hashlib.sha256(ids.astype("<i4").tobytes()).hexdigest()
         record = {"source": source, "tokens": ids.size, "sha256": digest}
         if len(self.recipe.choices) > 1:
@@ -94,6 +95,9 @@ class Compressor:
         self.recipe.record(draft, self._calibration)
         if self._own_texts is not None:
             draft.add_sidecar(CALIBRATION_IDS, self._own_texts.astype(np.int32))
+
+    def _enough(self, texts: Array) -> Array:
+        return texts[:: max(len(texts) // _ENOUGH_AT_8_BITS, 1)] if self.recipe.bits == 8 else texts
 
     def _round_and_multiply(
         self, exact: dict[str, Array], last: list[tuple[Array, Inputs]], name: str, x: Array

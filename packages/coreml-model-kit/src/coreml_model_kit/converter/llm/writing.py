@@ -12,7 +12,7 @@ from coreml_model_kit.converter.llm.network import Network, Past
 from coreml_model_kit.llm_names import LM_HEAD
 from mlprogram.types import Array
 
-_CACHED_ELEMENTS = 2**17
+_CACHED_ELEMENTS = 2**21
 
 _log = logging.getLogger(__name__)
 
