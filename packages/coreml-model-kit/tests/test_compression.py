@@ -1,7 +1,9 @@
 """The compression step. Expected values are products with the matrix as it was."""
 
+import gc
 import json
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -171,3 +173,17 @@ def test_the_record_has_each_form_and_the_bytes_in_the_package(tmp_path):
     assert record["weights"] == {"m": {"form": "pal4", "bytes": 48 * 48 + 2 * 48 + 2 * 16}}
     blob = next((tmp_path / "b").rglob("weight.bin")).stat().st_size
     assert 0 < blob - record["stored_bits"] * WEIGHT.size / 8 < 600  # the headers, and a bias
+
+
+def test_rounding_leaves_no_array_for_the_garbage_collector():
+    """It runs seldom here, so arrays in a reference cycle would pile up by the gigabyte."""
+    random = np.random.default_rng(0)
+    weight, samples = random.normal(size=(2, 256, 256)).astype(np.float32)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        compress(weight, 8, Inputs(samples))
+        assert tracemalloc.get_traced_memory()[0] < weight.nbytes / 4
+    finally:
+        tracemalloc.stop()
+        gc.enable()

@@ -4,7 +4,7 @@ This is GPTQ (Frantar et al., 2022) in the form of QuIP's LDLQ (Chee et al., 202
 Cholesky factor and no inverse.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -86,22 +86,29 @@ def round_to(levels: Array, weight: Array, feedback: Feedback | None) -> Array:
     order, shares = feedback
     errors = np.ascontiguousarray(weight.T[order])  # a column's values, until it is rounded
     wanted, indices = errors.copy(), np.empty(errors.shape, np.uint8)
-
-    def settle(start: int, stop: int) -> None:
-        """By halves, so that nearly all of the work is in large products."""
-        if stop - start > _COLUMNS_BY_HAND:
-            middle = (start + stop) // 2
-            settle(start, middle)
-            wanted[middle:stop] += shares[middle:stop, start:middle] @ errors[start:middle]
-            settle(middle, stop)
-            return
-        near = np.ascontiguousarray(shares[start:stop, start:stop])
-        for done, k in enumerate(range(start, stop)):
-            indices[k] = found = nearest(wanted[k] + near[done, :done] @ errors[start:k])
+    for run, later in _by_halves(0, len(order)):
+        if later is not None:
+            wanted[later] += shares[later, run] @ errors[run]
+            continue
+        near = np.ascontiguousarray(shares[run, run])
+        for done, k in enumerate(range(run.start, run.stop)):
+            indices[k] = found = nearest(wanted[k] + near[done, :done] @ errors[run.start : k])
             errors[k] -= levels.take(found)
-
-    settle(0, len(order))
     return np.ascontiguousarray(indices[np.argsort(order)].T)
+
+
+def _by_halves(start: int, stop: int) -> Iterator[tuple[slice, slice | None]]:
+    """Columns to round, or rounded ones with the later ones that take on their errors.
+
+    Halving puts nearly all of the work into large products.
+    """
+    if stop - start <= _COLUMNS_BY_HAND:
+        yield slice(start, stop), None
+        return
+    middle = (start + stop) // 2
+    yield from _by_halves(start, middle)
+    yield slice(start, middle), slice(middle, stop)
+    yield from _by_halves(middle, stop)
 
 
 def _finder(levels: Array) -> Callable[[Array], Array]:
