@@ -58,3 +58,9 @@ def test_logits_that_are_not_finite_are_an_error(value):
 def test_options_out_of_range_are_named(option):
     with pytest.raises(InputError, match=next(iter(option))):
         Sampler(**option)
+
+
+def test_a_whole_vocabulary_is_ordered_by_score_and_then_by_id():
+    logits = np.random.default_rng(0).integers(-9, 9, 5000).astype(np.float32)
+    ids, _ = Sampler(temperature=100).distribution(logits)
+    assert ids.tolist() == sorted(range(5000), key=lambda id: -logits[id])

@@ -10,11 +10,23 @@ import numpy as np
 from mlprogram import Error, InputError
 from mlprogram.types import Array
 
+_MANY = 1024
+
 
 def seeded(seed: int) -> np.random.Generator:
     if not isinstance(seed, Integral) or seed < 0:
         raise InputError(f"--seed: expected a whole number from 0 up, found {seed}.")
     return np.random.Generator(np.random.PCG64(seed))
+
+
+def _best_first(scores: Array) -> Array:
+    """Ties keep their order. A stable sort of a vocabulary would take as long as a step."""
+    if len(scores) < _MANY:
+        return np.argsort(-scores, kind="stable")
+    order = np.argsort(-scores)
+    ranked = scores[order]
+    order[1:] += np.cumsum(ranked[1:] != ranked[:-1]) * len(scores)
+    return np.sort(order) % len(scores)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +69,7 @@ class Sampler:
 
         count = min(self.top_k or len(scores), len(scores))
         ids = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
-        ids = ids[np.argsort(-scores[ids], kind="stable")[:count]]
+        ids = ids[_best_first(scores[ids])[:count]]
         with np.errstate(over="ignore"):
             weights = np.exp((scores[ids] - best) / self.temperature)
         totals = np.cumsum(weights)

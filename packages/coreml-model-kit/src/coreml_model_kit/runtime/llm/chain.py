@@ -74,8 +74,9 @@ class Chain:
     def logits(self, hidden: Array) -> Array:
         """[at most `tokens`, hidden] -> [the same, vocabulary], as the head gives them."""
         assert self.head
-        padded = np.pad(hidden, ((0, self.tokens - len(hidden)), (0, 0)))
-        logits = self._session.model(*self.head).predict({HIDDEN: padded[None]})[LOGITS]
+        padded = np.zeros((1, self.tokens, hidden.shape[1]), hidden.dtype)
+        padded[0, : len(hidden)] = hidden
+        logits = self._session.model(*self.head).predict({HIDDEN: padded})[LOGITS]
         return logits.reshape(self.tokens, -1)[: len(hidden), : self._host.vocabulary]
 
     def take_states(self, other: "Chain") -> None:

@@ -20,8 +20,8 @@ class Decoder:
     `steps` takes one token a call, and `blocks`, if this copy has its packages, takes many. A token
     whose logits are not wanted goes only through the chunks that have state.
 
-    A step's time follows the length of the cache, so of a bundle's `contexts` it uses the shortest
-    that holds the sequence. `at_least` rules out the shorter ones.
+    On a device a step's time follows the cache's length, so of a bundle's `contexts` it uses the
+    shortest that holds the sequence. `at_least` rules out the shorter ones.
     """
 
     def __init__(

@@ -44,13 +44,15 @@ class Host:
         A pad is an ordinary token at a later position: no real token sees it, and its own row of
         each mask is never empty.
         """
-        rows, positions = np.pad(ids, (0, length - len(ids))), np.arange(start, start + length)
+        rows = np.array([*ids, *[0] * (length - len(ids))])
+        positions = np.arange(start, start + length)
         inputs: dict[str, Array] = {POSITION: np.array([start], np.int32)}
         for name, path in self.embeddings.items():
             inputs[name] = session.read_rows(path, rows)[None]  # [1, length, width]
         for name, path in self.rope.items():
             inputs[name] = session.read_rows(path, positions)[None, None]  # [1, 1, length, size]
-        age = (positions[:, None] - np.arange(context))[None, None]  # [1, 1, length, context]
         for name, window in self.windows.items():
-            inputs[name] = np.float32(self.mask_value) * ((age < 0) | (age >= (window or context)))
+            inputs[name] = mask = np.full((1, 1, length, context), self.mask_value, np.float32)
+            for row, end in enumerate(range(start + 1, start + 1 + length)):
+                mask[0, 0, row, max(end - (window or context), 0) : end] = 0
         return inputs

@@ -44,5 +44,8 @@ class Spares:
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    length = min(len(first), len(second))
+    if first[:length] == second[:length]:  # as at every step, where a loop would be felt
+        return length
     pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
+    return next((at for at, (a, b) in pairs if a != b), length)

@@ -5,12 +5,9 @@
 
 #include "matrix.h"
 
-#ifndef AHEAD
-#define AHEAD 4096
-#endif
-#ifndef HINT
-#define HINT 2
-#endif
+// Weights are asked for this many bytes ahead, since the processor's own guesses stop at the end of
+// each page. They are asked for as used once, so that they push nothing else out of the caches.
+enum { AHEAD = 4096, USED_ONCE = 0 };
 
 TEMPLATE void widen_row(float *to, const Matrix *m, size_t index, size_t from, size_t count, Format format) {
     Row row = open_row(m, index, format);
@@ -46,22 +43,18 @@ int gather(const Instruction *in) {
 
 // ---- Dot products, over the whole GROUPs of four rows. Past `last`, that row is repeated.
 
-#ifndef RT
-#define RT 4
-#endif
 TEMPLATE void one_position(__m128 *y, const float *x, const Matrix *m, size_t first, size_t last, Format format) {
     // Rows that go together share their loads of x, but each needs registers for its table.
-    const int together = format == PAL8 || format == PAL6 ? 1 : LANES == 16 ? RT : 2, chains = together == 1 ? 4 : 2;
+    const int together = format == PAL8 || format == PAL6 ? 1 : LANES == 16 ? 4 : 2, chains = together == 1 ? 4 : 2;
     const size_t step = together * GROUP * bits_of(format) / 8;
     Vector of_rows[4];
     for (int r = 0; r < 4; r += together) {
         Row rows[4];
         Vector sums[4][4] = {0};
         UNROLLED for (int j = 0; j < together; j++) rows[j] = open_row(m, least(first + r + j, last), format);
-        // The processor's own guesses stop at the end of each page.
         const uint8_t *ahead = rows[together - 1].bytes + AHEAD;
         for (size_t k = 0; k + GROUP <= m->depth; k += GROUP, ahead += step) {
-            UNROLLED for (size_t at = 0; at < step; at += LINE) __builtin_prefetch(ahead + at, 0, HINT);
+            UNROLLED for (size_t at = 0; at < step; at += LINE) __builtin_prefetch(ahead + at, 0, USED_ONCE);
             Vector inputs[4], weights[4];
             UNROLLED for (int i = 0; i < 4; i++) inputs[i] = load(x + k + i * LANES);
             UNROLLED for (int j = 0; j < together; j++) {
@@ -82,7 +75,7 @@ TEMPLATE void add_positions(__m128 *y, const float *x, size_t x_stride, int posi
                             const void *rows[4], size_t depth, const uint8_t **ahead, size_t step, Format format) {
     Vector sums[TOGETHER][4] = {0};
     for (size_t k = 0; k < depth; k += LANES, *ahead += step) {
-        __builtin_prefetch(*ahead, 0, HINT), __builtin_prefetch(*ahead + step / 2, 0, HINT);
+        __builtin_prefetch(*ahead, 0, USED_ONCE), __builtin_prefetch(*ahead + step / 2, 0, USED_ONCE);
         UNROLLED for (int r = 0; r < 4; r++) {
             Vector weights = load_as(rows[r], k, format);
             UNROLLED for (int p = 0; p < positions; p++) add_product(&sums[p][r], weights, load(x + p * x_stride + k));

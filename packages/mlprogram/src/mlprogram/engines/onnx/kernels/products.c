@@ -25,10 +25,7 @@ static Product item_of(const Product *all, size_t *task) {
 
 // ---- A few positions: dot products, with each weight read once.
 
-enum { FEW = 12 };
-#ifndef TASK_BYTES
-#define TASK_BYTES (1 << 19)
-#endif
+enum { FEW = 12, TASK_BYTES = 1 << 21 };
 
 static void few_positions(const void *job, size_t task) {
     Product p = item_of(job, &task);

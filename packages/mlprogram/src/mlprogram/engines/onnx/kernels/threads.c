@@ -16,7 +16,7 @@
 
 #include "tape.h"
 
-enum { SPIN_TICKS = 1 << 21 /* under a millisecond */, SPINS_PER_YIELD = 512 };
+enum { SPIN_TICKS = 1 << 22 /* a millisecond or two */, SPINS_PER_YIELD = 512 };
 
 static struct Pool {
     _Alignas(64) atomic_size_t unclaimed;
