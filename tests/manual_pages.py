@@ -29,14 +29,13 @@ def flags(command):
     return {flag for flag in own if flag.startswith("--")}.union(*below)
 
 
-def blocks(page, language, until=None):
-    text = page.read_text("utf-8").partition(until or "\0")[0]
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
-def commands(page, until=None):
+def commands(page):
     """The words of each line that runs one of our programs, up to any pipe or redirection."""
-    for line in "".join(blocks(page, "sh", until)).replace("\\\n", "").splitlines():
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         words = shlex.split(line, comments=True)
         if words and words[0] in PROGRAMS:
             yield words[

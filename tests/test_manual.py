@@ -1,9 +1,11 @@
 """The manual is true: its links lead somewhere, and its examples run."""
 
 import re
+import shlex
 import shutil
 import sys
 from contextlib import chdir
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -29,6 +31,10 @@ FILES = {
 }
 # These need a download or minutes. Each package's own tests run them, on a smaller scale.
 ONLY_PARSED = re.compile(r"benchmark|evaluate dist/(moss|omni)|--adapter|^train")
+
+
+def page_of(reader, model):
+    return ROOT / f"docs/{reader}/{model}.md"
 
 
 def anchors(page):
@@ -61,7 +67,7 @@ def test_the_flags_in_the_prose_exist():
     for page in PAGES:
         if page.name not in ("ops.md", "performance.md"):  # these have tools of their own
             prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.M | re.S)
-            assert set(re.findall(r"`(--[a-z-]+)", prose)) <= {*ours, "--help"}, page
+            assert set(re.findall(r"`(--[a-z][a-z\d-]*)", prose)) <= {*ours, "--help"}, page
 
 
 @each_page
@@ -76,13 +82,13 @@ def test_the_tasks_that_are_named_exist(page):
 
 @pytest.fixture(scope="module", params=MODELS)
 def followed(request, tmp_path_factory):
-    """A folder in which a model's page was followed from top to bottom, on the stand-in."""
+    """A folder in which a model's pages were followed from top to bottom, on the stand-in."""
     model, folder = request.param, tmp_path_factory.mktemp("manual")
     for name, text in FILES.items():
         (folder / name).write_text(text, "utf-8")
     soundfile.write(folder / "ana.wav", np.random.default_rng(0).uniform(-0.5, 0.5, 48000), 24000)
     with chdir(folder):
-        for program, *words in commands(ROOT / f"docs/{model}.md", until="## Figures"):
+        for program, *words in [*commands(page_of("build", model)), *commands(page_of("run", model))]:
             if not ONLY_PARSED.search(" ".join(words)):
                 extra = {"build": ["--stand-in"], "verify": ["--engine", "numpy"]}.get(words[0], [])
                 with pytest.raises(SystemExit) as stop:
@@ -92,18 +98,18 @@ def followed(request, tmp_path_factory):
 
 
 def test_a_models_python_examples_run(followed):
-    examples = blocks(ROOT / f"docs/{followed.name}.md", "python")
+    examples = blocks(page_of("run", followed.name), "python")
     assert examples
     with chdir(followed.parent.parent):
         exec("\n".join(examples), {})
 
 
 def test_a_models_pages_have_each_build_option_and_each_tensor(followed):
-    page = (ROOT / f"docs/{followed.name}.md").read_text("utf-8")
+    page = page_of("build", followed.name).read_text("utf-8")
     build = typer.main.get_command(app_of(f"{followed.name}-coreml")).commands["build"]
-    options = set(re.findall(r"^\| `(--[a-z-]+)", page.partition("| `build` option")[2], re.M))
+    options = set(re.findall(r"^\| `(--[a-z-]+)", page.partition("| `build` option")[2].partition("\n\n")[0], re.M))
     assert options == flags(build) - {"--out", "--bundle-version", "--json"}
-    page = (ROOT / f"docs/app/{followed.name}.md").read_text("utf-8")
+    page = page_of("app", followed.name).read_text("utf-8")
     for graph in bundle_spec.Session(followed).manifest["graphs"].values():
         for function in graph["functions"].values():
             # MOSS's app never names a state, so its page does not either.
@@ -167,7 +173,31 @@ def test_the_portable_compiler_writes_what_xcode_does_and_core_ml_runs_it(
         assert_like_apples(ours, apples)
 
 
-def test_the_example_of_a_new_graph_runs(tmp_path):
-    (example,) = blocks(ROOT / "docs/adding-a-model.md", "python")
+def test_the_worked_example_of_a_new_model_verifies_and_fails_once_it_is_broken(tmp_path):
+    page = ROOT / "docs/develop/adding-a-model.md"
+    example = "\n".join(blocks(page, "python"))
+    broken = re.search(r"the rows `(.*?)`", page.read_text("utf-8"))[1]
     with chdir(tmp_path):
         exec(example, {})
+        with pytest.raises(AssertionError):
+            exec(example.replace("position, position + 1", broken), {})
+
+
+def test_a_model_of_ones_own_is_checked_fixed_and_verified(tmp_path, run_cli):
+    text, names, said = (ROOT / "docs/check/README.md").read_text("utf-8"), {}, ""
+    with chdir(tmp_path):
+        for language, block in re.findall(r"^```(\w+)\n(.*?)^```", text, re.M | re.S):
+            if language == "python":
+                exec(block, names)
+            for line in re.findall(r"^coreml-bundle (.*)", block, re.M):
+                result = run_cli(app_of("coreml-bundle"), *shlex.split(line, comments=True))
+                assert result.code == line.endswith("# fails"), (line, result)
+                said += result.out
+    assert [rule for rule in re.findall(r"`(fp16-[\w-]+)`", text) if rule not in said] == []
+    assert bundle_spec.Session(tmp_path / "my-model").manifest["verification"]
+
+
+def test_each_page_is_in_the_manuals_index():
+    index = (ROOT / "docs/README.md").read_text("utf-8")
+    pages = (page.relative_to(ROOT / "docs") for page in ROOT.glob("docs/**/*.md"))
+    assert [page for page in pages if f"({page})" not in index] == [Path("README.md")]

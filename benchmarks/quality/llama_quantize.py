@@ -29,6 +29,7 @@ def quantized(checkpoint: Path, folder: Path, kind: str, texts: Array, threads: 
             text = "".join(tokenizer.decode_batch(texts.tolist(), skip_special_tokens=False))
             (file := folder / "calibration.txt").write_text(text, encoding="utf-8")
             options = ["-c", texts.shape[1], "-t", threads, "--parse-special", "--no-escape"]
+            options += ["--no-ppl"]
             _run(matrix, "llama-imatrix", "-m", dense, "-f", file, "-o", partial, *options)
     if not path.exists():
         with appearing_whole(path) as partial:

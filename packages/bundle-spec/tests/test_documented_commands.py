@@ -23,11 +23,10 @@ FAILING = {
 @pytest.mark.parametrize(
     "page",
     [
-        "README.md",
-        "docs/validation.md",
-        "docs/lint.md",
-        "docs/debugging.md",
-        "docs/publishing.md",
+        "docs/check/validation.md",
+        "docs/check/lint.md",
+        "docs/check/debugging.md",
+        "docs/build/publishing.md",
         "packages/bundle-spec/README.md",
     ],
 )
@@ -37,7 +36,7 @@ def test_a_page_can_be_followed(page, cli, hub, bundle, fake_mac, tmp_path, monk
     shutil.copytree(bundle / "decode.mlpackage", "Model.mlpackage")
     np.savez("first.npz", x=ROWS[:2])
     np.savez("first-out.npz", hidden=ROWS[:2].sum(0, keepdims=True) @ MIX.T)
-    if page != "docs/publishing.md":  # which starts with no repository
+    if page != "docs/build/publishing.md":  # which starts with no repository
         hub.add("owner/name", contents(bundle))
     lines = [words for program, *words in commands(ROOT / page) if program == "coreml-bundle"]
     assert lines

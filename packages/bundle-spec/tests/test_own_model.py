@@ -145,6 +145,21 @@ def test_a_norm_that_overflows_only_in_fp16_fails_unless_one_opts_out(cli, call,
     assert [cli("replay", root, *flags).code for flags in (["--no-fp16"], NUMPY)] == [0, 0]
 
 
+def test_a_fault_of_the_neural_engine_alone_counts_only_where_it_may_run(cli, call, tmp_path):
+    def product(mb):
+        return lambda x: mb.linear(x=x, weight=np.ones((32, 32), np.float32), name="y")
+
+    convert(product, (1, 32)).save(str((root := tmp_path / "wide") / "wide.mlpackage"))
+    bundle_spec.init(root)
+    x = np.full((1, 32), 1250, np.float32)  # the sums fit fp16, but not the Neural Engine's
+    arrays = call("loud", {"x": x}, {"y": 32 * x})
+    assert "ane-product-overflow" in cli("verify", root, *arrays).out
+    with bundle_spec.edit(root) as draft:
+        draft.manifest["graphs"]["wide"]["compute_units"] = "cpuAndGPU"
+    assert cli("verify", root, *arrays).code == 0
+    assert cli("replay", root, "--compute-units", "all").code == 1
+
+
 def test_functions_that_share_a_state_hand_it_over(cli, call, tmp_path):
     def accumulate(mb):
         def body(x, cache):

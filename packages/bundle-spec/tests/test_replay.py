@@ -37,7 +37,7 @@ def test_the_first_call_and_tensor_that_differ_are_named(cli, bundle):
         "probes/steps.json#/calls/0/expected/hidden",
     ]
     result = cli("replay", bundle, "--engine", "numpy")
-    assert (result.code, "call 1, to decode, gave another hidden" in result.out) == (1, True)
+    assert (result.code, "call 1, to decode: hidden differs" in result.out) == (1, True)
 
 
 def test_a_state_that_is_not_handed_over_shows(bundle):

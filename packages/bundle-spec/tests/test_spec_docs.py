@@ -1,6 +1,6 @@
 """The schemas and the documents say what the code does.
 
-Run this file with Python to write the rule tables of docs/validation.md again.
+Run this file with Python to write the rule tables of docs/check/validation-rules.md again.
 """
 
 import hashlib
@@ -16,7 +16,7 @@ from referencing import Registry
 
 from bundle_spec.spec import manifest, rules
 
-RULES_PAGE = ROOT / "docs/validation.md"
+RULES_PAGE = ROOT / "docs/check/validation-rules.md"
 
 
 def stock_validator(name):
@@ -76,14 +76,14 @@ def test_the_types_the_schema_and_the_prose_have_the_same_fields(name):
     definition = schema if name == "Manifest" else schema["$defs"][name.lower()]
     assert set(definition["properties"]) == set(get_type_hints(type))
     assert set(definition.get("required", [])) == type.__required_keys__
-    prose = (ROOT / "docs/spec.md").read_text("utf-8")
+    prose = (ROOT / "docs/app/spec.md").read_text("utf-8")
     assert [
         key for key in definition["properties"] if not re.search(f'[`"]{key}[`":]', prose)
     ] == []
 
 
 def test_the_examples_in_the_spec_fit_the_schemas():
-    whole, *parts, probe = map(json.loads, blocks(ROOT / "docs/spec.md", "json"))
+    whole, *parts, probe = map(json.loads, blocks(ROOT / "docs/app/spec.md", "json"))
     for part in [{}, *parts]:
         assert part.keys() <= get_type_hints(manifest.Manifest).keys()
         stock_validator("bundle").validate(whole | part)

@@ -69,7 +69,7 @@ def test_openais_python_client(trained):
 
 
 def test_the_manuals_python_example(trained, capsys):
-    (example,) = blocks(ROOT / "docs/serving.md", "python")
+    (example,) = blocks(ROOT / "docs/run/serving.md", "python")
     assert "http://127.0.0.1:11434" in example
     exec(example.replace("http://127.0.0.1:11434", trained.url), {})
     assert "Paris" in capsys.readouterr().out

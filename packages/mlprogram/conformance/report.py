@@ -1,4 +1,4 @@
-"""The results as Markdown: the generated part of docs/ops.md."""
+"""The results as Markdown: the generated part of docs/check/ops-results.md."""
 
 import re
 from collections import Counter

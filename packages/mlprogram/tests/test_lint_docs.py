@@ -10,7 +10,7 @@ from mlprogram.analysis.lint.chips import GENERATIONS
 from mlprogram.analysis.lint.registry import CHECKS
 from mlprogram.faults import FAULTS
 
-DOCS = Path(__file__).parents[3] / "docs"
+DOCS = Path(__file__).parents[3] / "docs/check"
 TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 SEVERITIES = ("error", "warning", "note")
 

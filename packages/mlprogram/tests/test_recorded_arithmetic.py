@@ -10,7 +10,7 @@ from lint_graphs import Graph, half, mb, tensor
 
 import mlprogram
 
-DOCS = Path(__file__).parents[3] / "docs"
+DOCS = Path(__file__).parents[3] / "docs/check"
 CHANNELS = 64
 
 

@@ -12,7 +12,7 @@ import mlprogram
 from mlprogram.analysis.lint import chips
 from mlprogram.analysis.lint.registry import CHECKS
 
-DOCS = Path(__file__).parents[3] / "docs"
+DOCS = Path(__file__).parents[3] / "docs/check"
 TO_THE_CPU = {"ane-edge-op", *(id for id, check in CHECKS.items() if check.obstacle)}
 
 

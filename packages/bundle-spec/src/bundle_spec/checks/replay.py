@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Any
 
 import mlprogram
@@ -61,10 +62,13 @@ def run_engines(
         return [first]
     _log.info("The probes passed on %s. Running them in fp16.", first.run["engine"])
     session.release()
-    return [first, run_probes(emulated, rounding)]
+    return [first, run_probes(emulated, rounding, every_fault=False)]
 
 
-def run_probes(session: Session, probes: Probes | None = None, *, repeats: int = 1) -> Outcome:
+def run_probes(
+    session: Session, probes: Probes | None = None, *, repeats: int = 1, every_fault: bool = True
+) -> Outcome:
+    """Without `every_fault`, the Neural Engine's count only in graphs that may run on it."""
     if repeats < 1:
         raise mlprogram.InputError(f"repeats: expected at least 1, found {repeats}.")
     probes = read_probes(session) if probes is None else probes
@@ -72,6 +76,7 @@ def run_probes(session: Session, probes: Probes | None = None, *, repeats: int =
     findings = [finding for player in players if (finding := player.repeat(repeats))]
     # Emulated values stay right where a device's would not, so a traced fault fails the run too.
     faults = list(session.trace.faults) if session.trace else []
+    faults = [fault for fault in faults if every_fault or _can_arise(session, fault)]
     engines = {graph: engine for player in players for graph, engine in player.engines.items()}
     units = {graph: session.compute_units(graph) for graph in engines}
     for call in (call for player in players for call in player.calls):
@@ -92,6 +97,16 @@ def run_probes(session: Session, probes: Probes | None = None, *, repeats: int =
     )
     comparisons = [each for player in players for each in player.comparisons.values()]
     return Outcome(findings=findings, faults=faults, comparisons=comparisons, run=run)
+
+
+def _can_arise(session: Session, fault: Finding) -> bool:
+    units = {
+        session.compute_units(name)
+        for name, graph in session.manifest["graphs"].items()
+        for path in graph["formats"].values()
+        if fault.where.startswith(f"{PurePosixPath(str(path)).name}:")
+    }
+    return not (fault.rule.startswith("ane-") and units and units <= {"cpuOnly", "cpuAndGPU"})
 
 
 def read_probes(session: Session) -> Probes:

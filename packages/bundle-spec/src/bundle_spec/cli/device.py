@@ -66,7 +66,7 @@ def lint(
     others = [name for name, each in assessments.items() if not each.functions]
     if others and not neural_engine:
         _log.info(
-            "Not held to the Neural Engine's rules: %s. Add --neural-engine.", ", ".join(others)
+            "Not checked for the Neural Engine: %s. Add --neural-engine.", ", ".join(others)
         )
     console.finish(passed)
 

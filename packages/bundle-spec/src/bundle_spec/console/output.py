@@ -55,7 +55,7 @@ def print_findings(findings: Iterable[Finding]) -> None:
         print(printable(f"{label} [{finding.rule}] {finding.where}: {finding.message}{repeats}"))
         for field in ("layer", "expected", "found", "cure", "source", "waived"):
             if (text := getattr(finding, field)) is not None:
-                print(f"    {field}: {printable(text)}")
+                print(f"    {field.replace('cure', 'fix')}: {printable(text)}")
         for other in others[:_ALSO_SHOWN]:
             print(printable(f"    also: {other.where}{f': {other.found}' if other.found else ''}"))
         if len(others) > _ALSO_SHOWN:

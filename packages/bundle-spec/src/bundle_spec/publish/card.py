@@ -7,6 +7,7 @@ from typing import Any
 from bundle_spec.errors import BundleError
 from bundle_spec.hub.remote import is_address
 from bundle_spec.spec import signatures
+from bundle_spec.spec.devices import lacking
 from bundle_spec.spec.digests import current_comparisons, current_replays
 from bundle_spec.spec.manifest import CARD, Manifest
 from bundle_spec.spec.variants import variant_files
@@ -149,7 +150,7 @@ def _parity(manifest: Manifest) -> Iterator[str]:
                 (
                     each["engine"],
                     each["os"],
-                    each["chip"],
+                    each["chip"] + lacking(each),
                     ", ".join(sorted(set(each["compute_units"].values()))),
                     each["repeats"],
                     "passed" if each["passed"] else "failed",
