@@ -88,7 +88,10 @@ def followed(request, tmp_path_factory):
         (folder / name).write_text(text, "utf-8")
     soundfile.write(folder / "ana.wav", np.random.default_rng(0).uniform(-0.5, 0.5, 48000), 24000)
     with chdir(folder):
-        for program, *words in [*commands(page_of("build", model)), *commands(page_of("run", model))]:
+        for program, *words in [
+            *commands(page_of("build", model)),
+            *commands(page_of("run", model)),
+        ]:
             if not ONLY_PARSED.search(" ".join(words)):
                 extra = {"build": ["--stand-in"], "verify": ["--engine", "numpy"]}.get(words[0], [])
                 with pytest.raises(SystemExit) as stop:
@@ -107,7 +110,11 @@ def test_a_models_python_examples_run(followed):
 def test_a_models_pages_have_each_build_option_and_each_tensor(followed):
     page = page_of("build", followed.name).read_text("utf-8")
     build = typer.main.get_command(app_of(f"{followed.name}-coreml")).commands["build"]
-    options = set(re.findall(r"^\| `(--[a-z-]+)", page.partition("| `build` option")[2].partition("\n\n")[0], re.M))
+    options = set(
+        re.findall(
+            r"^\| `(--[a-z-]+)", page.partition("| `build` option")[2].partition("\n\n")[0], re.M
+        )
+    )
     assert options == flags(build) - {"--out", "--bundle-version", "--json"}
     page = page_of("app", followed.name).read_text("utf-8")
     for graph in bundle_spec.Session(followed).manifest["graphs"].values():

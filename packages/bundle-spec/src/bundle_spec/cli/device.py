@@ -65,9 +65,7 @@ def lint(
         print(console.printable(f"{bundle}: {', '.join(tally)}"))
     others = [name for name, each in assessments.items() if not each.functions]
     if others and not neural_engine:
-        _log.info(
-            "Not checked for the Neural Engine: %s. Add --neural-engine.", ", ".join(others)
-        )
+        _log.info("Not checked for the Neural Engine: %s. Add --neural-engine.", ", ".join(others))
     console.finish(passed)
 
 

@@ -1,7 +1,7 @@
 """Tensors that Core ML keeps between calls. They are always fp16, with a fixed shape.
 
-No way of writing one is known to be safe on every device, so there are two: docs/check/lint.md has the
-reports, under "Cache writes".
+No way of writing one is known to be safe on every device, so there are two: docs/check/lint.md has
+the reports, under "Cache writes".
 """
 
 from typing import Any

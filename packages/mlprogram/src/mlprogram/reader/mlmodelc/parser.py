@@ -1,4 +1,4 @@
-"""Parses `model.mil` into the messages that a package holds. docs/check/compiled.md has the grammar."""
+"""Parses `model.mil` into a package's messages. docs/check/compiled.md has the grammar."""
 
 import re
 from pathlib import Path
