@@ -36,8 +36,10 @@ def main(bundle: str) -> None:
         sys.exit("The model asked about another city.")
     result = json.dumps({"celsius": 17, "sky": "light rain"})
     messages += [first, {"role": "tool", "tool_call_id": call.id, "content": result}]
-    if "17" not in (ask().content or ""):
+    if "17" not in (answer := ask().content or ""):
         sys.exit("The answer does not use the tool's result.")
+    if "think>" in answer:
+        sys.exit("The answer holds the tags of a thought.")
 
 
 if __name__ == "__main__":

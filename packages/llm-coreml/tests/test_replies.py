@@ -52,6 +52,8 @@ def scripted(folder, raw, **options):
     ("template", "raw", "thinking", "text", "calls"),
     [
         (None, "<think>\nHm.\n</think>\n\nYes. ", "Hm.", "Yes. ", 0),
+        (None, "<think>Hm.</think>\n<think>\n\n</think>\nYes.", "Hm.", "Yes.", 0),
+        (None, "<think>One.</think><think>Two.</think>Yes.", "One.\nTwo.", "Yes.", 0),
         (None, "<think>Cut sho", "Cut sho", "", 0),
         (None, "Write <think> or {x}.", "", "Write <think> or {x}.", 0),
         (

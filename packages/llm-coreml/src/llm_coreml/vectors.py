@@ -19,6 +19,7 @@ _CALL = '{"name": "add", "arguments": {"a": 1}}'
 # What the model wrote, and what its tool calls begin with.
 _REPLIES = {
     "thoughts": ("<think>\nEasy.\n</think>\n\nFour.", None),
+    "thoughts twice": ("<think>Easy.</think>\n<think>\n\n</think>\nFour.", None),
     "a call in tags": (f"Adding.\n<tool_call>\n{_CALL}\n</tool_call>", "<tool_call>"),
     "Mistral's calls": (f"[TOOL_CALLS][{_CALL}]", "[TOOL_CALLS]"),
     "Llama's call": ('{"name": "add", "parameters": {"a": 1}}', "{"),

@@ -83,14 +83,14 @@ def split_reply(
 
     Calls begin with `opener`. If that is "{", as for Llama, they are the whole answer.
     """
-    thinking, start = "", raw.lstrip()
-    if not is_whole and THINK.startswith(start):
-        return "", "", ()
-    if start.startswith(THINK):
-        thinking, end, raw = start.removeprefix(THINK).partition(END_THINK)
+    thinking = ""
+    while (start := raw.lstrip()).startswith(THINK):  # SmolLM3 may write a second, empty block
+        thought, end, raw = start.removeprefix(THINK).partition(END_THINK)
         if not end and not is_whole:
-            thinking = thinking[: before_any_start(thinking, [END_THINK])]
-        thinking, raw = thinking.strip(), raw.lstrip()
+            thought = thought[: before_any_start(thought, [END_THINK])]
+        thinking, raw = f"{thinking}\n{thought.strip()}".strip(), raw.lstrip()
+    if not is_whole and THINK.startswith(start):
+        return thinking, "", ()
     if opener is None:
         return thinking, raw, ()
     at = raw.find(opener)
