@@ -14,6 +14,9 @@ from coreml_model_kit.runtime import pcm16
 
 CLIENTS, REQUESTS, KILLED_AT = 32, 1000, 200
 GROWTH_MIB = 8
+# A token's logits move by an fp16 step, 0.002, according to whether a block or a step cached those
+# before it. With these seeds, the replies stay the same under three times as much noise.
+SEEDS = (11, 25, 53, 65, 85, 123, 124, 135)
 TYPED = "Заче нам столько хлеба?"
 
 
@@ -26,7 +29,10 @@ def test_each_request_gets_its_own_answer_or_a_named_error_and_memory_stays_flat
     sampling = {"temperature": 1.5, "max_tokens": 4}
     prompts = [f"{topic} is what this chat is about." for topic in "ABCDEFGH"]
     # Each from an empty cache, so the server's caches cannot have a share in them.
-    replies = [llm.reset() or llm.chat(p, seed=n, **sampling).text for n, p in enumerate(prompts)]
+    replies = [
+        llm.reset() or llm.chat(prompt, seed=seed, **sampling).text
+        for prompt, seed in zip(prompts, SEEDS, strict=True)
+    ]
     assert len(set(replies)) == len(prompts)
 
     def case(number):
@@ -41,7 +47,8 @@ def test_each_request_gets_its_own_answer_or_a_named_error_and_memory_stays_flat
         if kind < 8:
             return "/api/show", {"model": f"m{number}"}, lambda a: a.status_code, 404
         if kind < 24:
-            body = {"model": "llm", "messages": user(prompts[topic]), "seed": topic, "stream": True}
+            body = {"model": "llm", "messages": user(prompts[topic]), "stream": True}
+            body["seed"] = SEEDS[topic]
             return "/v1/chat/completions", body | sampling, read_events, replies[topic]
         body = {"model": "scripted", "messages": user(f"«{number}»"), "stream": kind < 34}
         return "/api/chat", body, read_frames, str(number)
