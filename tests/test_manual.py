@@ -17,7 +17,10 @@ from manual_pages import MODELS, PAGES, PROGRAMS, ROOT, app_of, blocks, commands
 from op_caps import CAPS, misfits
 
 import bundle_spec
+from coreml_model_kit.runtime.text.plain_text import to_plain_text
+from coreml_model_kit.runtime.text.sentences import ABBREVIATIONS
 from mlprogram.internal import compile_package, write_compiled
+from moss_tts_coreml.runtime.cleanup import clean_up
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
@@ -202,6 +205,17 @@ def test_a_model_of_ones_own_is_checked_fixed_and_verified(tmp_path, run_cli):
                 said += result.out
     assert [rule for rule in re.findall(r"`(fp16-[\w-]+)`", text) if rule not in said] == []
     assert bundle_spec.Session(tmp_path / "my-model").manifest["verification"]
+
+
+def test_the_rules_for_text_are_the_runtimes():
+    page = ROOT / "docs/app/text.md"
+    assert blocks(page, "text")[0].split() == ABBREVIATIONS.split()
+    sections = page.read_text("utf-8").replace("↵", "\r").split("\n## ")
+    for section, step in zip(sections[2:], (to_plain_text, clean_up), strict=True):
+        examples = re.findall(r"\| `([^`]+)` \| `([^`]+)` \|$", section, re.M)
+        assert examples
+        for given, result in examples:
+            assert step(given.replace("\r", "\n")) == result.replace("\r", "\n")
 
 
 def test_each_page_is_in_the_manuals_index():

@@ -10,15 +10,18 @@ import regex
 from mlprogram import InputError
 
 # Those that a capital often follows. Before a small letter or a digit, no list is needed.
-_ABBREVIATIONS = regex.compile(
+ABBREVIATIONS = """
+mr mrs ms mx dr drs prof st mt ft jr sr sra srta dra mme mlle hr fr rev hon gen col capt lt sgt
+gov sen rep pres vs cf etc inc ltd co corp dept univ ave blvd rd fig vol ch pp nr approx bzw
+ул пр пер пл обл пос оз им св тов гр проф акад доц ген см ср напр рис табл гл стр гг вв др
+тыс млн млрд руб коп англ лат डॉ
+"""
+_ABBREVIATION = regex.compile(
     r"(?<![\p{L}\p{M}\d'’])(?:"
     r"\p{Cased}\p{M}*|\p{L}{1,3}\.\p{L}{1,2}"  # initials, and the likes of e.g and Ph.D
-    r"|mrs?|ms|mx|drs?|prof|st|mt|ft|jr|sr|sra|srta|dra|mme|mlle|hr|fr|rev|hon|gen|col|capt|lt|sgt"
-    r"|gov|sen|rep|pres|vs|cf|etc|inc|ltd|co|corp|dept|univ|ave|blvd|rd|fig|vol|ch|pp|nr|approx|bzw"
-    r"|ул|пр|пер|пл|обл|пос|оз|им|св|тов|гр|проф|акад|доц|ген|см|ср|напр|рис|табл|гл|стр|гг|вв|др"
-    r"|тыс|млн|млрд|руб|коп|англ|лат|डॉ"
-    r")\Z",
+    r"|\L<listed>)\Z",
     regex.IGNORECASE,
+    listed=ABBREVIATIONS.split(),
 )
 _LONGEST_ABBREVIATION = 8
 
@@ -109,7 +112,7 @@ def _sentence_ends(text: str, line: Span) -> Iterator[int]:
 
 def _ends_abbreviation(text: str, end: int) -> bool:
     window = max(end - _LONGEST_ABBREVIATION - 2, 0)
-    return text[end - 1] == "." and bool(_ABBREVIATIONS.search(text[window : end - 1]))
+    return text[end - 1] == "." and bool(_ABBREVIATION.search(text[window : end - 1]))
 
 
 def _ends(pattern: regex.Pattern[str], text: str, span: Span, *, anywhere: bool) -> Iterator[int]:
