@@ -183,12 +183,14 @@ def test_the_portable_compiler_writes_what_xcode_does_and_core_ml_runs_it(
         assert_like_apples(ours, apples)
 
 
-def test_the_worked_example_of_a_new_model_verifies_and_fails_once_it_is_broken(tmp_path):
+def test_the_worked_example_of_a_new_model_verifies_and_fails_once_it_is_broken(tmp_path, run_cli):
     page = ROOT / "docs/develop/adding-a-model.md"
     example = "\n".join(blocks(page, "python"))
     broken = re.search(r"the rows `(.*?)`", page.read_text("utf-8"))[1]
     with chdir(tmp_path):
-        exec(example, {})
+        exec(example, names := {})
+        assert run_cli(names["app"], "build", "--out", "other", "--stand-in").code == 0
+        assert "verified against torch" in run_cli(names["app"], "verify", "other").out
         with pytest.raises(AssertionError):
             exec(example.replace("position, position + 1", broken), {})
 

@@ -360,3 +360,10 @@ def test_results_are_those_of_torch_in_half_precision(tmp_path):
     expected = (hidden * hidden + hidden).numpy()
     assert np.mean(found == expected) > 0.99  # the rest are near ties in the product
     np.testing.assert_allclose(found, expected, atol=2e-3)
+
+
+def test_the_write_to_a_state_is_not_taken_for_a_layer(tmp_path):
+    path = Graph(accumulate, [tensor(1, 32), state(1, 32)]).save(tmp_path / "sum.mlpackage")
+    model = mlprogram.load(path, trace=(trace := mlprogram.Trace()))
+    model.predict({"x": np.ones((1, 32))}, model.make_state())
+    assert {peak.layer for peak in trace.peaks} == {None}

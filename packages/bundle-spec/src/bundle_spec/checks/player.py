@@ -115,7 +115,7 @@ class Player:
             for name, entry in call["expected"].items():
                 for expected, found in self._score(graph, name, outputs[-1][name], entry):
                     where = self._at(index, "expected", name)
-                    message = f"call {index}, to {graph}: {name} differs from upstream's"
+                    message = f"call {index}, to {graph}: {name} differs from the original's"
                     message += f" on {model.engine}{when}"
                     yield broken("probe-differs", where, message, expected=expected, found=found)
 

@@ -101,7 +101,7 @@ VALIDATE = {
 }
 
 REPLAY = {
-    "probe-differs": Rule("An output is further from upstream's than the probe allows"),
+    "probe-differs": Rule("An output is further from the original's than the probe allows"),
     "probe-sidecar": Rule(
         "A sidecar's rows, with their scales, are not the input that the probe recorded",
         "Build the bundle again, or pull it again.",

@@ -146,7 +146,9 @@ class Dataflow:
         return layers
 
     def _own_layer(self, op: Op) -> str | None:
-        if named := re.fullmatch(rf"(.+)_{re.escape(op.type)}(?:_\d+)?", op.name):
+        # coremltools splits its own op for a state into a write and a read, named after it.
+        kind = rf"(?:coreml_update_state(?:_\d+)?_)?{re.escape(op.type)}(?:_\d+)?"
+        if (named := re.fullmatch(rf"(?:(.+?)_)??{kind}", op.name)) and named[1]:
             return named[1]
         # A weight comes first: the converter makes up a bias, and its name, where there is none.
         constants = sorted(filter(self.is_constant, variables(op)), key=lambda n: ("bias" in n, n))
