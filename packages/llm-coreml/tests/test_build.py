@@ -59,6 +59,9 @@ def test_functions_share_their_weights_unless_they_are_separate(random, checkpoi
     assert llm_coreml.verify(separate, positions=8, engine="numpy").passed
     assert bundle_spec.replay(bundle_spec.Session(separate, engine="numpy")) == []
     assert "ane-state-multifunction" not in {each.rule for each in bundle_spec.lint(separate)}
+    (note,) = [f for f in bundle_spec.lint(random.bundle) if f.rule == "ane-state-multifunction"]
+    assert "prefill" in note.found
+    assert "decode" not in note.found
 
 
 def test_it_starts_on_the_shortest_context_and_moves_with_its_cache(random, loads):

@@ -34,7 +34,7 @@ def test_it_records_what_it_prints_and_the_bundle_stays_verified(bundle, record)
     timings, (row,) = record()
     manifest = bundle_spec.Session(bundle).manifest
     weights = f"{manifest['verification']['digest'][:12]} (stand-in)"
-    assert row[2:5] == ["numpy", "cpuAndGPU", weights]
+    assert row[2:5] == ["numpy", "-", weights]
     assert row[7:9] == [f"{timings[key]:.1f}" for key in ("convert_ms", "keystroke_ms")]
     assert is_verified(manifest)
     assert bundle_spec.validate(bundle) == []

@@ -91,7 +91,7 @@ def _record(session: Session, result: Benchmark) -> None:
             lines += ["", _HEADER, "|---" * (_HEADER.count("|") - 1) + "|"]
         weights = session.digest[:12] + " (stand-in)" * session.manifest.get("stand_in", False)
         for each in result.variants:
-            units = session.compute_units(each.variant)
+            units = session.compute_units(each.variant) if each.engine == "coreml" else "-"
             key = f"| {each.variant} | {result.machine} | {each.engine} | {units} |"
             row = (
                 f"{key} {weights} | {each.load_s:.2f} | {each.first_convert_ms:.1f} "

@@ -96,7 +96,8 @@ def init(
             # Spec 1.0 did not record the config, and this is the last that is known of it.
             manifest["verification"].setdefault("config", config)
     if was_verified and not is_verified(manifest):
-        _log.warning("%s is no longer verified. `coreml-bundle validate` says why.", folder)
+        advice = "Run its `verify` again; `coreml-bundle validate` says what changed."
+        _log.warning("%s is no longer verified. %s", folder, advice)
     return manifest
 
 

@@ -1,6 +1,7 @@
 """Rules about state on the Neural Engine. Most of these end in error -14: no execution plan."""
 
 import math
+import statistics
 from collections.abc import Iterator
 
 from mlprogram import citations
@@ -61,8 +62,9 @@ def ane_state_with_range(subject: Subject) -> Iterator[Hit]:
 )
 def ane_state_multifunction(subject: Subject) -> Iterator[Hit]:
     if subject.signature.states and len(subject.package.description.functions) > 1:
-        projections = filter(subject.is_projection, subject.ops)
-        if (tokens := max(map(_positions, projections), default=1)) > 1:
+        # Not the greatest: a product on blocks of each token's features has many more rows.
+        rows = [_positions(op) for op in subject.ops if subject.is_projection(op)]
+        if (tokens := statistics.median_low(rows or [1])) > 1:
             yield Hit(None, f"{tokens} tokens a call in {subject.function.name}", "1")
 
 
