@@ -1,4 +1,5 @@
 import json
+import shlex
 
 import numpy as np
 import pytest
@@ -56,6 +57,13 @@ def test_a_missing_voice_gets_the_advice_that_makes_it(bundle, run_cli, tmp_path
     assert result.code == 2
     assert advice in result.err
     assert ("voice add" in result.err) != ("voice defaults" in result.err)
+
+
+def test_an_empty_list_gives_the_command_that_fills_it(copy, run_cli):
+    run_cli(app, "voice", "remove", copy, "rita")
+    advice = run_cli(app, "voice", "list", copy).out.partition("run: ")[2]
+    assert shlex.split(advice) == ["omnivoice-coreml", "voice", "defaults", str(copy)]
+    assert json.loads(run_cli(app, "voice", "list", copy, "--json").out) == []
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import math
-import shlex
 from collections.abc import Sequence
 from numbers import Integral
 from pathlib import Path
@@ -22,7 +21,7 @@ from omnivoice_coreml.runtime.bundle import Settings
 from omnivoice_coreml.runtime.graphs import step_inputs
 from omnivoice_coreml.runtime.parts import Planner
 from omnivoice_coreml.runtime.prompt import Prompter, Style
-from omnivoice_coreml.runtime.voices import Voice, voice_files
+from omnivoice_coreml.runtime.voices import Voice, defaults_advice, voice_files
 from omnivoice_coreml.upstream import CHECKPOINT
 
 MAX_FRAMES = 768  # upstream itself splits a text that takes longer than 30 s
@@ -122,10 +121,8 @@ def build(
         write_vectors(draft, "omnivoice_coreml", vectors.compute)
     if not kept:
         _log.warning(
-            "The bundle has no voice yet, so each text gets a speaker of the model's choice. "
-            "To make the default voices (%s), run: %s",
-            ", ".join(contract.DEFAULT_VOICES),
-            shlex.join([contract.NAME, "voice", "defaults", str(out)]),
+            "The bundle has no voice yet, so each text gets a speaker of the model's choice. %s",
+            defaults_advice(out),
         )
     return user_path(out)
 

@@ -238,9 +238,13 @@ def add_default_voices(
 @voice_app.command("list")
 def list_voices(bundle: BundleArgument, as_json: JsonOption = False) -> None:
     """Show the voices."""
+    from omnivoice_coreml.runtime.voices import defaults_advice
     from omnivoice_coreml.voices import list_voices
 
-    _print_voices(list_voices(bundle), as_json)
+    if (voices := list_voices(bundle)) or as_json:
+        _print_voices(voices, as_json)
+    else:
+        print(f"The bundle has no voice. {defaults_advice(bundle)}")
 
 
 @voice_app.command("remove")

@@ -1,5 +1,6 @@
 """A voice is a few seconds of speech as codes, with what is said in them."""
 
+import shlex
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,14 +82,20 @@ def find_voice(bundle: Path, voice: StrPath, settings: Settings) -> Voice:
     path = files[name] if (name := match_name(str(voice), files)) else user_path(voice)
     if path.suffix.lower() != ".json":
         known = f"It has: {', '.join(files)}." if files else "It has none."
-        raise InputError(f"{bundle}: no voice {str(voice)[:40]!r}. {known} {_advice(voice, files)}")
+        advice = _advice(bundle, voice, files)
+        raise InputError(f"{bundle}: no voice {str(voice)[:40]!r}. {known} {advice}")
     return Voice.read(path, codebooks=settings.codebooks, mask_id=settings.mask_id)
 
 
-def _advice(voice: StrPath, names: Collection[str]) -> str:
+def defaults_advice(bundle: StrPath) -> str:
+    command = shlex.join([contract.NAME, "voice", "defaults", str(bundle)])
+    return f"To make the default voices ({', '.join(contract.DEFAULT_VOICES)}), run: {command}"
+
+
+def _advice(bundle: Path, voice: StrPath, names: Collection[str]) -> str:
     name = str(voice)
     if name.lower() in contract.DEFAULT_VOICES and name.lower() not in names:
-        return f"`{contract.NAME} voice defaults` makes {', '.join(contract.DEFAULT_VOICES)}."
+        return defaults_advice(bundle)
     if Path(name).suffix.lower() in (".wav", ".flac", ".mp3", ".ogg"):
         return "`voice add --recording` makes a voice from a recording and its transcript."
     return (
