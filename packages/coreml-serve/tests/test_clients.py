@@ -68,8 +68,10 @@ def test_openais_python_client(trained):
         client.chat.completions.create(**request, tools=[openai.pydantic_function_tool(Capital)])
 
 
-def test_the_manuals_python_example(trained, capsys):
-    (example,) = blocks(ROOT / "docs/run/serving.md", "python")
+@pytest.mark.parametrize("client", ["ollama", "openai"])
+def test_the_manuals_python_example(trained, capsys, client):
+    examples = blocks(ROOT / "docs/run/serving.md", "python")
+    (example,) = (each for each in examples if f"from {client} import" in each)
     assert "http://127.0.0.1:11434" in example
     exec(example.replace("http://127.0.0.1:11434", trained.url), {})
     assert "Paris" in capsys.readouterr().out
