@@ -13,6 +13,7 @@ from toy_bundle import MIX, ROWS
 pytestmark = pytest.mark.filterwarnings("ignore:Use .content=:DeprecationWarning")
 
 FOLDERS = {"BUNDLE", "FOLDER", "OLD", "NEW", "my-model", "dist/model", "dist/zenz"}
+FOR_THE_TOY = {"300": 2, "stateful-8bit": "small"}
 # Checks that the toy fails, with what they say.
 FAILING = {
     "placement BUNDLE --min-ane-share 0.9": "[placement-share]",
@@ -44,6 +45,6 @@ def test_a_page_can_be_followed(page, cli, hub, bundle, fake_mac, tmp_path, monk
         if "owner/name@v1.1.0" in words:  # the page leaves that second push to the reader
             tags = hub.repositories["owner/name"].tags
             tags["v1.1.0"] = tags["v1.0.0"]
-        result = cli(*({"300": 2}.get(w, bundle if w in FOLDERS else w) for w in words))
+        result = cli(*(FOR_THE_TOY.get(w, bundle if w in FOLDERS else w) for w in words))
         finding = FAILING.get(" ".join(words), "")
         assert (result.code, finding in result.out) == (int(bool(finding)), True), (words, result)
