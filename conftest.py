@@ -1,5 +1,6 @@
 """Fixtures that every package's tests share."""
 
+import gc
 import io
 import os
 import resource
@@ -25,6 +26,13 @@ def _own_caches(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("MLPROGRAM_CACHE", str(tmp_path_factory.mktemp("compiled")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """coremltools ends each conversion with a collection, which would walk all of torch again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

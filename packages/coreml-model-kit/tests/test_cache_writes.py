@@ -1,7 +1,6 @@
 """The two ways of writing a cache, checked against Apple's torch route and against NumPy."""
 
 import warnings
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -25,8 +24,7 @@ def ours(path, shape, time, form="slice", stored=range(LAYERS)):
 
     inputs = {"x": Input("fp16", (1, HEADS, time, SIZE)), "position": Input("int32", (1,))}
     function = Function(inputs=inputs, states={"cache": shape}, forward=forward)
-    with mock.patch("gc.collect"):
-        save_package(path, function, cache_write=form)
+    save_package(path, function, cache_write=form)
     return path
 
 
@@ -47,7 +45,7 @@ def apples(path, shape, time):
     module = type("Module", (torch.nn.Module,), {"forward": forward})().eval()
     module.register_buffer("cache", torch.zeros(shape))
     x, position = torch.ones(1, HEADS, time, SIZE), torch.ones(1, dtype=torch.int32)
-    with warnings.catch_warnings(), mock.patch("gc.collect"):
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         ct.convert(
             torch.jit.trace(module, (x, position), check_trace=False),

@@ -4,7 +4,6 @@ Each is caught, by the lint or under `numpy-fp16`, and its near miss is not.
 """
 
 import warnings
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -174,8 +173,7 @@ class LayerRoute:
 @pytest.fixture(params=[TorchRoute, LayerRoute])
 def routes(request, tmp_path):
     """One for the reported package, and one for its near miss."""
-    with mock.patch("gc.collect"):  # each conversion ends in one, which costs more than the rest
-        yield [request.param(tmp_path / f"{name}.mlpackage") for name in ("reported", "near")]
+    return [request.param(tmp_path / f"{name}.mlpackage") for name in ("reported", "near")]
 
 
 def broken(path, neural_engine=True):

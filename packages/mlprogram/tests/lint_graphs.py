@@ -3,7 +3,6 @@
 import warnings
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
@@ -58,8 +57,7 @@ class Graph:
         for index, inputs in enumerate(self.functions):
             program.add_function(f"other{index}", self._program(inputs)[0].functions["main"])
             program.export_as_multifunction = True
-        # Each conversion ends in a full collection, which costs ten times the rest.
-        with warnings.catch_warnings(), mock.patch("gc.collect"):
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             ct.convert(
                 program,

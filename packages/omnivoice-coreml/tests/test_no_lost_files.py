@@ -35,8 +35,9 @@ def built(checkpoint, tmp_path_factory):
 @pytest.fixture
 def rebuild(built, checkpoint, monkeypatch):
     """The real build, but for converting the same two graphs again."""
+    monkeypatch.setattr("omnivoice_coreml.converter.headroom.fit_projections", lambda *_: None)
     monkeypatch.setattr(
-        "coreml_model_kit.converter.graph.package.save_package",
+        "coreml_model_kit.converter.save_package",
         lambda path, *_, **__: shutil.copytree(built / path.name, path),
     )
     return lambda out: build(out, checkpoint=checkpoint, buckets=[32], longest_voice=5)
