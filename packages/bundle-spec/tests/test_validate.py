@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import toy_bundle
 from bundle_edits import GONE, LFS_POINTER, contents, load, patch, put, rehash, rules
 
 from bundle_spec import init, validate
+from bundle_spec.checks.validate import subject
 from bundle_spec.spec.manifest import MAX_MANIFEST_BYTES
 from bundle_spec.spec.tokenizers import read_tokens
 from bundle_spec.spec.variants import variant_files
@@ -81,6 +83,18 @@ def test_a_schema_may_refer_to_one_beside_it(bundle):
     put(bundle, "/properties/rate", {"$ref": "rate.schema.json"}, "schemas/config.schema.json")
     rehash(bundle)
     assert [(f.rule, f.where) for f in validate(bundle)] == [("file-schema", "config.json#/rate")]
+
+
+def test_each_schema_is_checked_once_however_many_lie_beside_it(bundle):
+    for name in "abc":
+        (bundle / f"{name}.json").write_text("1")
+        (bundle / f"schemas/{name}.schema.json").write_text('{"type": "integer"}')
+    init(bundle)
+    for name in "abc":
+        put(bundle, f"/files/{name}.json/schema", f"schemas/{name}.schema.json")
+    with mock.patch.object(subject, "faults_of", wraps=subject.faults_of) as check:
+        assert rules(validate(bundle), "error") == set()
+    assert check.call_count == len(list(bundle.glob("schemas/*.schema.json")))
 
 
 @pytest.fixture

@@ -45,9 +45,9 @@ def check_json(subject: Subject) -> Iterator[Finding]:
 
 def _apply_schema(subject: Subject, name: str, paths: list[str]) -> Iterator[Finding]:
     schemas = _schemas_beside(subject, name)
-    rules = subject.json(name)
-    if faults := [each.finding("schema-invalid", name) for each in schema.faults_of(rules)]:
-        yield from faults
+    rules, faults = subject.schema(name)
+    if faults:
+        yield from (each.finding("schema-invalid", name) for each in faults)
         return
     for path in paths:
         try:
@@ -66,7 +66,8 @@ def _schemas_beside(subject: Subject, name: str) -> dict[str, Any]:
     for path in subject.readable - {name}:
         if path.endswith(".schema.json") and path.rpartition("/")[0] == folder:
             with suppress(FileError):
-                if not any(schema.faults_of(rules := subject.json(path))):
+                rules, faults = subject.schema(path)
+                if not faults:
                     found[path.rpartition("/")[2]] = rules
     return found
 

@@ -10,7 +10,7 @@ from typing import Any
 from bundle_spec.spec.files import is_saved_page, list_files
 from bundle_spec.spec.manifest import MANIFEST, Manifest, lineage
 from bundle_spec.spec.rules import broken
-from bundle_spec.spec.schema import to_pointer
+from bundle_spec.spec.schema import Violation, faults_of, to_pointer
 from bundle_spec.spec.tokenizers import read_tokens
 from bundle_spec.spec.variants import identify
 from bundle_spec.strict_json import read_json
@@ -28,6 +28,7 @@ class Subject:
         self.unusable = [fault for path in self.present for fault in _examine(root, path)]
         self.readable = set(self.present) - {fault.where for fault in self.unusable}
         self._id_ranges: dict[str, tuple[int, int]] = {}
+        self._schemas: dict[str, tuple[Any, list[Violation]]] = {}
 
     @cached_property
     def listed(self) -> set[str]:
@@ -41,6 +42,13 @@ class Subject:
 
     def json(self, relative: str) -> Any:
         return read_json(self.root / relative)
+
+    def schema(self, relative: str) -> tuple[Any, list[Violation]]:
+        """A schema and its faults. Finding those is slow, and each schema beside it asks too."""
+        if relative not in self._schemas:
+            rules = self.json(relative)
+            self._schemas[relative] = rules, list(faults_of(rules))
+        return self._schemas[relative]
 
     def id_range(self, relative: str) -> tuple[int, int]:
         """A tokenizer's least and greatest id."""
