@@ -89,8 +89,10 @@ def main() -> int:
     workspace = Workspace(options.work.absolute(), options.threads, options.engine)
 
     if options.profile:
-        rows = [row for suite in chosen(options.rows) for row in suite]
-        for row in {(row.ours.side, row.ours.job): row for row in rows}.values():
+        first_of_job: dict[object, Row] = {}
+        for row in (row for suite in chosen(options.rows) for row in suite):
+            first_of_job.setdefault((row.ours.side, row.ours.job), row)
+        for row in first_of_job.values():
             print(f"{row.work}\n{in_new_process(profile, row.ours, workspace)}")
         return 0
 
