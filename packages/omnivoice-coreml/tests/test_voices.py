@@ -66,6 +66,15 @@ def test_an_empty_list_gives_the_command_that_fills_it(copy, run_cli):
     assert json.loads(run_cli(app, "voice", "list", copy, "--json").out) == []
 
 
+@pytest.mark.parametrize("command", ["voice list owner/speech", "speak owner/speech Hi --voice f1"])
+def test_the_advice_for_a_hub_bundle_names_no_folder(copy, hub, run_cli, monkeypatch, command):
+    monkeypatch.chdir(copy.parent)
+    run_cli(app, "voice", "remove", copy, "rita")
+    hub.add("owner/speech", contents(copy))
+    result = run_cli(app, *command.split(), *["-o", "a.wav"] * command.startswith("speak"))
+    assert "voice defaults FOLDER" in result.out + result.err
+
+
 @pytest.mark.parametrize(
     ("level", "last", "is_cut"), [(1, 0.2, True), (0.05, 0.2, True), (1, 0.01, False)]
 )

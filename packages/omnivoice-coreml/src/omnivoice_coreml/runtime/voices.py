@@ -82,20 +82,21 @@ def find_voice(bundle: Path, voice: StrPath, settings: Settings) -> Voice:
     path = files[name] if (name := match_name(str(voice), files)) else user_path(voice)
     if path.suffix.lower() != ".json":
         known = f"It has: {', '.join(files)}." if files else "It has none."
-        advice = _advice(bundle, voice, files)
-        raise InputError(f"{bundle}: no voice {str(voice)[:40]!r}. {known} {advice}")
+        raise InputError(f"{bundle}: no voice {str(voice)[:40]!r}. {known} {_advice(voice, files)}")
     return Voice.read(path, codebooks=settings.codebooks, mask_id=settings.mask_id)
 
 
-def defaults_advice(bundle: StrPath) -> str:
-    command = shlex.join([contract.NAME, "voice", "defaults", str(bundle)])
+def defaults_advice(bundle: StrPath | None = None) -> str:
+    """The command needs the user's own folder: not a repository, or its copy in the cache."""
+    folder = str(bundle) if bundle and user_path(bundle).is_dir() else "FOLDER"
+    command = shlex.join([contract.NAME, "voice", "defaults", folder])
     return f"To make the default voices ({', '.join(contract.DEFAULT_VOICES)}), run: {command}"
 
 
-def _advice(bundle: Path, voice: StrPath, names: Collection[str]) -> str:
+def _advice(voice: StrPath, names: Collection[str]) -> str:
     name = str(voice)
     if name.lower() in contract.DEFAULT_VOICES and name.lower() not in names:
-        return defaults_advice(bundle)
+        return defaults_advice()
     if Path(name).suffix.lower() in (".wav", ".flac", ".mp3", ".ogg"):
         return "`voice add --recording` makes a voice from a recording and its transcript."
     return (
