@@ -51,3 +51,9 @@ def test_a_second_run_replaces_only_its_own_row_and_keeps_a_persons_notes(bundle
     assert not list(bundle.rglob("*.orig"))
     assert bundle_spec.validate(bundle) == []
     assert bundle_spec.Session(bundle).manifest["files"]["docs/performance.md"]["by_hand"]
+
+
+def test_on_a_mac_each_choice_of_compute_units_has_its_row(fake_mac, record):
+    record("--engine", "coreml")
+    _, rows = record("--engine", "coreml", "--compute-units", "cpuOnly")
+    assert [row[2:4] for row in rows] == [["coreml", "cpuAndGPU"], ["coreml", "cpuOnly"]]
