@@ -1,6 +1,7 @@
-"""Records what later releases must honour. At a release: `python tests/record_release.py 0.2.0`."""
+"""Records what later releases must honour. At a release: `python tests/record_release.py NAME`."""
 
 import json
+import os
 import subprocess
 import sys
 import tarfile
@@ -13,6 +14,14 @@ from released_surface import surface
 
 RELEASES = Path(__file__).parent / "released"
 TEXT = "The ferry leaves at dawn."
+PERSONAL = {
+    ".env": "PRIVATE setting",
+    ".gitignore": "notes.txt\n",
+    "AuthKey.pem": "PRIVATE key",
+    "NOTICE.orig": "PRIVATE edit",
+    "notes.txt": "PRIVATE notes",
+    "usage.md": "For everyone.",
+}
 _PERIOD = 1031  # a prime above the number of codes, so that no two rows of a table are alike
 # These keep MOSS's stand-in from ending before it has spoken.
 _STEERING = {"transformer.wte.weight": slice(10), "local_transformer.ln_f.bias": slice(None)}
@@ -53,8 +62,25 @@ def _checkpoint(write, folder):
     return folder
 
 
+def _pull_copy(source, out):
+    """Pull `source` from a loopback Hub, so that `out` has this release's receipt."""
+    from bundle_edits import contents
+    from loopback_hub import LoopbackHub
+
+    hub = LoopbackHub()
+    try:
+        hub.add("owner/chat", contents(source))
+        with tempfile.TemporaryDirectory() as home:
+            settings = os.environ | {"HF_ENDPOINT": hub.url, "HF_HOME": home}
+            command = ["coreml-bundle", "pull", "owner/chat", "--out", str(out)]
+            subprocess.run(command, env=settings, check=True)
+    finally:
+        hub.close()
+
+
 def _write_bundles(out, scratch):
     import gemma_ru_coreml.stand_in
+    import llm_coreml.stand_in
     import moss_tts_coreml.stand_in
     import omnivoice_coreml.stand_in
     import zenz_coreml.stand_in
@@ -66,13 +92,21 @@ def _write_bundles(out, scratch):
     for model, package, options in (
         ("zenz", zenz_coreml, ["--context", 64]),
         ("gemma-ru", gemma_ru_coreml, ["--context", 96, "--prefill-length", 8]),
+        ("llm", llm_coreml, ["--context", "96,128", "--prefill-length", 8]),
         ("moss-tts", moss_tts_coreml, ["--codec", codec]),
         ("omnivoice", omnivoice_coreml, ["--buckets", 128]),
     ):
         source = _checkpoint(package.stand_in.write_checkpoint, scratch / model)
         run(f"{model}-coreml", "build", "--checkpoint", source, "--out", model, *options)
-    for model in ("zenz", "gemma-ru"):  # probes of audio would not pack
+    for model in ("zenz", "gemma-ru", "llm"):  # probes of audio would not pack
         run(f"{model}-coreml", "verify", model, "--positions", 16, "--engine", "numpy")
+
+    _pull_copy(out / "llm", out / "llm-pulled")
+    # The same copy, after its owner has put files of their own in it and measured it again.
+    _pull_copy(out / "llm", used := out / "llm-used")
+    for name, text in PERSONAL.items():
+        (used / name).write_text(text)
+    run("coreml-bundle", "init", used)
 
     recording = scratch / "noise.wav"
     soundfile.write(recording, np.random.default_rng(0).uniform(-0.5, 0.5, 72_000), 24_000)
@@ -97,4 +131,6 @@ def main(version):
 
 
 if __name__ == "__main__":
+    sys.path.append(str(Path(__file__).parents[1] / "packages/bundle-spec/tests"))
+    sys.path.append(str(Path(__file__).parents[1] / "packages/mlprogram/tests"))
     main(sys.argv[1])
