@@ -11,11 +11,7 @@ from coreml_model_kit.runtime.text.numbers import Speller, spell_numbers
     ("text", "spoken"),
     [
         # As WeTextProcessing 1.2.0 reads them.
-        (
-            "Pay $1,234.50 by 3/4/2026",
-            "Pay one thousand two hundred and thirty four point five dollars by the fourth of "
-            "march twenty twenty six",
-        ),
+        ("Pay by 3/4/2026", "Pay by the fourth of march twenty twenty six"),
         ("£1,000", "one thousand pounds"),
         ("$5 million", "five million dollars"),
         ("-5", "negative five"),
@@ -39,6 +35,28 @@ from coreml_model_kit.runtime.text.numbers import Speller, spell_numbers
         ("5 may be", "five may be"),
         ("2 m", "two m"),
         ("$5m", "five million dollars"),
+        ("$750k", "seven hundred and fifty thousand dollars"),
+        ("£20 thousand", "twenty thousand pounds"),
+        ("$5B", "five billion dollars"),
+        ("$3.50", "three dollars and fifty cents"),
+        ("$1.01", "one dollar and one cent"),
+        ("£0.99", "ninety nine pence"),
+        ("€3.00/month", "three euros per month"),
+        ("Wait 0.5~1.5 seconds.", "Wait zero point five to one point five seconds."),
+        ("0.5–1.5", "zero point five to one point five"),
+        ("10-20%", "ten to twenty percent"),
+        ("$20-30k", "twenty to thirty thousand dollars"),
+        ("1990-1995", "nineteen ninety to nineteen ninety five"),
+        ("~5 or about ~6", "about five or about six"),
+        ("555-1234", "five five five, one two three four"),
+        ("v1.2.3", "v one point two point three"),
+        ("1234 people", "one thousand two hundred thirty four people"),
+        ("In 1999 sales rose", "In nineteen ninety nine sales rose"),
+        ("这所学校已有110年历史。", "这所学校已有一百一十年历史。"),
+        ("1000年历史", "一千年历史"),
+        ("到了2026年", "到了二零二六年"),
+        ("拨打110", "拨打幺幺零"),
+        ("3～5天", "三到五天"),
         ("-$5", "negative five dollars"),
         ("1 000 000 or 1.000.000", "one million or one million"),
         ("1½", "one and a half"),
@@ -127,15 +145,16 @@ def test_each_sentence_goes_by_its_script(caplog):
 
 @pytest.mark.parametrize(
     "text",
-    ["Мне 5 лет. Ему 6.", "りんごが5個。合計6個。", "12. Juni war schön.", "It is ٣.", "It is x⁴."],
+    [
+        "Мне 5 лет. Ему 6.",
+        "りんごが5個。合計6個。",
+        "12. Juni war schön.",
+        "Der Zug kommt um 5.",
+        "El tren llega a las 5.",
+        "It is ٣.",
+        "It is x⁴.",
+    ],
 )
 def test_digits_that_cannot_be_spelled_stay_with_one_notice(text, caplog):
     assert Speller(text)(text) == text
     assert caplog.text.count("Cannot spell out") == 1
-
-
-def test_english_that_is_only_a_guess_gets_a_notice(caplog):
-    Speller(text := "The café is open at 5.")(text)
-    assert not caplog.text
-    Speller(text := "Der Zug kommt um 5.")(text)
-    assert "Reading numbers in English" in caplog.text

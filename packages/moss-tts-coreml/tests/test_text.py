@@ -53,7 +53,8 @@ def test_the_report_has_the_text_that_the_model_was_given(pipeline, monkeypatch)
     assert all(len(pipeline._prompter.encode(text)) <= 30 for text in given)
     assert report.text == " ".join(given)
     assert report.text == (
-        "Pay one thousand two hundred and thirty four point five dollars by the fourth of march "
+        "Pay one thousand two hundred and thirty four dollars and fifty cents "
+        "by the fourth of march "
         "twenty twenty six。"
     )
 

@@ -67,6 +67,8 @@ def says_the_same(written: str, spoken: str, language: Language) -> bool:
         return False
     if _ONE_DECIMAL.fullmatch(written) and not regex.search("point|点", spoken):
         return False
+    if regex.search(r"\d\.\d", written) and regex.search(r"[a-z]{3}\.[a-z]", spoken):
+        return False  # a point that was left between two words
     if "k" in written.lower():
         spoken = regex.sub("千(?=[克米瓦卡赫焦帕伏])", "", spoken)  # kilo
     numbers, heard = list(_readings(written, language)), _heard(spoken, language)

@@ -49,13 +49,33 @@ _OTHER_GROUPING = regex.compile(
     r"(?<![0-9.,]|[0-9] )[1-9][0-9]{0,2}(?:(?: [0-9]{3})++|(?:\.[0-9]{3}){2,}+)(?![0-9])"
 )
 _MIXED_FRACTION = regex.compile(r"(?<=[0-9])[¼-¾⅐-⅞]")
-_SPOKEN_SIGN = regex.compile(r"^(?:[#+](?=[0-9])|-(?=\p{Sc}))")
-_SIGN_NAMES = {"#": "number ", "+": "plus ", "-": "negative "}
+_SPOKEN_SIGN = regex.compile(r"^(?:[#+~](?=\p{Sc}?[0-9])|-(?=\p{Sc}))")
+_SIGN_NAMES = {"#": "number ", "+": "plus ", "-": "negative ", "~": "about "}
 _DECADE = regex.compile(r"(1[0-9]|20)([0-9]0)s\b")
 # It would take these for a date, and metres for minutes.
 _MISLEADING = regex.compile(r" (?:may|march|mar)$|(?<=[0-9]) ?m(?:/s)?$")
-_MONEY_SCALE = regex.compile(r"(\p{Sc}[0-9.,]++)(k|m|bn)\b", regex.IGNORECASE)
-_SCALE_NAMES = {"k": "thousand", "m": "million", "bn": "billion"}
+_DECIMAL = r"[0-9]++(?:,[0-9]{3})*+(?:\.[0-9]++)?+"
+_SCALE = r"(?i:k|m|bn?| thousand| million| billion| trillion)\b"
+_SCALE_NAMES = {"k": "thousand", "m": "million", "b": "billion", "bn": "billion"}
+_MONEY = regex.compile(rf"(?P<sign>\p{{Sc}})(?P<amount>{_DECIMAL})(?P<scale>{_SCALE})?")
+_HUNDREDTHS = {"$": ("cent", "cents"), "€": ("cent", "cents"), "£": ("penny", "pence")}
+_RANGE = regex.compile(
+    rf"(?P<low>-?\p{{Sc}}?{_DECIMAL}(?:/[0-9]++|%|{_SCALE})?)(?P<dash>[~-])"
+    rf"(?P<high>\p{{Sc}}?{_DECIMAL}(?![-~:.]?[0-9]).*)"
+)
+_RANGE_DASH = regex.compile(r"(?<=[0-9%kKM]) ?[–～〜] ?(?=\p{Sc}?[0-9])")
+_YEARS = regex.compile(r"(?:1[0-9]|20)[0-9]{2}-(?:1[0-9]|20)[0-9]{2}\b")
+_TELEPHONE = regex.compile(r"(?:[0-9]{3}-){1,2}[0-9]{3}[1-9]\b")
+# Four digits before a plural count things, unless they are a recent year.
+_COUNT = regex.compile(
+    r"(?!19|20)[1-9][0-9]{3}(?= (?:people|children|(?:wo)?men|(?!this|thus|does)[a-z]{3,}s)$)"
+)
+# A number of years, which it would read digit by digit, as a date or a telephone number.
+_CHINESE_YEARS = regex.compile(
+    r"(?<![0-9.,])(?:[1-9][0-9]{2}(?=[多余周]?年)"
+    r"|(?<=已有|长达|将近|超过|持续了)[1-9][0-9]{3}(?=年)|[3-9][0-9]{3}(?=年)"
+    r"|[1-9][0-9]{3}(?=[多余周]年|年(?:的?历史|之久)))"
+)
 _BARE_THOUSAND = regex.compile(
     r"(?<!(?:one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|teen|ty|hundred) )"
     r"\bthousand\b"
@@ -66,6 +86,12 @@ _WORD = regex.compile(r"\p{Latin}{2,}+")
 _ENGLISH = regex.compile(
     r"\b(?:the|and|of|to|is|it|at|by|for|from|with|on|you|we|he|she|they|this|that|are|were|has"
     r"|have|had|not|or|be|my|his|our|your|what|how|(?-i:I))\b",
+    regex.IGNORECASE,
+)
+# Frequent in German, French, Spanish, Italian, Portuguese or Dutch, and no words in English.
+_FOREIGN = regex.compile(
+    r"\b(?:der|das|und|ist|ein|eine|um|ich|nicht|le|les|est|une|des|du|je|et|el|los|las|es|una|que"
+    r"|por|il|di|che|sono|alle|uma|em|os|het|een|ik|om)\b",
     regex.IGNORECASE,
 )
 _LEAST_SHARE = 0.1
@@ -83,7 +109,7 @@ class Speller:
     def __init__(self, text: str, language: str | None = None, keep: str | None = None) -> None:
         self._language = language
         self._keep = regex.compile(f"({keep or '(?!)'})")
-        self._warned: set[str] = set()
+        self._has_warned = False
 
         sample = self._keep.sub(" ", text[:_SAMPLE])
         han, kana = _count(r"\p{Han}", sample), _count(r"[\p{Hiragana}\p{Katakana}]", sample)
@@ -91,8 +117,7 @@ class Speller:
         words = _WORD.findall(sample)
         is_unclear = len(words) > 2 and len(_ENGLISH.findall(sample)) < _LEAST_SHARE * len(words)
         has_accents = sum(not word.isascii() for word in words) > _LEAST_SHARE / 4 * len(words)
-        self._is_foreign = is_unclear and has_accents
-        self._is_guess = is_unclear and language is None
+        self._is_foreign = is_unclear and (has_accents or bool(_FOREIGN.search(sample)))
         self._usual = self._language_of(sample, "en")
 
     def __call__(self, text: str) -> str:
@@ -109,12 +134,10 @@ class Speller:
         language = self._language_of(" ".join(pieces[::2]), self._usual)
         for index in range(0, len(pieces), 2):
             if language in get_args(Language):
-                spelled = spell_numbers(pieces[index], cast("Language", language))
-                if spelled != pieces[index] and language == "en" and self._is_guess:
-                    self._warn("Reading numbers in English. For another language, write them out.")
-                pieces[index] = spelled
-            if digit := _DIGIT.search(pieces[index]):
-                self._warn(
+                pieces[index] = spell_numbers(pieces[index], cast("Language", language))
+            if not self._has_warned and (digit := _DIGIT.search(pieces[index])):
+                self._has_warned = True
+                _log.warning(
                     "Cannot spell out the digits in %r: that is done for plain numbers in English "
                     "and Chinese. The model may misread them, so write them as words.",
                     pieces[index][max(digit.start() - 15, 0) : digit.end() + 15].strip(),
@@ -132,11 +155,6 @@ class Speller:
             return default
         return "en" if 2 * latin >= letters and not self._is_foreign else None
 
-    def _warn(self, message: str, *arguments: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            _log.warning(message, *arguments)
-
 
 def is_one_phrase(text: str) -> bool:
     """Whether cutting `text` would cut a number. Cut it after it has been spelled."""
@@ -149,8 +167,12 @@ def is_one_phrase(text: str) -> bool:
 def spell_numbers(text: str, language: Language) -> str:
     text = _WIDE_FIGURE.sub(lambda wide: unicodedata.normalize("NFKC", wide[0]), text)
     text = regex.sub(r"−(?=[0-9])", "-", text)
+    text = _RANGE_DASH.sub("~", text)
+    text = regex.sub(r"(?<=\b(?:about|around) )~", "", text)
     text = _OTHER_GROUPING.sub(_with_commas, text)
     text = _MIXED_FRACTION.sub(lambda part: " " + number_words.with_slash(part[0]), text)
+    if language == "zh":
+        text = _CHINESE_YEARS.sub(lambda years: cardinal(years[0], language), text)
 
     def spell(phrase: regex.Match[str]) -> str:
         is_short = len(phrase[0]) <= _LONGEST_PHRASE
@@ -171,12 +193,55 @@ def _phrase(written: str, language: Language) -> str:
     elif decade := _DECADE.match(written):  # it would take the s for seconds
         year = _phrase(decade[1] + decade[2], language)
         return number_words.plural(year) + _plainly(written[decade.end() :], language)
-    elif money := _MONEY_SCALE.match(written):
-        amount = _phrase(f"{money[1]} {_SCALE_NAMES[money[2].lower()]}", language)
-        return amount + _plainly(written[money.end() :], language)
+    elif telephone := _TELEPHONE.match(written):
+        groups = (one_by_one(group, language) for group in telephone[0].split("-"))
+        return ", ".join(groups) + _plainly(written[telephone.end() :], language)
+    elif ends := _ends_of_range(written):
+        return " to ".join(_phrase(end, language) for end in ends)
+    elif (money := _MONEY.match(written)) and (words := _money(money)):
+        rest = regex.sub(r"^/(?=[a-z])", " per ", written[money.end() :])
+        return words + _plainly(rest, language)
+    elif count := _COUNT.match(written):
+        return cardinal(count[0], language) + written[count.end() :]
     elif word := _MISLEADING.search(written):
         return f"{_phrase(written[: word.start()], language)} {word[0].strip()}"
     return _checked_reading(written, language) or _plainly(written, language)
+
+
+def _ends_of_range(written: str) -> tuple[str, str] | None:
+    """A hyphen between whole numbers is left to wetext, since it may join the parts of a date."""
+    if not (found := _RANGE.fullmatch(written)):
+        return None
+    low, high = found["low"], found["high"]
+    is_whole = low.isdecimal() and regex.fullmatch(r"[0-9]++(?: .*)?", high)
+    if found["dash"] == "-" and is_whole and not _YEARS.match(written):
+        return None
+    if regex.match(r"\p{Sc}", low) and high[0].isdecimal():  # $5-10 names its currency last
+        return low[1:], low[0] + high
+    return low, high
+
+
+def _money(money: regex.Match[str]) -> str | None:
+    """wetext puts the currency before "thousand", and reads cents as decimals."""
+    sign, amount = money["sign"], money["amount"]
+    whole, _, decimals = amount.partition(".")
+    if scale := (money["scale"] or "").strip().lower():
+        currency = (_checked_reading(f"{sign}2", "en") or "").partition("two ")[2]
+        return f"{_count_of(amount)} {_SCALE_NAMES.get(scale, scale)} {currency or sign}"
+    if len(decimals) != 2 or sign not in _HUNDREDTHS:
+        return _checked_reading(money[0], "en")
+    one, several = _HUNDREDTHS[sign]
+    hundredths = f"{cardinal(decimals.lstrip('0'), 'en')} " if decimals != "00" else ""
+    hundredths = hundredths and hundredths + (one if decimals == "01" else several)
+    if hundredths and not whole.strip("0"):
+        return hundredths
+    units = _checked_reading(sign + whole, "en")
+    return f"{units} and {hundredths}" if units and hundredths else units
+
+
+def _count_of(amount: str) -> str:
+    """Never as a year."""
+    return _phrase(amount, "en") if len(amount) < 4 else _plainly(amount, "en")
 
 
 def _checked_reading(written: str, language: Language) -> str | None:
