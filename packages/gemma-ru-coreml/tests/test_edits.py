@@ -10,6 +10,7 @@ from hypothesis import given, settings, strategies as st
 from coreml_model_kit.runtime import compose
 from coreml_model_kit.runtime.text.sentences import Span
 from gemma_ru_coreml.evaluate import find_corrections
+from gemma_ru_coreml.runtime.dictionary import unknown_words
 from gemma_ru_coreml.runtime.diff import unified_diff
 from gemma_ru_coreml.runtime.edits import apply_edits, filter_edits
 from gemma_ru_coreml.runtime.flags import parse_flag, resolve_flags
@@ -194,3 +195,21 @@ def test_a_perfect_model_gets_nearly_all_of_ruspellru_through_the_filter(externa
         kept += len(wanted & find_corrections(typed, apply_edits(typed, result.kept)))
     assert needed > 1500
     assert kept / needed > 0.99
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Кто\u2011нибудь говорит по\u2011немецки?",
+        "Кто\u2010то пришёл из\u2010за угла.",
+        "— Х-хорошо, я н-не спорю.",
+        "По-по-почему? О-о-очень. Да-а-а!",
+    ],
+)
+def test_typeset_hyphens_stutters_and_drawn_out_words_are_not_flagged(text):
+    assert list(unknown_words(text)) == []
+
+
+@pytest.mark.parametrize("word", ["по\u2011моиму", "х-харашо"])
+def test_a_misspelling_in_such_a_word_still_is(word):
+    assert [span.of(word) for span in unknown_words(word)] == [word]

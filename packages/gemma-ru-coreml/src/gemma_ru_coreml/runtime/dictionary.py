@@ -10,6 +10,10 @@ from coreml_model_kit.runtime import Span, compose
 from gemma_ru_coreml.runtime.words import WORD, plain
 
 _COMPOUND = regex.compile(rf"{WORD.pattern}(?:-{WORD.pattern})*+")
+# Typesetters' hyphens. Each is one code point, as "-" is, so offsets do not move.
+_HYPHENS = str.maketrans(dict.fromkeys("\u2010\u2011\u2012\ufe63\uff0d", "-"))
+_STUTTER = regex.compile(r"^(?:([а-яё]{1,3})-(?=\1))++")  # х-хорошо, по-по-почему
+_DRAWN_OUT = regex.compile(r"([а-яё])(?:-\1)++")  # о-о-очень, да-а-а
 _NOT_PROSE = regex.compile(r"://|www\.|[@#_\\]|/.*/|\.(?:[a-z]{2,}|рф|рус)\b", regex.IGNORECASE)
 
 _RUSSIAN = regex.compile(r"[а-яё]{2,}+|[а-яё]++(?:-[а-яё]++)++")
@@ -32,6 +36,7 @@ _SHORTEST_DISGUISE = 4  # Ту4 and він would spell Russian words too
 
 def unknown_words(text: str) -> Iterator[Span]:
     """Abbreviations, addresses and foreign words are left alone."""
+    text = text.translate(_HYPHENS)
     for stretch in regex.finditer(r"\S+", text):
         if _NOT_PROSE.search(stretch[0]):
             continue
@@ -48,7 +53,10 @@ def _is_mangled(typed: str) -> bool:
     typed = compose(typed).translate(_STRESSED)
     word = plain(typed)
     if _RUSSIAN.fullmatch(word):
-        return not typed.isupper() and not _is_known(word)
+        spellings = (word, _STUTTER.sub("", word), _DRAWN_OUT.sub(r"\1", word))
+        return not typed.isupper() and not any(
+            len(each) < 2 or _is_known(each) for each in spellings
+        )
     if not _RUSSIAN_LETTER.search(word):
         return False
     is_disguised = _is_known(plain(typed.translate(_LOOKALIKES)))
