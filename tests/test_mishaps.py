@@ -9,7 +9,7 @@ import sys
 from contextlib import ExitStack
 
 import pytest
-from bundle_edits import contents
+from bundle_edits import contents, rules
 
 import bundle_spec
 from zenz_coreml import cli as zenz
@@ -34,6 +34,7 @@ def out(tmp_path, package):
     root, name = tmp_path / "мои модели" / "bundle", package.replace("_", "-")
     with bundle_spec.create(root, name=name, version="1.0.0") as draft:
         draft.manifest["tools"] = {name: "0.2.0"}
+        draft.manifest["stand_in"] = True
         draft.write_text("built.txt", "earlier")
     (root / "notes.txt").write_text("mine")
     return root
@@ -104,4 +105,7 @@ def test_a_build_goes_to_the_home_folder_that_the_shell_did_not_expand(out, run_
     monkeypatch.setenv("HOME", str(out.parent))
     result = run_cli(zenz.app, "build", "--stand-in", "--out=~/bundle", *BUILDS["zenz_coreml"])
     assert (result.code, result.out.startswith(str(out))) == (0, True)
-    assert (bundle_spec.validate(out), (out / "notes.txt").read_text()) == ([], "mine")
+    assert (rules(bundle_spec.validate(out)), (out / "notes.txt").read_text()) == (
+        {"file-not-published"},
+        "mine",
+    )

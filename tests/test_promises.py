@@ -196,7 +196,7 @@ def test_a_template_put_beside_the_tokenizer_counts_and_a_note_elsewhere_does_no
 def test_voice_commands_keep_it_verified_but_hide_no_edit_by_hand(root, run_cli, monkeypatch):
     monkeypatch.setattr("omnivoice_coreml.voices.DESIGN_STEPS", 1)
     app = importlib.import_module("omnivoice_coreml.cli").app
-    add = ("voice", "add", root, "ada", "--instruct", "female", "--text", "Hi.")
+    add = ("voice", "add", root, "ada", "--instruct", "female", "--text", "Hi.", "--publish")
     assert run_cli(app, *add).code == 0
     assert is_verified(init(root))
     with restoring(root, "voices/ada.json"):

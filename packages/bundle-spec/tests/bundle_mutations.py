@@ -7,7 +7,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from bundle_edits import GONE, LFS_POINTER, load, model_spec, patch, put, shorten, substitute
+from bundle_edits import (
+    GONE,
+    LFS_POINTER,
+    load,
+    model_spec,
+    patch,
+    put,
+    rehash,
+    shorten,
+    substitute,
+)
 from toy_bundle import MODEL, WEIGHTS
 
 PROBE = "probes/handover.json"
@@ -36,6 +46,14 @@ def shallow(rule, apply):
 def field(rule, pointer, value, file="bundle.json"):
     kind = shallow if file == "bundle.json" and pointer.startswith("/files") else deep
     return kind(rule, lambda root, _: put(root, pointer, value, file))
+
+
+INDEX = {"file": "config.json", "pointer": "/nothing", "folder": "voices", "suffix": ".json"}
+
+
+def with_an_empty_item(root, _):
+    (root / "head.mlpackage/Data/extra").mkdir()
+    put(root, "/itemInfoEntries/extra", {"path": "extra"}, "head.mlpackage/Manifest.json")
 
 
 def write(path, content):
@@ -159,9 +177,14 @@ FILES = {
     "names differ in case": shallow("file-name-clash", list_as("license")),
     "folders differ in case": shallow("file-name-clash", list_as("Voices/other.json")),
     "names differ in form": shallow("file-name-clash", list_as("voices/e\u0301.json")),
-    "stray file": shallow("file-unlisted", write("notes.txt", "hello")),
+    "stray file": shallow("file-not-published", write("notes.txt", "hello")),
+    "key in the list": deep(
+        "file-private", both(write("a.pem", "x"), lambda root, _: rehash(root))
+    ),
+    "index without a voice": deep("index-differs", lambda root, _: put(root, "/indexes", [INDEX])),
+    "empty folder in a package": deep("graph-empty-folder", with_an_empty_item),
     "stray file in a package": Mutation(
-        "file-unlisted", write("head.mlpackage/._x", "x"), "verification-stale"
+        "file-unlisted", write("head.mlpackage/x", "x"), "verification-stale"
     ),
     "bit flipped in a sidecar": Mutation(
         "file-hash", flip_bit("embed.bin", 512), "verification-stale"
@@ -179,10 +202,12 @@ FILES = {
     "sidecar is a pointer": deep("file-lfs-pointer", write("embed.bin", LFS_POINTER)),
     # https://github.com/apple/ml-stable-diffusion/issues/5
     "weights are a link": deep("file-symlink", link(f"head.mlpackage/{WEIGHTS}")),
-    "package is a link": deep("file-symlink", link("head.mlpackage")),
+    "package is a link": Mutation("file-symlink", link("head.mlpackage"), "manifest-reference"),
     "manifest is a link": deep("file-symlink", link("bundle.json")),
-    "file is a pipe": deep(
-        "file-unreadable", both(remove("rope.npy"), lambda root, _: os.mkfifo(root / "rope.npy"))
+    "file is a pipe": Mutation(
+        "file-unreadable",
+        both(remove("rope.npy"), lambda root, _: os.mkfifo(root / "rope.npy")),
+        "manifest-reference",
     ),
     "path climbs out": shallow("path-outside", list_as("../secret")),
     "path is absolute": shallow("path-outside", list_as("/secret")),

@@ -183,5 +183,5 @@ def test_functions_that_share_a_state_hand_it_over(cli, call, tmp_path):
     bundle_spec.init(root)
     result = cli("verify", root, *call("prompt", {"x": ROWS[:3]}, {}), *step(call, 3))
     assert (result.code, is_verified(load(root)), bundle_spec.validate(root)) == (0, True, [])
-    assert load(root, "probes/prompt.json")["calls"][1]["state_from"] == "model/prefill"
+    assert load(root, ".private/probes/prompt.json")["calls"][1]["state_from"] == "model/prefill"
     assert cli("replay", root, *NUMPY).code == 0

@@ -56,11 +56,14 @@ def as_spec_1_0(root):
     """As 0.2.0 would have left the folder: no marks, and a receipt with no hashes."""
     manifest = load(root) | {"spec_version": "1.0"}
     manifest.pop("declared_digest", None)
+    manifest.pop("built", None)
     for entry in manifest["files"].values():
         entry.pop("by_hand", None)
     (root / "bundle.json").write_text(json.dumps(manifest))
     if (root / RECEIPT).exists():
-        receipt = {key: load(root, RECEIPT)[key] for key in ("commit", "variant", "card", "files")}
+        new = load(root, RECEIPT)
+        receipt = {"commit": new["commit"], "variant": new["variant"], "files": list(new["sha256"])}
+        receipt["card"] = new["sha256"].get("README.md")
         (root / RECEIPT).write_text(json.dumps(receipt))
 
 
@@ -203,6 +206,7 @@ def test_permissions_empty_folders_and_links_stay(root, replace):
 
 def test_a_kept_file_that_a_build_drops_is_set_aside_if_it_is_a_persons(bundle):
     write(bundle, "voices/mine.txt")
+    init(bundle)
     with create(bundle, name="toy", version="1.0.0", keep=["voices"]) as draft:
         shutil.rmtree(draft.folder / "voices")
     assert contents(bundle / "voices") == {"mine.txt.orig": b"mine"}
@@ -251,7 +255,7 @@ def test_a_copy_of_a_variant_stays_one_with_a_file_added(repository, tmp_path, l
     pull(REPOSITORY, out=(out := tmp_path / "out"), variant="small")
     write(out, "notes.txt")
     init(out) if listed_by == "init" else pull(REPOSITORY, out=out, variant="small")
-    assert rules(validate(out)) == {"variant-copy"}
+    assert rules(validate(out)) - {"file-not-published"} == {"variant-copy"}
     (out / "notes.txt").unlink()
     init(out)
     assert rules(validate(out)) == {"variant-copy"}

@@ -80,7 +80,7 @@ def test_an_update_fetches_what_changed_and_keeps_what_a_person_added(hub, repos
         "notes.txt": b"mine",
         "bundle.json": (out / "bundle.json").read_bytes(),
     }
-    assert load(out)["files"].keys() == {*load(bundle)["files"], "notes.txt"}
+    assert load(out)["files"].keys() == load(bundle)["files"].keys()
     assert rules(validate(out), "error") == set()
 
 

@@ -262,8 +262,8 @@ def test_core_ml_gets_the_compiled_model_and_other_engines_the_package(bundle):
 
 
 def test_a_session_names_what_it_cannot_give(bundle):
-    session = portable(bundle)
     shorten(bundle / "embed.bin", 1)
+    session = portable(bundle)
     with pytest.raises(BundleError, match=r"embed\.bin: cannot be read as a sidecar"):
         session.sidecar("embed.bin")
     with pytest.raises(BundleError, match=r"no graph 'tail'\. It has: prefill, decode, head"):

@@ -100,7 +100,9 @@ def test_the_digest_is_as_the_spec_describes_it(toy):
 
 def test_the_rule_tables_are_current():
     text = RULES_PAGE.read_text("utf-8")
-    assert text == with_current_tables(text), f"run: python {Path(__file__).relative_to(ROOT)}"
+    assert text == with_current_tables(text), (
+        f"run: PYTHONPATH=tests python {Path(__file__).relative_to(ROOT)}"
+    )
     assert all(f"`{id}`" in text for id in rules.VALIDATE | rules.REPLAY | rules.DIFF | rules.PUSH)
 
 

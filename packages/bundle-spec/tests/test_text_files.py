@@ -31,15 +31,13 @@ def test_a_byte_order_mark_names_the_encoding(encoding, chosen, caplog):
         ("cp1252", "Não sei onde está o café. I don’t know"),
     ],
 )
-def test_short_texts_are_read_and_only_the_legacy_ones_get_a_notice(legacy, sentence, caplog):
+def test_short_texts_are_read_as_utf_8_or_in_the_encoding_that_is_named(legacy, sentence):
     chance = random.Random(0)
     for _ in range(200):
         start = chance.randrange(len(sentence))
         text = sentence[start : start + chance.choice([1, 2, 3, 5, 10, 50])]
-        for encoding in ("utf-8", legacy):
-            caplog.clear()
-            assert decode(text.encode(encoding), "file", legacy=[legacy])[0] == text
-            assert len(caplog.messages) == (encoding == legacy and not text.isascii())
+        assert decode(text.encode(), "file", likely=[legacy])[0] == text
+        assert decode(text.encode(legacy), "file", encoding=legacy)[0] == text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1251"])
@@ -48,12 +46,14 @@ def test_short_texts_are_read_and_only_the_legacy_ones_get_a_notice(legacy, sent
     ["", "BMW", "BMW — машина", "MZ", "ID3 тег", "я\n", "Да\x1a", "<meta charset=cp1251>", "1. У"],
 )
 def test_text_that_starts_or_ends_like_something_else_is_read(text, encoding):
-    assert decode(text.encode(encoding), "file", legacy=["cp1251"])[0] == text
+    assert decode(text.encode(encoding), "file", encoding=encoding)[0] == text
+    assert decode(text.encode(), "file")[0] == text
 
 
 def test_the_whole_file_is_looked_at():
     text = 300_000 * " " + "Ёлка"
-    assert decode(text.encode("cp1251"), "file", legacy=["cp1251"]) == (text, "cp1251")
+    with pytest.raises(FileError, match="line 1: not valid utf-8"):
+        decode(text.encode("cp1251"), "file")
 
 
 @pytest.mark.parametrize(
@@ -63,23 +63,21 @@ def test_the_whole_file_is_looked_at():
         ("I don’t know", "cp1252", "cp932"),
         ("ПРИВЕТ КАК ДЕЛА", "koi8-r", "cp1251"),
         ("にほんご", "euc_jp", "cp932"),
+        ("Привет", "cp1251", "cp1251"),
     ],
 )
-def test_another_encoding_is_never_assumed_silently(text, encoding, legacy, caplog):
+def test_an_encoding_that_is_not_unicode_is_never_guessed(text, encoding, legacy):
     data = text.encode(encoding)
-    assert decode(data, "file", encoding=encoding, legacy=[legacy])[0] == text
-    assert not caplog.messages
-    decode(data, "file", legacy=[legacy])
-    (notice,) = caplog.messages
-    assert f"file is not Unicode: assuming {legacy}" in notice
-    assert "--encoding" in notice
+    assert decode(data, "file", encoding=encoding, likely=[legacy])[0] == text
+    with pytest.raises(FileError, match=f"give --encoding {legacy}"):
+        decode(data, "file", likely=[legacy])
 
 
 @pytest.mark.parametrize(
     ("data", "legacy", "message"),
     [
         ("first\nЁлка".encode("cp1251"), [], "file, line 2: not valid utf-8"),
-        (b"first\n\x98", ["cp1251"], "file, line 2: not valid cp1251"),
+        (b"first\n\x98", ["cp1251"], "file, line 2: not valid utf-8"),
         ("きょうは".encode("iso2022_jp"), ["cp932"], "unexpected encoding"),
         (bytes(range(256)), ["cp1251"], "binary"),
         (b"a long enough line of text with one \0 in it", [], "binary"),
@@ -87,7 +85,7 @@ def test_another_encoding_is_never_assumed_silently(text, encoding, legacy, capl
 )
 def test_what_cannot_be_read_is_refused_with_the_remedy(data, legacy, message):
     with pytest.raises(FileError, match=f"{message}.*--encoding"):
-        decode(data, "file", legacy=legacy)
+        decode(data, "file", likely=legacy)
 
 
 @pytest.mark.parametrize("name", ["klingon", "base64", "a\0"])

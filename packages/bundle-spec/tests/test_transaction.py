@@ -48,7 +48,10 @@ def test_files_that_a_person_added_survive_every_rebuild(root):
     build(root)
     assert (len(mine), mine.items() <= contents(root).items()) == (5, True)
     assert (root / ".git/refs").is_dir()
-    assert validate(root) == []
+    assert [(each.rule, each.where) for each in validate(root)] == [
+        ("file-not-published", "deep/notes.txt")
+    ]
+    assert "listed.txt" in load(root)["files"]
 
 
 @pytest.mark.parametrize(("mine", "kept"), [("c", "c.orig"), ("d", "d.orig"), ("c/x", "c.orig/x")])

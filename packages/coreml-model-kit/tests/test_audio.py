@@ -5,6 +5,7 @@ from bundle_edits import LFS_POINTER
 
 from bundle_spec.checks.metrics import cosine
 from bundle_spec.errors import FileError
+from coreml_model_kit.runtime import replacing
 from coreml_model_kit.runtime.speech.audio import AudioError, pcm16, read_audio, write_audio
 
 
@@ -134,3 +135,11 @@ def test_running_out_of_room_at_the_last_bytes_leaves_the_old_file(tmp_path, ful
     with full_disk(len(old) - 50), pytest.raises((AudioError, OSError)):
         write_audio(path, [audio], rate=48000, channels=2)
     assert [each.read_bytes() for each in tmp_path.iterdir()] == [old]
+
+
+def test_the_next_writer_removes_what_a_killed_one_left(tmp_path):
+    (left := tmp_path / f".{'a' * 16}.part").write_bytes(b"half")
+    with replacing(tmp_path / "a.wav") as first:
+        first.write_bytes(b"in use")
+        with replacing(tmp_path / "b.wav"):
+            assert (left.exists(), first.exists()) == (False, True)

@@ -33,7 +33,8 @@ class Scripted(Served):
         prompt, tokenizer = self.prompt_ids(messages, **asked), self._vocabulary.tokenizer
         text = tokenizer.to_bytes(prompt).decode()
         said = text if "ECHO" in text else text.rpartition("«")[2].partition("»")[0]
-        script = [*tokenizer.encode(said), *self._generator.stop_ids]
+        encode = tokenizer.encode if "ECHO" in text else tokenizer.encode_marked
+        script = [*encode(said), *self._generator.stop_ids]
 
         def logits(ids):
             scores, at = (

@@ -27,7 +27,7 @@ def pipeline(bundles):
     ids=str,
 )
 def test_both_protocols_give_the_python_apis_reply(server, pipeline, option):
-    shared = {"seed": 7, "temperature": 1.5}
+    shared = {"seed": 7, "temperature": 1.5, "top_k": 50, "top_p": 1}
     reply = pipeline.chat("Hi", max_tokens=24, **shared | option)
     assert not option or reply.text != pipeline.chat("Hi", max_tokens=24, **shared).text
     options = {"num_predict": 24, "num_ctx": 10**6, "unknown": 1} | shared | option
@@ -43,7 +43,9 @@ def test_both_protocols_give_the_python_apis_reply(server, pipeline, option):
 
 
 def test_repeat_penalty_is_the_repetition_penalty(server, pipeline):
-    answer = server.ask("llm", "Hi", options={"num_predict": 24, "repeat_penalty": 0.1}).json()
+    answer = server.ask(
+        "llm", "Hi", options={"num_predict": 24, "repeat_penalty": 0.1, "temperature": 0}
+    ).json()
     expected = pipeline.chat("Hi", max_tokens=24, repetition_penalty=0.1).text
     assert answer["message"]["content"] == expected != pipeline.chat("Hi", max_tokens=24).text
 
@@ -214,14 +216,18 @@ def test_gemma_chats_as_its_python_api_does(server, bundles):
 def test_a_completion_gets_no_template_and_its_markers_count(server, pipeline):
     prompt = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
     expected = pipeline.chat("Hi", max_tokens=16)
-    whole = server.openai.completions.create(model="llm", prompt=[prompt])
+    whole = server.openai.completions.create(model="llm", prompt=[prompt], temperature=0)
     assert (whole.choices[0].text, whole.usage.prompt_tokens) == (
         expected.text,
         expected.prompt_tokens,
     )
-    chunks = server.openai.completions.create(model="llm", prompt=prompt, stream=True)
+    chunks = server.openai.completions.create(
+        model="llm", prompt=prompt, stream=True, temperature=0
+    )
     assert "".join(chunk.choices[0].text for chunk in chunks) == expected.text
-    raw = server.ollama.generate("llm", prompt, raw=True, options={"num_predict": 16})
+    raw = server.ollama.generate(
+        "llm", prompt, raw=True, options={"num_predict": 16, "temperature": 0}
+    )
     assert (raw.response, raw.context) == (expected.text, None)
 
 
@@ -239,7 +245,9 @@ def test_generate_goes_on_from_its_context(server, stream):
 
 def test_the_cache_of_a_chat_survives_side_requests(server):
     def ask(messages):
-        return server.openai.chat.completions.create(model="llm", messages=messages, max_tokens=4)
+        return server.openai.chat.completions.create(
+            model="llm", messages=messages, max_tokens=4, temperature=0
+        )
 
     messages = user("A long story. " * 12)
     first = ask(messages)

@@ -12,6 +12,7 @@ import ollama
 import openai
 import pydantic
 import pytest
+from bundle_edits import put
 from manual_pages import ROOT, blocks
 from serve_support import serving, user
 
@@ -27,7 +28,10 @@ class Capital(pydantic.BaseModel):
 @pytest.fixture(scope="module")
 def trained(smollm2_bundle, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
-    with serving(folder, f"smollm2={smollm2_bundle}", engine="auto") as running:
+    # The `ollama` command sends no seed, so here the checkpoint asks for greedy decoding.
+    bundle = shutil.copytree(smollm2_bundle, folder / "smollm2")
+    put(bundle, "/stated_sampling", {"temperature": 0}, "model_config.json")
+    with serving(folder, bundle, engine="auto") as running:
         yield running
 
 
@@ -51,7 +55,10 @@ def test_ollamas_python_client(trained):
 
 @pytest.mark.filterwarnings("ignore:deprecated")
 def test_openais_python_client(trained):
-    client, request = trained.openai, {"model": "smollm2", "messages": user(QUESTION)}
+    client, request = (
+        trained.openai,
+        {"model": "smollm2", "messages": user(QUESTION)},
+    )
     answer = client.chat.completions.create(**request)
     assert "Paris" in answer.choices[0].message.content
     with client.chat.completions.stream(

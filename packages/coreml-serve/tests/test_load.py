@@ -26,7 +26,7 @@ def test_each_request_gets_its_own_answer_or_a_named_error_and_memory_stays_flat
     llm = llm_coreml.Pipeline(bundles / "llm", engine="numpy")
     moss = moss_tts_coreml.Pipeline(bundles / "moss", engine="numpy")
     voiced = moss.synthesize("Hi.", reference=bundles / "ana.wav").audio
-    sampling = {"temperature": 1.5, "max_tokens": 4}
+    sampling = {"temperature": 1.5, "top_k": 50, "max_tokens": 4}
     prompts = [f"{topic} is what this chat is about." for topic in "ABCDEFGH"]
     # Each from an empty cache, so the server's caches cannot have a share in them.
     replies = [

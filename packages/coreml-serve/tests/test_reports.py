@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,8 +13,10 @@ import pytest
 import soundfile
 import tokenizers
 from scipy.signal import resample_poly
-from serve_support import events, frames, user, wait_for
+from serve_support import Gate, events, frames, serving, user, wait_for
 
+import bundle_spec
+import llm_coreml
 import moss_tts_coreml
 from gemma_ru_coreml.runtime.served import Served as Gemma
 from llm_coreml.runtime.served import Served as Llm
@@ -106,6 +109,7 @@ def test_a_prompt_begins_with_one_bos(bundles, tmp_path):
         single=f"{bos} $A", special_tokens=[(bos, 256)]
     )
     tokenizer.save(path)
+    bundle_spec.init(folder)
     llm = Llm(folder, lambda: None, engine="numpy")
     gemma = Gemma(bundles / "gemma", lambda: None, engine="numpy")
     assert (llm.prompt_ids("a")[0], llm.prompt_ids("a")[1] != 256) == (256, True)
@@ -200,3 +204,119 @@ def test_a_crash_of_the_models_process_costs_one_request(server):
     assert "".join(frame["message"]["content"] for frame in said) == "So "
     assert json.dumps(last).startswith('{"error": "The model\'s process ended (Killed')
     assert server.ask("scripted", "«Back»").json()["message"]["content"] == "Back"
+
+
+def test_each_tool_keeps_its_own_definitions(server):
+    """smg-project/smg#1090: two tools each had a `Unit`, and got the last one's."""
+
+    def tool(name, units):
+        parameters = {"$defs": {"Unit": {"enum": units}}, "required": ["v"], "type": "object"}
+        parameters["properties"] = {"v": {"$ref": "#/$defs/Unit"}}
+        return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+    units, seen = {"heat": ["C", "F"], "weigh": ["kg", "lb"]}, set()
+    request = {"tools": [tool(*each) for each in units.items()], "tool_choice": "required"}
+    for name, wanted in (("heat", "kg"), ("heat", "F"), ("weigh", "C"), ("weigh", "lb")):
+        said = json.dumps({"name": name, "arguments": {"v": wanted}})
+        answer = server.openai.chat.completions.create(
+            model="scripted",
+            messages=user(f"«{said}»"),
+            stop=[" "],
+            reasoning_effort="none",
+            **request,
+        )
+        call = answer.choices[0].message.tool_calls[0].function
+        assert json.loads(call.arguments)["v"] in units[call.name]
+        seen.add(call.name)
+    assert seen == units.keys()
+
+
+def test_a_chat_that_fits_is_never_cut(server):
+    messages = [*user("x" * 400), {"role": "assistant", "content": "Yes."}, *user("And?")]
+    answer = server.ask("llm", "", messages=messages)
+    assert (answer.json()["prompt_eval_count"] > 400, "x-dropped-messages" in answer.headers) == (
+        True,
+        False,
+    )
+
+
+def test_where_a_checkpoint_names_no_sampling_each_protocol_has_its_own(server, bundles):
+    pipeline = llm_coreml.Pipeline(bundles / "llm", engine="numpy")
+    greedy, shared = pipeline.chat("Hi", max_tokens=16).text, {"max_tokens": 16, "seed": 3}
+    answer = server.ollama.chat("llm", user("Hi"), options={"num_predict": 16, "seed": 3})
+    expected = pipeline.chat("Hi", temperature=0.8, top_k=40, top_p=0.9, **shared).text
+    assert answer.message.content == expected != greedy
+    answer = server.openai.chat.completions.create(model="llm", messages=user("Hi"), **shared)
+    assert (
+        answer.choices[0].message.content == pipeline.chat("Hi", top_k=0, **shared).text != greedy
+    )
+    assert "temperature 0.8" in server.ollama.show("llm").parameters
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_stop_string_in_the_thoughts_does_not_end_the_reply(server, stream):
+    """vllm-project/vllm#38499."""
+    said = "«<think>One.\n\nTwo.</think>\n\nYes.\n\nMore»"
+    sent = frames(server.ask("scripted", said, stream=stream, options={"stop": ["\n\n"]}))
+    thinking, answer = (
+        "".join(f["message"].get(key, "") for f in sent) for key in ("thinking", "content")
+    )
+    assert (thinking, answer, sent[-1]["done_reason"]) == ("One.\n\nTwo.", "Yes.", "stop")
+
+
+@pytest.mark.parametrize("said", ['"red"', '<think>Hm.</think>"red"'])
+def test_a_schema_never_forces_a_thought(server, said):
+    message = server.ask("scripted", f"«{said}»", format={"enum": ["red", "blue"]}).json()[
+        "message"
+    ]
+    assert (message["content"], message.get("thinking")) == (
+        '"red"',
+        "Hm." if "Hm" in said else None,
+    )
+
+
+def test_after_a_rebuild_no_reply_mixes_two_builds(tmp_path):
+    def build(bits):
+        options = {"context": [32, 128], "prefill_length": 8, "calibration": "none"}
+        bundle = llm_coreml.build(tmp_path / "llm", stand_in=True, bits=bits, **options)
+        return llm_coreml.Pipeline(bundle, engine="numpy").chat(long, max_tokens=24).text
+
+    def ask(text):
+        return server.ask("llm", text, options={"num_predict": 24, "temperature": 0}).json()
+
+    long = "This needs the longer context, which is loaded late."
+    old = build(4)
+    with serving(tmp_path, tmp_path / "llm") as server:
+        server.post("/api/chat", model="llm")
+        digest, first = server.ollama.list().models[0].digest, server.worker("llm")
+        new = build(16)
+        assert ask(long)["message"]["content"] == new != old
+        assert (server.ollama.list().models[0].digest != digest, first.is_running()) == (
+            True,
+            False,
+        )
+
+        # A file changes behind the manifest's back: the request fails, until all is whole again.
+        table = tmp_path / "llm/sidecars/embed_tokens_fp16.bin"
+        table.write_bytes((whole := table.read_bytes())[::-1])
+        for _ in range(2):
+            assert "The bundle changed on disk" in ask(long)["error"]
+        table.write_bytes(whole)
+        assert ask(long)["message"]["content"] == new
+
+
+def test_a_running_request_ends_on_the_old_build_or_fails_clearly(bundles, tmp_path):
+    folder = shutil.copytree(bundles / "scripted", tmp_path / "scripted")
+    gate, said = Gate(folder), "x" * 80
+    with serving(tmp_path, folder) as server, ThreadPoolExecutor() as pool:
+        server.post("/api/chat", model="scripted")
+        with gate.held():
+            answer = pool.submit(server.ask, "scripted", f"«{said}»")
+            wait_for(gate.calls)
+            weights = folder / "chunk1.mlpackage/Data/com.apple.CoreML/weights/weight.bin"
+            data = weights.read_bytes()
+            weights.unlink()
+            weights.write_bytes(data[:130] + bytes([data[130] ^ 1]) + data[131:])
+            bundle_spec.init(folder)
+        assert (answer.result().status_code, "Send it again" in answer.result().text) == (503, True)
+        assert server.ask("scripted", f"«{said}»").json()["message"]["content"] == said

@@ -132,7 +132,7 @@ def test_the_script_teaches_the_stand_in_a_new_word_under_a_new_prompt(pipeline,
     typed, corrected = "Кошка купила пирок.", "Кошка купила пирог."
     files = {"typed": typed, "corrected": corrected, "prompt": "Исправь: «{text}»"}
     for name, text in files.items():
-        (tmp_path / name).write_text(f"{text}\r\n", "cp1251")
+        (tmp_path / name).write_text(f"{text}\r\n", "utf-16")
     script("train_adapter").main(
         [
             *(str(tmp_path / name) for name in ("typed", "corrected")),
@@ -158,3 +158,30 @@ def test_the_script_teaches_the_stand_in_a_new_word_under_a_new_prompt(pipeline,
     result = gemma_ru_coreml.verify(bundle, positions=4, engine="numpy", record=False)
     assert result.passed
     assert result.comparisons[0]["reference"].endswith("with peft")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("chat_template.jinja", "### user: {{ messages[0].content }}", "template writes '### user"),
+        ("tokenizer_config.json", '{"eos_token": "</s>"}', "its end token is </s>"),
+    ],
+)
+def test_one_that_was_trained_on_another_format_is_refused(random, adapter, name, text, cause):
+    (adapter / name).write_text(text)
+    with pytest.raises(CheckpointError, match=cause):
+        gemma_ru_coreml.build(
+            adapter / "out", checkpoint=random.checkpoint, adapter=adapter, context=32
+        )
+
+
+def test_its_own_prompt_is_the_default(random, adapter, tmp_path):
+    (adapter / "prompt.txt").write_text("Fix: {text}")
+    options = {"context": 32, "compression": "none", "prefill_chunks": "stateful"}
+    out = gemma_ru_coreml.build(
+        tmp_path / "out", checkpoint=random.checkpoint, adapter=adapter, **options
+    )
+    assert (
+        json.loads((out / "model_config.json").read_bytes())["proofreading"]["prompt"]
+        == "Fix: {text}"
+    )

@@ -25,13 +25,12 @@ def run(run_cli, toy):
     [
         str.encode,
         lambda text: text.encode("utf-8-sig"),
-        lambda text: text.encode("cp1251"),
         lambda text: codecs.BOM_UTF16_LE + text.encode("utf-16-le"),
         lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
         lambda text: text.replace("й", "и\u0306").replace("ё", "е\u0308").encode(),
         lambda text: text.replace("\r\n", "\r").rstrip().encode(),
     ],
-    ids=["utf-8", "bom", "cp1251", "utf-16-le", "utf-16-be", "decomposed", "cr"],
+    ids=["utf-8", "bom", "utf-16-le", "utf-16-be", "decomposed", "cr"],
 )
 def test_a_file_comes_back_in_its_own_bytes(toy, tmp_path, capsysbinary, save):
     path = tmp_path / "мой текст.txt"
@@ -67,7 +66,7 @@ def test_a_diff_has_the_changed_lines(run):
 @pytest.mark.parametrize(
     "flags",
     [
-        "\r\nскока\r\n\r\n".encode("cp1251"),
+        "\r\nскока\r\n\r\n".encode("utf-8-sig"),
         "0:5\n".encode("utf-16"),
         b"0,5\n",
         b"[[0, 5]]",
@@ -100,9 +99,9 @@ def test_another_encoding_can_be_named(run):
 @pytest.mark.parametrize(
     ("text", "encoding"), [("Não sei onde está", "cp1252"), ("ПРИВЕТ КАК ДЕЛА", "koi8-r")]
 )
-def test_an_assumed_encoding_is_named(run, text, encoding):
+def test_an_older_encoding_must_be_named(run, text, encoding):
     data = text.encode(encoding)
-    assert "not Unicode: assuming cp1251" in run("proofread", "--json", stdin=data).err
+    assert "give --encoding cp1251 or koi8-r" in run("proofread", "--json", stdin=data).err
     named = run("proofread", "--json", "--encoding", encoding, stdin=data)
     assert (json.loads(named.out)["text"], "not Unicode" in named.err) == (text, False)
 
@@ -154,7 +153,7 @@ def test_a_corpus_that_cannot_matter_gets_a_notice(run_cli, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "stdin", "message"),
     [
-        ([], b"first\n\x98", "stdin, line 2: not valid cp1251"),
+        ([], b"first\n\x98", "stdin, line 2: not valid utf-8"),
         ([], bytes(range(256)), "binary"),
         (["--encoding", "klingon"], b"x", "klingon"),
         (["Заче", "--flag", "0:9"], b"", "Flag 0:9"),
@@ -169,9 +168,16 @@ def test_bad_input_gets_its_cause_and_no_output(run, arguments, stdin, message):
     assert message in result.err
 
 
+def test_a_file_comes_back_in_the_encoding_that_was_named(toy, tmp_path, capsysbinary):
+    (path := tmp_path / "text").write_text("Заче нам столько хлеба?", "cp1251")
+    with pytest.raises(SystemExit):
+        app(["proofread", str(toy), "--file", str(path), "--encoding", "cp1251"])
+    assert capsysbinary.readouterr().out == "Зачем нам столько хлеба?".encode("cp1251")
+
+
 def test_chat_prints_the_reply(run):
     assert run("chat", "Привет!").out.startswith("Привет! Я игрушечная модель")
-    result = run("chat", "--json", "--max-tokens", 1, stdin="Привет!\r\n".encode("cp1251"))
+    result = run("chat", "--json", "--max-tokens", 1, stdin="Привет!\r\n".encode("utf-16"))
     assert json.loads(result.out)["stop_reason"] == "length"
     assert "cut short" in result.err
 
@@ -197,7 +203,7 @@ def parallel(tmp_path):
     ]
     paths = [tmp_path / "typed.txt", tmp_path / "corrected.txt"]
     for path, lines, code in zip(
-        paths, zip(*pairs, strict=True), ("cp1251", "utf-16"), strict=True
+        paths, zip(*pairs, strict=True), ("utf-8-sig", "utf-16"), strict=True
     ):
         path.write_bytes("\r\n".join([*lines, ""]).encode(code))
     return paths

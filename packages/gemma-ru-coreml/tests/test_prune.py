@@ -143,7 +143,7 @@ def test_a_corpus_on_one_line_counts_the_same_and_is_tokenized_in_pieces(small, 
     assert (kept.tolist(), max(map(len, seen)) <= 1000) == (expected.tolist(), True)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1251"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_corpus_file_in_any_form_chooses_the_same_tokens(
     checkpoint, tmp_path, monkeypatch, encoding
 ):

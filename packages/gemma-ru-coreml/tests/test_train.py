@@ -41,7 +41,7 @@ def test_its_scores_are_those_of_evaluate_on_the_bundles(run_cli, toy, tmp_path)
         tmp_path / "bundle",
         stand_in=True,
         adapter=adapter,
-        prompt_file=adapter / train.PROMPT,
+        prompt_file=adapter / "prompt.txt",
         compression="none",
         context=128,
         prefill_chunks="stateful",

@@ -36,7 +36,7 @@ def test_a_compressed_bundle_passes_its_own_thresholds_in_fp16_without_a_fault(
     compressed, tmp_path
 ):
     bundle = shutil.copytree(compressed, tmp_path / "bundle")
-    (tmp_path / "text").write_text("Съешь ещё этих булок.", "cp1251")
+    (tmp_path / "text").write_text("Съешь ещё этих булок.", "utf-16")
     result = gemma_ru_coreml.verify(
         bundle, text=tmp_path / "text", positions=6, engine="numpy-fp16"
     )

@@ -1,5 +1,6 @@
 """Prompts against transformers' ids, by real templates and by ours in other families' manner."""
 
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -168,3 +169,32 @@ def test_a_template_file_comes_before_the_settings_and_one_for_tools_is_used_wit
         vocabulary.tokenizer.to_bytes(chat.prompt_ids("Hi", tools=tools)) for tools in (None, TOOLS)
     ]
     assert found == [b" new", b" tools"]
+
+
+@pytest.mark.parametrize(
+    ("name", "thinks"),
+    [
+        ("qwen3-2507-unsloth", False),
+        ("qwen3-2507", False),
+        ("qwen3-0.6b", True),
+        ("qwen3-thinking-2507", True),
+    ],
+)
+def test_a_model_thinks_only_if_its_rendered_prompt_shows_it(
+    toy, external_data, tmp_path, name, thinks
+):
+    folder = shutil.copytree(toy / "tokenizer", tmp_path / "tokenizer")
+    shutil.copyfile(
+        external_data(f"templates/{name}/chat_template.jinja"), folder / "chat_template.jinja"
+    )
+    assert ("thinking" in Vocabulary(folder).abilities) == thinks
+
+
+def test_a_template_that_only_tidies_earlier_thoughts_does_not_think(toy, tmp_path):
+    folder = shutil.copytree(toy / "tokenizer", tmp_path / "tokenizer")
+    source = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}"
+    (folder / "chat_template.jinja").write_text(source)
+    assert (Vocabulary(folder).abilities, Vocabulary(toy / "tokenizer").abilities) == (
+        [],
+        ["tools", "thinking"],
+    )

@@ -27,7 +27,7 @@ def test_the_vectors_are_sound(toy):
         ("inputs", bundle_spec.Session.read_rows, "along *=", "_ ="),
         ("calls", decoder.block_starts, "min(start, last)", "min(start, last - 1)"),
         ("calls", decoder.Decoder._prefill, "blocks.take_states(self.steps)", "pass"),
-        ("reply", generate.Generator._pieces, 'final=reason == "end"', "final=True"),
+        ("reply", generate.Generator._pieces, 'data, reason == "end"', "data, True"),
         ("split_reply", messages.split_reply, "is_whole and not calls", "False"),
     ],
 )

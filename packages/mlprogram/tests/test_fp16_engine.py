@@ -250,7 +250,7 @@ def test_a_fault_names_its_op_its_layer_its_worst_value_and_the_cure(norm):
     (fault,) = trace.faults
     assert fault.where == "model.mlpackage:main:block_0_norm_mul"
     assert (fault.layer, fault.found, fault.count) == ("block_0_norm", "160000 (mul)", 3)
-    assert "max|x|" in fault.cure
+    assert "epsilon by s twice" in fault.cure
 
 
 def test_the_lint_and_the_trace_give_an_op_the_same_name(tmp_path):

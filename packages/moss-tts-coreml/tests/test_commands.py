@@ -145,6 +145,20 @@ def test_evaluate_fails_on_noise_and_records_it(toy, tmp_path, run_cli, monkeypa
     assert bundle_spec.validate(bundle) == []
 
 
+@pytest.mark.parametrize("publish", [False, True])
+def test_a_clone_of_ones_own_recording_is_recorded_only_if_asked(
+    toy, tmp_path, run_cli, recording, monkeypatch, publish
+):
+    monkeypatch.setattr(evaluate, "_LONG", "Hi.")
+    bundle, options = copy(toy, tmp_path / "bundle"), ["--publish"] if publish else []
+    run_cli(
+        app, "evaluate", bundle, "--record", "--no-transcribe", "--reference", recording, *options
+    )
+    assert (bundle / "samples/hello.wav").exists()
+    assert (bundle / "samples/voice-clone.wav").exists() == publish
+    assert ("voice-clone" in (bundle / "speech_validation.json").read_text()) == publish
+
+
 def test_benchmark_records_the_published_tables(toy, tmp_path, recording):
     bundle = copy(toy, tmp_path / "bundle")
     options = ["--runs", "1", "--record", "--engine", "numpy", "--reference", recording]

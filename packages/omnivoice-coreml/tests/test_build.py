@@ -4,6 +4,7 @@ import shutil
 import ml_dtypes
 import numpy as np
 import pytest
+from bundle_edits import put
 from omnivoice_support import (
     BOSON_TEXT,
     LLAMA_TEXT,
@@ -98,6 +99,7 @@ def test_push_refuses_a_bundle_that_lacks_a_licence_text(bundle, monkeypatch):
 def test_a_rebuild_keeps_voices_and_licences_and_makes_room(copy, checkpoint, tmp_path, caplog):
     before = (copy / "voices/rita.json").read_bytes()
     write_voice(copy / "voices", "toy", source={"kind": "designed", "stand_in": True})
+    bundle_spec.init(copy)
     other = tmp_path / "other/voices"
     rogerio = write_voice(other, "rogerio", frames=190)
     write_voice(other, "rita", frames=50)
@@ -175,6 +177,7 @@ def test_a_sharded_bf16_checkpoint_of_links_builds(own, tmp_path, caplog):
 )
 def test_a_bad_checkpoint_is_named_and_the_old_bundle_stays(own, copy, damage, message):
     damage(own)
+    put(copy, "/sources", {})  # or it would be refused as another model's
     before = (copy / "bundle.json").read_bytes()
     with pytest.raises(CheckpointError, match=message):
         build(copy, checkpoint=own, buckets=[32])

@@ -1,21 +1,30 @@
-"""Whatever the order of build, init, pull, `voice add` and edits by hand, nothing is lost."""
+"""Whatever the order of build, init, pull, `voice add` and edits by hand, nothing is lost.
+
+No private byte is pushed, and no served reply mixes two builds.
+"""
 
 import itertools
 import json
 import random
+import re
 import shutil
 import stat
 import tarfile
 from contextlib import suppress
 
+import numpy as np
 import pytest
+import soundfile
 from bundle_edits import contents, load, put, rules
 from omnivoice_support import build, voice_document, write_voice
 from record_release import RELEASES
+from serve_support import serving
 
 import bundle_spec
 from bundle_spec import BundleError, init, pull
+from coreml_model_kit.runtime import pcm16
 from omnivoice_coreml import Pipeline, voices
+from omnivoice_coreml.cli import app
 
 REPOSITORY = "owner/speech"
 
@@ -29,7 +38,9 @@ def _quick_designs(monkeypatch):
 def built(checkpoint, tmp_path_factory):
     folder = tmp_path_factory.mktemp("built")
     rita = write_voice(folder, "rita")
-    return build(folder / "out", checkpoint=checkpoint, buckets=[32], longest_voice=5, voices=rita)
+    (terms := folder / "llama.txt").write_text("META LLAMA 3 COMMUNITY LICENSE AGREEMENT\n")
+    options = {"buckets": [32], "longest_voice": 5, "voices": rita, "license_files": [terms]}
+    return build(folder / "out", checkpoint=checkpoint, **options)
 
 
 @pytest.fixture
@@ -40,7 +51,8 @@ def rebuild(built, checkpoint, monkeypatch):
         "coreml_model_kit.converter.save_package",
         lambda path, *_, **__: shutil.copytree(built / path.name, path),
     )
-    return lambda out: build(out, checkpoint=checkpoint, buckets=[32], longest_voice=5)
+    options = {"buckets": [32], "longest_voice": 5, "license_files": [built.with_name("llama.txt")]}
+    return lambda out: build(out, checkpoint=checkpoint, **options)
 
 
 @pytest.fixture
@@ -54,12 +66,12 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
-def add_voice(root, name, seed=0):
+def add_voice(root, name, seed=0, publish=True):
     """What `voice add NAME --instruct male --replace` calls. It returns the file's bytes."""
     voices.Voices(root, engine="numpy").add_design(
-        name, "male", text="Hi.", seed=seed, replace=True
+        name, "male", text="Hi." if publish else "SECRET.", seed=seed, replace=True, publish=publish
     )
-    return (root / f"voices/{name}.json").read_bytes()
+    return (root / f"{'' if publish else '.private/'}voices/{name}.json").read_bytes()
 
 
 def errors(root):
@@ -87,6 +99,8 @@ class Folder:
         release = shutil.copytree(self.built, self.root.with_name(f"release-{number}"))
         news = self.choose(["NOTICE", "notes.txt", "Extra.txt", "voices/mine.json"])
         (release / news).write_text(json.dumps(voice_document("mine", text=f"Theirs {number}.")))
+        names = sorted(path.stem for path in release.glob("voices/*.json"))
+        put(release, "/voices", names, "omnivoice.json")
         init(release)
         self.repository.commit(contents(release))
         pull(REPOSITORY, out=self.root)
@@ -94,7 +108,25 @@ class Folder:
 
     def init(self):
         init(self.root)
-        self.is_broken = False
+        # A voice's file that was put there by hand is not in the app's list yet.
+        listed = {path for path in load(self.root)["files"] if re.fullmatch(r"voices/.*json", path)}
+        self.is_broken = len(listed) != len(load(self.root, "omnivoice.json")["voices"])
+        assert ("index-differs" in errors(self.root)) == self.is_broken
+
+    def add_a_private_voice(self):
+        self.designed.discard(self._read(".private/voices/SECRET.json"))
+        self.designed.add(add_voice(self.root, "SECRET", next(self.numbers), publish=False))
+
+    def add_a_private_file(self):
+        (self.root / ".gitignore").write_text("diary.txt\n")
+        path = self.choose([".env", "AuthKey.p8", "diary.txt", "voices/.call.wav"])
+        was_broken = self.is_broken
+        self._write(path, f"SECRET {next(self.numbers)}")
+        self.is_broken = was_broken
+
+    def push(self):
+        result = bundle_spec.push(self.root, "owner/mine", revision="staging")
+        assert result.commit or self.is_broken, result.findings
 
     def add_voice(self):
         name = self.choose(["rita", "mine"])
@@ -135,26 +167,113 @@ class Folder:
     def _write(self, path, text):
         for known in (self.by_hand, self.designed):
             known.discard(self._read(path))
+        (self.root / path).parent.mkdir(exist_ok=True)
         (self.root / path).write_text(text)
         self.by_hand.add(text.encode())
         self.is_broken = True
 
 
-COMMANDS = ["build", "pull", "init", "add_voice"]
+COMMANDS = ["build", "pull", "init", "add_voice", "push"]
+PRIVATE = ["add_a_private_voice", "add_a_private_file"]
 BY_HAND = ["add_a_file", "edit_the_notice", "edit_a_voice", "edit_the_config", "edit_the_manifest"]
 
 
+@pytest.mark.filterwarnings("ignore:Use .content=:DeprecationWarning")
 @pytest.mark.parametrize("seed", range(4))
-def test_no_order_of_commands_loses_a_persons_bytes(out, built, rebuild, repository, seed):
+def test_no_order_of_commands_loses_or_sends_a_persons_bytes(
+    out, built, rebuild, repository, hub, seed
+):
     folder, steps = Folder(out, built, rebuild, repository, seed), []
     for _ in range(30):
-        steps.append(folder.choose([*COMMANDS, *COMMANDS, "remove_voice", *BY_HAND, "add_a_file"]))
+        steps.append(folder.choose([*COMMANDS, *COMMANDS, "remove_voice", *BY_HAND, *PRIVATE]))
         getattr(folder, steps[-1])()
         found = set(contents(out).values())
         assert not (folder.by_hand | folder.designed) - found, steps
         assert not folder.declared or any(folder.declared.encode() in each for each in found), steps
         assert stat.S_IMODE(out.stat().st_mode) == 0o700, steps
         assert folder.is_broken or not errors(out), steps
+    folder.add_a_private_voice()
+    folder.build()
+    folder.push()
+    for files in hub.repositories["owner/mine"].commits.values():
+        assert [path for path, data in files.items() if b"SECRET" in path.encode() + data] == [], (
+            steps
+        )
+
+
+def test_a_server_follows_any_order_of_changes_and_never_mixes_two_builds(
+    out, built, hub, repository, tmp_path
+):
+    """The other build has the same files and sizes, and other weights in both of its graphs."""
+    other = shutil.copytree(built, tmp_path / "other")
+    for weights in other.glob("*.mlpackage/Data/*/weights/weight.bin"):
+        data = np.fromfile(weights, np.uint8)
+        size = int(data[72:80].view("<u8")[0])
+        data[129 : 128 + size : 2] ^= 0x80  # the signs of the first tensor
+        data.tofile(weights)
+    init(other)
+    builds, choose = [built, other], random.Random(0).choice
+    request = {"model": "out", "input": "Hi.", "voice": "rita", "response_format": "pcm"}
+    replies = [
+        pcm16(Pipeline(each, engine="numpy").synthesize("Hi.", voice="rita").audio)
+        for each in builds
+    ]
+    assert replies[0] != replies[1]
+
+    def pull_it(index):
+        repository.commit(contents(builds[index]))
+        pull(REPOSITORY, out=out)
+
+    def copy_it(index, part="."):
+        options = {"dirs_exist_ok": True, "copy_function": shutil.copyfile}
+        shutil.copytree(builds[index] / part, out / part, **options)
+
+    pull_it(0)
+    with serving(tmp_path, out) as server:
+        for step in range(1, 7):
+            assert server.post("/v1/audio/speech", **request).content == replies[(step - 1) % 2]
+            change = choose([pull_it, copy_it])
+            if change is copy_it:
+                copy_it(step % 2, choose(["step.mlpackage", "HiggsAudio2Decoder.mlpackage"]))
+                answer = server.post("/v1/audio/speech", **request)
+                assert (
+                    answer.content in replies or answer.json()["error"]["code"] == "model_changed"
+                )
+            change(step % 2)
+            write_voice(out / ".private/voices", "SECRET")
+            bundle_spec.push(out, "owner/mine", revision="staging")
+    assert b"SECRET" not in b"".join(hub.repositories["owner/mine"].files("staging").values())
+
+
+def test_a_recording_and_its_samples_are_sent_only_once_the_voice_is_published(
+    rebuild, hub, out, tmp_path, run_cli
+):
+    def sent():
+        bundle_spec.push(out, "owner/mine", revision="staging")
+        files = hub.repositories["owner/mine"].files("staging")
+        return {path for path, data in files.items() if b"SECRET" in path.encode() + data}
+
+    soundfile.write(
+        call := tmp_path / "SECRET.wav", np.random.default_rng(0).uniform(-0.5, 0.5, 48000), 24000
+    )
+    run_cli(
+        app, "voice", "add", rebuild(out), "SECRET", "--recording", call, "--text", "SECRET words."
+    )
+    run_cli(app, "evaluate", out, "--record", "--no-transcribe", "--quality", 1)
+    init(out)
+    assert (sent(), Pipeline(out).voices) == (set(), ["SECRET"])
+    assert run_cli(app, "voice", "publish", out, "SECRET").code == 0
+    assert sent() == {"voices/SECRET.json", "omnivoice.json", "bundle.json"}
+    assert run_cli(app, "voice", "unpublish", out, "SECRET").code == 0
+    assert (sent(), Pipeline(out).voices) == (set(), ["SECRET"])
+
+    measured = (out / "speech_validation.json").read_bytes()
+    rebuild(out)
+    assert ((out / "speech_validation.json.orig").read_bytes(), errors(out)) == (measured, set())
+    assert ((out / "samples/plain.wav.orig").exists(), (out / "samples/plain.wav").exists()) == (
+        True,
+        False,
+    )
 
 
 def test_a_voice_and_its_recording_outlast_a_rebuild_and_a_pull(rebuild, repository, out):
@@ -173,6 +292,10 @@ def test_a_voice_added_to_a_download_is_valid_after_the_next_pull(repository, bu
     pull(REPOSITORY, out=out)
     assert (contents(out).keys(), errors(out)) == ({*contents(built), "voices/mine.json"}, set())
     assert load(out)["files"]["voices/mine.json"]["schema"] == "schemas/voice.schema.json"
+    assert load(out, "omnivoice.json")["voices"] == ["mine", "rita"]
+    put(out, "/voices", ["rita"], "omnivoice.json")
+    init(out)
+    assert errors(out) == {"index-differs"}
 
 
 def test_a_replaced_voice_is_set_aside_by_a_pull(repository, out, caplog):
@@ -192,17 +315,19 @@ def test_the_voice_commands_leave_nothing_of_their_own_behind(rebuild, out):
     assert contents(out).keys() - before == {"schemas/voice.schema.json"}
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
-def test_the_voices_of_an_earlier_release_outlast_a_pull(repository, tmp_path, release):
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
+def test_the_voices_of_an_earlier_release_outlast_a_pull(built, repository, tmp_path, release):
     with tarfile.open(RELEASES / release / "bundles.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     before = contents((root := tmp_path / "omnivoice") / "voices")
+    put(root, "/sources", load(built)["sources"])  # the same model as the repository's
     add_voice(root, "new")
     for _ in range(2):
         pull(REPOSITORY, out=root)
     assert before.items() <= contents(root / "voices").items()
     assert (Pipeline(root).voices, errors(root)) == (["designed", "new", "recorded", "rita"], set())
-    assert not any("mlpackage.orig" in path or "json.orig" in path for path in contents(root))
+    set_aside = [path for path in contents(root) if re.search("(mlpackage|json).orig", path)]
+    assert set_aside in ([], ["bundle.json.orig"])  # which was edited above
 
 
 @pytest.mark.parametrize("name", ["mine", "omnivoice-coreml"])

@@ -171,7 +171,7 @@ def test_a_recording_gives_upstreams_voice(copy, upstream, tmp_path):
     soundfile.write(tmp_path / "me.wav", audio, RATE, "FLOAT")
     expected = upstream.create_voice_clone_prompt(str(tmp_path / "me.wav"), " This is me ")
     Voices(copy).add_recording("me", tmp_path / "me.wav", " This is me ", source={})
-    voice = json.loads((copy / "voices/me.json").read_bytes())
+    voice = json.loads((copy / ".private/voices/me.json").read_bytes())
     assert voice["text"] == expected.ref_text == "This is me."
     assert voice["rms"] == pytest.approx(expected.ref_rms)
     assert voice["tokens"] == expected.ref_audio_tokens.tolist()

@@ -27,7 +27,17 @@ def read(bundle, relative):
 
 def test_the_defaults_come_from_fixed_seeds_and_are_then_kept(copy, run_cli):
     digest = bundle_spec.Session(copy).digest
-    command = ("voice", "defaults", copy, "--text", "Bom dia", "--language", "pt", "--json")
+    command = (
+        "voice",
+        "defaults",
+        copy,
+        "--text",
+        "Bom dia",
+        "--language",
+        "pt",
+        "--publish",
+        "--json",
+    )
     assert [row["name"] for row in json.loads(run_cli(app, *command).out)] == [
         "f1",
         "f2",
@@ -92,7 +102,7 @@ def test_a_recording_that_stops_at_full_level_gets_a_notice(
         "cp1251",
     )
     result = run_cli(app, "voice", "add", copy, "me", *given)
-    assert read(copy, "voices/me.json")["text"] == "Это я."
+    assert read(copy, ".private/voices/me.json")["text"] == "Это я."
     assert ("a.wav stops at full level" in result.err and "in a pause" in result.err) == is_cut
 
 
@@ -120,7 +130,7 @@ def test_a_recording_in_any_form_gives_a_voice_with_its_source(
     (tmp_path / "said.txt").write_text("Это я,\r\nи мои\u0306 голос\r\n", "utf-16")
     given = ("--recording", tmp_path / name, "--file", tmp_path / "said.txt", "--license", "CC0")
     assert run_cli(app, "voice", "add", copy, "me", *given).code == 0
-    voice = read(copy, "voices/me.json")
+    voice = read(copy, ".private/voices/me.json")
     assert voice["text"] == "Это я, и мой голос."
     assert np.shape(voice["tokens"]) == (8, 45)
     assert voice["rms"] == pytest.approx(SPEECH.std(), rel=0.05)

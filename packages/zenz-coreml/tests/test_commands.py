@@ -21,7 +21,7 @@ def test_convert_prints_the_text_and_needs_no_torch(toy):
     assert "stand-in" in run.stderr
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp932"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_file_of_readings_gives_a_line_for_each_line(toy, run_cli, tmp_path, encoding, newline):
     data = newline.join(["にほんご ", "", "ｶﾞｯｺｳ", ""]).encode(encoding)
@@ -30,9 +30,9 @@ def test_a_file_of_readings_gives_a_line_for_each_line(toy, run_cli, tmp_path, e
     assert run_cli(app, "convert", toy, stdin=data).out == "日本語\n\n学校\n"
 
 
-def test_an_assumed_encoding_is_named_and_another_can_be_given(toy, run_cli):
+def test_an_older_encoding_must_be_named(toy, run_cli):
     data = "I don’t know".encode("cp1252")
-    assert "stdin is not Unicode: assuming cp932" in run_cli(app, "convert", toy, stdin=data).err
+    assert "give --encoding cp932 or euc-jp" in run_cli(app, "convert", toy, stdin=data).err
     named = run_cli(app, "convert", toy, "--json", "--encoding", "cp1252", stdin=data)
     assert json.loads(named.out)["reading"] == "I don’t know"
     assert "not Unicode" not in named.err

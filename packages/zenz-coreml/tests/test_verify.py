@@ -31,10 +31,11 @@ def test_all_four_pass_and_their_figures_and_probes_are_recorded(random, run_cli
 def test_fixed_shapes_pass_in_fp16_on_a_given_text_with_a_report(fixed, tmp_path):
     bundle, text, report = copy_of(fixed, tmp_path), tmp_path / "text.txt", tmp_path / "report.html"
     text.write_text("今日はいい天気ですね。\n" * 4, encoding="cp932")
-    result = zenz_coreml.verify(bundle, text=text, report=report)
+    result = zenz_coreml.verify(bundle, text=text, encoding="cp932", report=report)
     assert result.passed
     assert result.comparisons[0]["engine"] == "numpy-fp16"
-    assert result.comparisons[0]["figures"]["positions"]["value"] == 44
+    yours = next(row for row in result.comparisons if row["subject"].startswith("your text"))
+    assert yours["figures"]["positions"]["value"] == 44
     assert "stateful-fp16" in report.read_text()
     assert bundle_spec.replay(bundle_spec.Session(bundle)) == []
 

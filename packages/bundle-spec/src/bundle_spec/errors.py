@@ -7,6 +7,10 @@ class BundleError(Error):
     """A bundle cannot be found, read or written."""
 
 
+class BundleChangedError(BundleError):
+    """A file is not of the build that was opened."""
+
+
 class HubError(BundleError):
     """The Hub refused a request, or did not answer.
 

@@ -5,10 +5,12 @@ from .checks.metrics import (
     log_softmax as log_softmax,
     snr_db as snr_db,
 )
+from .checks.replay import has_non_finite as has_non_finite, run_in_fp16 as run_in_fp16
 from .checks.report import write_report as write_report
-from .errors import FileError as FileError
+from .errors import BundleChangedError as BundleChangedError, FileError as FileError
 from .hub.locate import is_on_hub as is_on_hub, locate as locate
 from .hub.remote import DEFAULT_BRANCH as DEFAULT_BRANCH, explain as explain
+from .one_build import Stamp as Stamp
 from .paths import user_path as user_path
 from .session import ComputeUnitsChoice as ComputeUnitsChoice
 from .strict_json import (
@@ -27,8 +29,6 @@ from .text_files import (
     refuse_pointer as refuse_pointer,
 )
 from .writing.compile import compile_graphs as compile_graphs
-from .writing.ownership import (
-    existing_bundle as existing_bundle,
-    require_same_bundle as require_same_bundle,
-)
+from .writing.identity import another_bundle as another_bundle, existing_bundle as existing_bundle
 from .writing.probe import Lookup as Lookup, Output as Output, Tolerance as Tolerance
+from .writing.transaction import Origin as Origin

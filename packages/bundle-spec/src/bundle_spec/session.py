@@ -2,15 +2,18 @@
 
 import copy
 import logging
+import os
+import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 import mlprogram
 from bundle_spec.errors import BundleError
 from bundle_spec.hub.locate import locate, require_model
+from bundle_spec.one_build import OneBuild, Stamp
 from bundle_spec.spec.digests import content_digest
 from bundle_spec.spec.manifest import (
     MANIFEST,
@@ -27,6 +30,7 @@ from mlprogram.internal import uses_core_ml
 from mlprogram.types import Array, StrPath
 
 _log = logging.getLogger(__name__)
+_T = TypeVar("_T")
 
 ComputeUnitsChoice = ComputeUnits | Mapping[str, ComputeUnits] | None
 """Compute units for every graph, or by role ("*" for the rest). None takes the manifest's.
@@ -35,11 +39,22 @@ A function's name, up to any underscore, counts as a role too, and comes before 
 """
 
 
+class _Mapped(NamedTuple):
+    """A sidecar's values. They outlast a rename or a removal, but not a write in place."""
+
+    values: Array
+    descriptor: int
+    stamp: Stamp | None
+
+
 class Session:
     """Loads a bundle's graphs when first asked, on one engine.
 
     `max_loaded` bounds how many functions stay loaded. `layout` lets a runtime open a folder that
     has no `bundle.json`: it is given a draft of the folder, and declares the graphs there.
+
+    All that it reads is of the build that was there when it was opened, or else it raises. With
+    `check_hashes`, a model, sidecar or tokenizer must also have its listed hash.
     """
 
     def __init__(
@@ -51,9 +66,14 @@ class Session:
         trace: mlprogram.Trace | None = None,
         max_loaded: int | None = None,
         layout: Callable[[Draft], None] | None = None,
+        check_hashes: bool = False,
     ) -> None:
         self.path = locate(bundle, undeclared=require_model) if layout else locate(bundle)
+        before = Stamp.of(self.path / MANIFEST)
         self.manifest = _open_manifest(self.path, layout)
+        self._build = OneBuild(self.path, self.manifest, check_hashes=check_hashes)
+        if Stamp.of(self.path / MANIFEST) != before:
+            raise self._build.changed(MANIFEST)
         self.trace = trace
         self._engine = engine
         self._units = (
@@ -61,7 +81,7 @@ class Session:
         )
         self._max_loaded = max_loaded
         self._models: dict[tuple[str, str], mlprogram.Model] = {}
-        self._sidecars: dict[str, Array] = {}
+        self._sidecars: dict[str, _Mapped] = {}
 
         graphs = self.manifest["graphs"].values()
         roles = {graph["role"] for graph in graphs}
@@ -77,12 +97,21 @@ class Session:
         """Identifies the packages, sidecars and tokenizers that the manifest lists."""
         return content_digest(self.manifest)
 
-    def in_fp16(self) -> "Session | None":
-        """The same bundle under `numpy-fp16` with a trace, if `auto` would compute it in fp32."""
-        if self._engine != "auto" or self.trace is not None or uses_core_ml("auto"):
-            return None
+    @property
+    def engine(self) -> str:
+        """That of the loaded models, or else the one that was asked for."""
+        return next((model.engine for model in self._models.values()), self._engine)
+
+    @property
+    def hides_fp16(self) -> bool:
+        """Whether it computes in fp32 though nobody chose that, and so shows no overflow."""
+        return self._engine == "auto" and self.trace is None and not uses_core_ml("auto")
+
+    def traced(self) -> "Session":
+        """The same build under `numpy-fp16`, with a new trace. This session unloads its models."""
+        self.release()
         twin = copy.copy(self)
-        twin.trace, twin._models = mlprogram.Trace(), {}
+        twin.trace, twin._engine, twin._models = mlprogram.Trace(), "numpy-fp16", {}
         return twin
 
     def has_graph(self, graph: str) -> bool:
@@ -102,7 +131,10 @@ class Session:
             while self._max_loaded and len(self._models) >= self._max_loaded:
                 del self._models[next(iter(self._models))]
             units = self.compute_units(*key)
-            model = mlprogram.load(self.model_path(graph), key[1], self._engine, units, self.trace)
+            model = self.read(
+                self.model_path(graph).relative_to(self.path).as_posix(),
+                lambda path: mlprogram.load(path, key[1], self._engine, units, self.trace),
+            )
         self._models[key] = model  # the most recently used comes last
         return model
 
@@ -139,35 +171,52 @@ class Session:
     def file(self, relative: str) -> Path:
         return path_in(self.path, relative)
 
+    def read(self, relative: str, reader: Callable[[Path], _T]) -> _T:
+        """What `reader` makes of a file or a folder, if that is still of the opened build."""
+        try:
+            result = reader(self.file(relative))
+        except Exception:
+            self._build.confirm(relative, was_read=False)
+            raise
+        self._build.confirm(relative)
+        return result
+
     def read_json(self, relative: str) -> Any:
-        return read_json(self.file(relative))
+        return self.read(relative, read_json)
 
     def sidecar(self, relative: str) -> Array:
         """A sidecar's stored values, memory-mapped."""
-        try:
-            entry = self.manifest.get("sidecars", {})[relative]
-            if relative.endswith(".npy"):
-                return np.load(self.file(relative), mmap_mode="r")
-            return np.memmap(self.file(relative), entry["dtype"], "r", shape=tuple(entry["shape"]))
-        except (KeyError, OSError, ValueError, EOFError) as error:
-            raise BundleError(
-                f"{self.file(relative)}: cannot be read as a sidecar ({error}). "
-                "Run `coreml-bundle validate`."
-            ) from error
+        if relative not in self._sidecars:
+            self._sidecars[relative] = self.read(relative, lambda path: self._map(relative, path))
+        values, descriptor, stamp = self._sidecars[relative]
+        if Stamp.of(descriptor) != stamp:
+            del self._sidecars[relative]
+            return self.sidecar(relative)  # which raises, unless the bytes are the same
+        return values
 
     def read_rows(self, relative: str, rows: Array) -> Array:
         """Rows of a sidecar as float32, with any scales applied as the manifest says."""
-        values = np.asarray(self._mapped(relative)[rows], np.float32)
+        values = np.asarray(self.sidecar(relative)[rows], np.float32)
         if rule := self.manifest["sidecars"][relative].get("scales"):
-            scales, axis = self._mapped(rule["path"]), rule["axis"]
+            scales, axis = self.sidecar(rule["path"]), rule["axis"]
             along = values.swapaxes(axis, -1)  # a view
             along *= (scales if axis else scales[rows]) / np.float32(rule["divisor"])
         return values
 
-    def _mapped(self, relative: str) -> Array:
-        if relative not in self._sidecars:
-            self._sidecars[relative] = self.sidecar(relative)
-        return self._sidecars[relative]
+    def _map(self, relative: str, path: Path) -> _Mapped:
+        try:
+            entry = self.manifest.get("sidecars", {})[relative]
+            if relative.endswith(".npy"):
+                values = np.load(path, mmap_mode="r")
+            else:
+                values = np.memmap(path, entry["dtype"], "r", shape=tuple(entry["shape"]))
+            descriptor = os.open(path, os.O_RDONLY)
+        except (KeyError, OSError, ValueError, EOFError) as error:
+            raise BundleError(
+                f"{path}: cannot be read as a sidecar ({error}). Run `coreml-bundle validate`."
+            ) from error
+        weakref.finalize(values, os.close, descriptor)
+        return _Mapped(values, descriptor, Stamp.of(descriptor))
 
     def _graph(self, graph: str) -> Graph:
         if graph not in self.manifest["graphs"]:

@@ -13,9 +13,9 @@ MAX_DEPTH = 64
 
 
 def read_json(
-    path: Path, *, encoding: str | None = None, legacy: Sequence[str] = (), limit: int = MAX_BYTES
+    path: Path, *, encoding: str | None = None, likely: Sequence[str] = (), limit: int = MAX_BYTES
 ) -> Any:
-    return parse_json(read_text(path, encoding=encoding, legacy=legacy, limit=limit), name_of(path))
+    return parse_json(read_text(path, encoding=encoding, likely=likely, limit=limit), name_of(path))
 
 
 def parse_json(text: str, where: str) -> Any:

@@ -1,6 +1,5 @@
 """Text and JSON files, as people really save them."""
 
-import logging
 import re
 import string
 import sys
@@ -14,8 +13,6 @@ from mlprogram.internal import LFS_POINTER
 
 MAX_BYTES = 64 * 2**20
 MARK = "\ufeff"
-
-_log = logging.getLogger(__name__)
 
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _UNICODE = ("ascii", "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", *_MARKED)
@@ -39,15 +36,16 @@ _LINE = re.compile(rf"(?!\Z)([^{_BREAKS}]*)(?:\r\n|[{_BREAKS}])?")
 
 
 def read_text(
-    path: Path, *, encoding: str | None = None, legacy: Sequence[str] = (), limit: int = MAX_BYTES
+    path: Path, *, encoding: str | None = None, likely: Sequence[str] = (), limit: int = MAX_BYTES
 ) -> str:
     """The text of a file, or of stdin if `path` is "-". Line ends are left as they are.
 
     `encoding` is the user's choice, which only a byte order mark overrules. Without one, a file
-    that is not Unicode is read as `legacy` with a notice, or refused if there is no `legacy`.
+    that is not Unicode is refused, since a wrong guess gives wrong letters and no error. The
+    message suggests the `likely` encodings.
     """
     data = read_bytes(path, limit=limit)
-    return decode(data, name_of(path), encoding=encoding, legacy=legacy)[0]
+    return decode(data, name_of(path), encoding=encoding, likely=likely)[0]
 
 
 def decode(
@@ -55,7 +53,7 @@ def decode(
     where: str,
     *,
     encoding: str | None = None,
-    legacy: Sequence[str] = (),
+    likely: Sequence[str] = (),
     is_one_of_several: bool = False,
 ) -> tuple[str, str]:
     """The text without its byte order mark, and the encoding that it was read in.
@@ -71,8 +69,8 @@ def decode(
     sample = (data + data[:4]).translate(_MASK)
     result = chardet.detect(
         sample,
-        include_encodings=[*_UNICODE, *legacy],
-        no_match_encoding=legacy[0] if legacy else "utf-8",
+        include_encodings=_UNICODE,
+        no_match_encoding="utf-8",
         max_bytes=len(sample) + 1,
         compat_names=False,
         prefer_superset=False,
@@ -81,21 +79,20 @@ def decode(
     is_utf_8 = found == "utf-8" and result["confidence"] > chardet.MINIMUM_THRESHOLD
     is_settled = found in _MARKED or (is_one_of_several and is_utf_8)
     chosen = found if is_settled else encoding or found
+    remedy = f"Save it as UTF-8, or give --encoding {' or '.join(likely)}." if likely else _REMEDY
     if chosen is None:
-        raise FileError(f"{where}: binary, or text in an unexpected encoding. {_REMEDY}")
+        raise FileError(f"{where}: binary, or text in an unexpected encoding. {remedy}")
     try:
         text = data.decode(chosen)
     except UnicodeDecodeError as error:
         if b"\0" in data and not is_settled and not encoding:  # chardet took that for UTF-16
             raise FileError(f"{where}: {_HAS_NUL}") from error
         line = error.object[: error.start].decode(chosen, "replace").count("\n") + 1
-        raise FileError(f"{where}, line {line}: not valid {chosen}. {_REMEDY}") from error
+        raise FileError(f"{where}, line {line}: not valid {chosen}. {remedy}") from error
     except (LookupError, ValueError) as error:
         raise FileError(f"{where}: cannot be read as {chosen} ({error}).") from error
     if "\0" in text and chosen not in _MARKED:
         raise FileError(f"{where}: {_HAS_NUL}")
-    if not encoding and chosen not in _UNICODE:
-        _log.warning("%s is not Unicode: assuming %s. If that is wrong: %s", where, chosen, _REMEDY)
     return text.removeprefix(MARK), chosen
 
 

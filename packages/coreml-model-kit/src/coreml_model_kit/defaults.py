@@ -5,7 +5,6 @@ from typing import Literal, get_args
 
 from mlprogram import InputError
 
-FIRST_VERSION = "1.0.0"
 DEFAULT_WHISPER = "openai/whisper-tiny"
 COMPRESSION_RECORD = "compression.json"
 

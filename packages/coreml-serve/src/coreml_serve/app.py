@@ -98,6 +98,8 @@ async def _route(exchange: Exchange) -> Response:
     request = exchange.request
     if request.method == "OPTIONS":
         return Response(status_code=204)
+    # Shielded, or a client that leaves could keep an old model in memory.
+    await asyncio.shield(exchange.service.follow_changes())
     path, methods = request.scope["path"], []
     for method, pattern, handler in _ROUTES:
         if found := pattern.match(path):

@@ -20,5 +20,13 @@ class RequestError(Error):
         return f"{self.field}: {self.args[0]}" if self.field else str(self.args[0])
 
 
+MODEL_CHANGED = "model_changed"
+
+
+def model_changed(cause: object) -> RequestError:
+    message = f"The bundle changed on disk, so this request was stopped. Send it again. ({cause})"
+    return RequestError(message, status=503, code=MODEL_CHANGED)
+
+
 def unsupported(field: str, message: str = "this server does not support it.") -> RequestError:
     return RequestError(message, field, code="unsupported")

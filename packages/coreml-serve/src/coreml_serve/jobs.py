@@ -11,6 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from bundle_spec.internal import Stamp
+from bundle_spec.spec import MANIFEST
+
 HEADER = struct.Struct("!Q")
 
 Message = dict[str, Any]
@@ -39,16 +42,19 @@ class Describe:
     options: Mapping[str, Any]
 
 
+@dataclass(frozen=True)
 class Load(Describe):
-    """Makes the process that model's."""
+    """Makes the process that model's, if the bundle still has this `stamp`."""
+
+    stamp: object
 
 
 @dataclass(frozen=True, kw_only=True)
 class Write:
     """Gives `Begun`, then `Text`s and a `Written`. A `prompt` that is text gets no template.
 
-    With `must_call`, the answer is a call of one of `tools`. Old turns are dropped to get the
-    prompt down to `truncate_to` tokens. The two fields are the request's names for the
+    With `must_call`, the answer is a call of one of `tools`. If a chat does not fit, old turns are
+    dropped to get it down to `truncate_to` tokens. The two fields are the request's names for the
     prompt and the schema.
     """
 
@@ -82,6 +88,11 @@ class Proofread:
 
 
 Job = Locate | Describe | Write | Speak | Proofread
+
+
+def stamp_of(folder: Path) -> object:
+    """It changes whenever a command changes the bundle, or puts another in its place."""
+    return Stamp.of(folder / MANIFEST) or Stamp.of(folder)
 
 
 class Started:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from bundle_spec import Draft
 from bundle_spec.internal import user_path
-from coreml_model_kit.defaults import FIRST_VERSION, CacheWrite, check_cache_write
+from coreml_model_kit.defaults import CacheWrite, check_cache_write
 from coreml_model_kit.jobs import new_bundle, require_converter, write_vectors
 from coreml_model_kit.llm_names import HEAD, LM_HEAD, MAX_AXIS, Role
 from coreml_model_kit.runtime import Tokenizer
@@ -44,7 +44,7 @@ def build(
     compression: Compression = "pal8",
     head: HeadWeights | None = None,
     cache_write: CacheWrite = "slice",
-    version: str = FIRST_VERSION,
+    version: str | None = None,
 ) -> Path:
     """Write the bundle to `out`.
 
@@ -76,16 +76,20 @@ def build(
     from gemma_ru_coreml.converter.config import Config
     from gemma_ru_coreml.converter.relations import declare_relations
     from gemma_ru_coreml.converter.tokenizer import Vocabulary
+    from gemma_ru_coreml.converter.tuning import require_gemmas_format
 
     with (
         ADAPTER.open(adapter) if adapter is not None else nullcontext() as tuning,
-        CHECKPOINT.open(checkpoint, stand_in=stand_in) as source,
+        CHECKPOINT.open_under(tuning, checkpoint, stand_in=stand_in) as source,
     ):
         config = Config.read(source.folder)
         if context > (most := config.max_position_embeddings):
             raise InputError(f"--context: expected at most {most} for this model, found {context}.")
         weights = open_weights(source.folder, config, tuning.folder if tuning else None)
         vocabulary = Vocabulary(source.folder, config.vocab_size)
+        require_gemmas_format(source.folder, tuning.folder if tuning else None)
+        if prompt_file is None and tuning and (tuning.folder / contract.ADAPTER_PROMPT).is_file():
+            prompt = read_prompt(tuning.folder / contract.ADAPTER_PROMPT)
         if keep_ids is not None:
             kept = prune.read_kept(vocabulary, user_path(keep_ids))
         else:

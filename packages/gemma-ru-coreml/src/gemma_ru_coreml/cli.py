@@ -19,7 +19,6 @@ from bundle_spec.console import (
     JsonOption,
 )
 from coreml_model_kit.cli import chat as chatting, choose_input, commands
-from coreml_model_kit.defaults import FIRST_VERSION
 from coreml_model_kit.llm_names import Prefill
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.contract import Compression, Flagger, HeadWeights, PrefillChunks, Schedule
@@ -81,7 +80,7 @@ def build(
     checkpoint: commands.CheckpointOption = None,
     stand_in: commands.StandInOption = False,
     cache_write: commands.CacheWriteOption = "slice",
-    version: commands.VersionOption = FIRST_VERSION,
+    version: commands.VersionOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Convert a checkpoint into a bundle."""

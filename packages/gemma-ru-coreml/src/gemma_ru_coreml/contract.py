@@ -33,6 +33,7 @@ ROLES = {"system": "system", "user": "user", "assistant": "model"}
 """How a turn names each role."""
 
 NOT_FINE_TUNED = "base model, not fine-tuned"
+ADAPTER_PROMPT = "prompt.txt"  # beside an adapter, the instruction that it was trained on
 TEXT_SLOT = "{text}"
 DEFAULT_PROMPT = f"Исправь опечатки. Ответь только исправленным текстом.\n\n{TEXT_SLOT}"
 

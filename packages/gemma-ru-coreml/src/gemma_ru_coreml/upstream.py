@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from coreml_model_kit.checkpoint import Checkpoint, Upstream
+from coreml_model_kit.checkpoint import ADAPTER_FILES, Checkpoint, Upstream
 from gemma_ru_coreml import stand_in
+from gemma_ru_coreml.contract import ADAPTER_PROMPT
 
 CHECKPOINT = Upstream(
     repository="google/gemma-4-E2B-it",
@@ -12,9 +13,7 @@ CHECKPOINT = Upstream(
     write_stand_in=stand_in.write_checkpoint,
 )
 # It has no default and no stand-in, so it is opened only with a location.
-ADAPTER = replace(
-    CHECKPOINT, role="adapter", files=("adapter_config.json", "adapter_model.safetensors")
-)
+ADAPTER = replace(CHECKPOINT, role="adapter", files=(*ADAPTER_FILES, ADAPTER_PROMPT))
 
 # Greedy decoding by the real weights in fp32, in upstream's ids, as recorded in
 # https://github.com/ohdearquant/lattice (fixtures/gemma4/stage5/e2e_golden.json).

@@ -111,11 +111,15 @@ def verify(
     sample = None if text is None else read_document(text, encoding).normalized.strip()
     if sample == "":
         raise InputError(f"{text}: it holds no text to compare on.")
-    job = partial(
-        _compare, checkpoint=checkpoint, adapter=adapter, text=sample, positions=positions
-    )
+    job = partial(_compare, checkpoint=checkpoint, adapter=adapter, text=None, positions=positions)
     result = run_verification(
-        bundle, job, engine=engine, compute_units=compute_units, record=record, report=report
+        bundle,
+        job,
+        on_your_text=partial(job, text=sample) if sample else None,
+        engine=engine,
+        compute_units=compute_units,
+        record=record,
+        report=report,
     )
     return with_blame(result, partial(_blame, bundle))
 
@@ -129,7 +133,7 @@ def _compare(
     positions: int,
 ) -> Evidence:
     config = read_config(session)
-    tokenizer = Tokenizer(session.file(contract.TOKENIZER))
+    tokenizer = session.read(contract.TOKENIZER, Tokenizer)
     window, block = config["sliding_window"], config["prefill"]["length"]
     borders = (window, 2 * window, block)
     length = max(positions, PROBE_TOKENS, max(borders) + 2 * _AROUND_A_BORDER)

@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from bundle_spec.internal import read_text, user_path
-from coreml_model_kit.defaults import FIRST_VERSION, CacheWrite, check_bits, check_cache_write
+from bundle_spec.spec import read_manifest
+from coreml_model_kit.defaults import CacheWrite, check_bits, check_cache_write
 from coreml_model_kit.jobs import new_bundle, require_converter, write_vectors
 from coreml_model_kit.llm_names import MAX_AXIS
 from llm_coreml import contract, samples, vectors
@@ -32,7 +33,7 @@ def build(
     license_file: StrPath | None = None,
     encoding: str | None = None,
     cache_write: CacheWrite = "slice",
-    version: str = FIRST_VERSION,
+    version: str | None = None,
 ) -> Path:
     """Write the bundle to `out`.
 
@@ -63,9 +64,9 @@ def build(
 
     with (
         ADAPTER.open(adapter) if adapter is not None else nullcontext() as tuning,
-        CHECKPOINT.open(checkpoint, stand_in=stand_in) as source,
+        CHECKPOINT.open_under(tuning, checkpoint, stand_in=stand_in) as source,
     ):
-        config = Config(source.folder)
+        config, tuned = Config(source.folder), tuning.folder if tuning else None
         contexts, block = _sizes(context, prefill_length, config.max_position_embeddings)
         layout = converter.Layout(
             contexts=contexts,
@@ -74,14 +75,15 @@ def build(
             separate=separate,
             cache_write=cache_write,
         )
-        stated = config.open_weights(source.folder, tuning.folder if tuning else None)
+        stated = config.open_weights(source.folder, tuned)
         weights = stated if bits == 16 else rotate(config, stated)
-        vocabulary = app_files.read_vocabulary(source.folder, config)
+        vocabulary = app_files.read_vocabulary(source.folder, tuned, config)
         texts = None if text is None else cut_texts(vocabulary, text, calibration)
         converter.check_head_size(config.head_dim)
         sources = {CHECKPOINT.role: source} | ({ADAPTER.role: tuning} if tuning else {})
+        name = "-".join(each.source["location"].rpartition("/")[2] for each in sources.values())
         with (
-            new_bundle(out, contract.NAME, version, sources) as draft,
+            new_bundle(out, contract.NAME, version, sources, name=name) as draft,
             converter.temporary_shelf(draft) as shelf,
         ):
             _log.info("Measuring how large the activations grow")
@@ -98,14 +100,21 @@ def build(
             chains = converter.write_packages(draft, compressor, layout, chunk)
             app_files.write_tokenizer(draft, vocabulary, config)
             app_files.write_config(
-                draft, source.folder, config, weights, vocabulary, layout, chains
+                draft, source.folder, tuned, config, weights, vocabulary, layout, chains
             )
             rounded = "fp16" if bits == 16 else f"{bits:g} bits"
             converter.carry_license(
                 draft, source.folder, f"with the weights rescaled and rounded to {rounded}", terms
             )
-            draft.manifest["description"] = f"{source.source['location']} for the Neural Engine."
+            made_from = " with ".join(each.source["location"] for each in sources.values())
+            draft.manifest["description"] = f"{made_from} for the Neural Engine."
             write_vectors(draft, "llm_coreml", vectors.compute)
+    manifest = read_manifest(user_path(out))
+    for each in manifest["licenses"]:
+        if not manifest["files"].keys() >= set(each["files"]):
+            _log.warning(
+                "The licence's text (%s) is missing. To push, give --license-file.", each["id"]
+            )
     return user_path(out)
 
 

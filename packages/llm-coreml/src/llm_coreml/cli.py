@@ -19,7 +19,6 @@ from bundle_spec.console import (
 )
 from bundle_spec.internal import read_json, read_text
 from coreml_model_kit.cli import chat as chatting, choose_input, commands
-from coreml_model_kit.defaults import FIRST_VERSION
 from llm_coreml.contract import DEFAULT_POSITIONS, OWN_TEXTS
 from mlprogram import InputError
 
@@ -56,7 +55,7 @@ def build(
     ] = None,
     encoding: EncodingOption = None,
     cache_write: commands.CacheWriteOption = "slice",
-    version: commands.VersionOption = FIRST_VERSION,
+    version: commands.VersionOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Convert a checkpoint into a bundle."""

@@ -10,6 +10,8 @@ TOKENIZER_FOLDER = "tokenizer"
 TOKEN_EMBEDDING = "token_embedding"
 
 OWN_TEXTS, NO_CALIBRATION = "self", "none"  # what `--calibration` takes, besides a file
+# transformers' own, for a checkpoint that samples and says no more.
+DEFAULT_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.0}
 DEFAULT_CONTEXTS = (512, 2048)
 DEFAULT_PREFILL_LENGTH = 64
 DEFAULT_POSITIONS = 32  # that `verify` compares on each route

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from coreml_model_kit.checkpoint import LICENSE_FILES, Upstream
+from coreml_model_kit.checkpoint import ADAPTER_FILES, LICENSE_FILES, Upstream
 from llm_coreml import stand_in
 
 CHECKPOINT = Upstream(
@@ -18,6 +18,4 @@ CHECKPOINT = Upstream(
     write_stand_in=stand_in.write_checkpoint,
 )
 # It has no default and no stand-in, so it is opened only with a location.
-ADAPTER = replace(
-    CHECKPOINT, role="adapter", files=("adapter_config.json", "adapter_model.safetensors")
-)
+ADAPTER = replace(CHECKPOINT, role="adapter", files=ADAPTER_FILES)

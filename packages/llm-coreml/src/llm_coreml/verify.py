@@ -4,14 +4,13 @@ import gc
 import logging
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from bundle_spec import Session
-from bundle_spec.internal import ComputeUnitsChoice, read_json, read_text
+from bundle_spec.internal import ComputeUnitsChoice, locate, read_json, read_text
 from coreml_model_kit.defaults import COMPRESSION_RECORD
 from coreml_model_kit.errors import CheckpointError
 from coreml_model_kit.jobs import (
@@ -30,13 +29,14 @@ from coreml_model_kit.jobs import (
     stated_stops,
     stop_agreement,
     take_route,
+    with_blame,
 )
 from coreml_model_kit.llm_names import HEAD
 from coreml_model_kit.runtime import LONGEST_TOKEN, Vocabulary
 from llm_coreml import contract, samples
 from llm_coreml.runtime.bundle import open_decoder, read_config
 from llm_coreml.upstream import ADAPTER, CHECKPOINT
-from mlprogram import Engine, Finding, InputError
+from mlprogram import Engine, InputError
 from mlprogram.types import Array, StrPath
 
 _log = logging.getLogger(__name__)
@@ -62,34 +62,36 @@ def verify(
     words = None if text is None else read_text(Path(text), encoding=encoding).strip()
     if words == "":
         raise InputError(f"{text}: it holds no text to compare on.")
-    blamed = list[Finding]()
-
-    def job(session: Session) -> Evidence:
-        compression = read_json(session.file(COMPRESSION_RECORD))
-        evidence = _compare(session, checkpoint, adapter, words, positions, compression["bits"])
-        blamed.extend(blame(evidence[0], compression))
-        return evidence
-
+    job = partial(_compare, checkpoint=checkpoint, adapter=adapter, text=None, count=positions)
     result = run_verification(
-        bundle, job, engine=engine, compute_units=compute_units, record=record, report=report
+        bundle,
+        job,
+        on_your_text=partial(job, text=words) if words else None,
+        engine=engine,
+        compute_units=compute_units,
+        record=record,
+        report=report,
     )
-    return replace(result, findings=(*result.findings, *blamed))
+    return with_blame(
+        result, lambda failed: blame(failed, read_json(locate(bundle) / COMPRESSION_RECORD))
+    )
 
 
 def _compare(
     session: Session,
+    *,
     checkpoint: StrPath | None,
     adapter: StrPath | None,
     text: str | None,
     count: int,
-    bits: float,
 ) -> Evidence:
     from llm_coreml.reference import Reference
 
     config, steps = read_config(session), open_decoder(session, "never")
+    bits = session.read_json(COMPRESSION_RECORD)["bits"]
     routes = plan_routes(steps, count)
     wanted = sorted({*range(PROBE_TOKENS)}.union(*routes.values()))
-    vocabulary = Vocabulary(session.file(contract.TOKENIZER_FOLDER))
+    vocabulary = session.read(contract.TOKENIZER_FOLDER, Vocabulary)
     tokenizer, template = vocabulary.tokenizer, vocabulary.templates.get("default")
     text = text and text[: steps.context * LONGEST_TOKEN]
     ids = samples.for_verify(vocabulary, text, wanted[-1] + 1)
@@ -103,7 +105,8 @@ def _compare(
         CHECKPOINT.reopen(session.manifest, checkpoint) as source,
     ):
         upstream = Reference(source.folder, tuning.folder if tuning else None)
-        stops = stated_stops(source.folder)
+        stops = stated_stops(source.folder) | (stated_stops(tuning.folder) if tuning else set())
+    stops |= {upstream.tokenizer.eos_token_id} - {None}
     if upstream.vocab_size != config["vocab_size"]:
         raise CheckpointError(f"{source.folder}: the bundle is from another checkpoint.")
     name, (hidden, uncapped, logits) = upstream.name, upstream.run(ids, wanted)
@@ -112,7 +115,9 @@ def _compare(
         tokenizer.prefix + tokenizer.encode(t["content"]) == upstream.tokenizer.encode(t["content"])
         for t in turns
     ]
-    same += [template.ids(turns) == upstream.prompt_ids(turns)] if template else []
+    if template or upstream.tokenizer.chat_template:
+        theirs = upstream.prompt_ids(turns) if upstream.tokenizer.chat_template else None
+        same.append(template is not None and template.ids(turns) == theirs)
     ends = {
         "same_prefix": float(config["prefix_token_ids"] == upstream.tokenizer.encode("")),
         "same_stops": stop_agreement(config["stop_token_ids"], stops, tokenizer.added.values()),

@@ -17,6 +17,10 @@ class InputError(Error):
     """A call that Core ML would refuse."""
 
 
+class NotFiniteError(Error):
+    """A model gave NaN or infinity where a result depends on it."""
+
+
 def damaged(where: object, what: str) -> PackageError:
     return PackageError(f"{where}: {what}. Download or build the package again.")
 

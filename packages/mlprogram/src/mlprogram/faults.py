@@ -14,8 +14,8 @@ def _fault(id: str, message: str, *, cure: str, source: str) -> Rule:
 OVERFLOW = _fault(
     "fp16-overflow",
     "a value is too large for fp16, and becomes infinite",
-    cure="Scale the operand down and undo the scale later. In a norm, divide by max|x| before "
-    "squaring; before exp, subtract the maximum.",
+    cure="Scale the operand down and undo the scale later. In a norm, with s = max(|x|, 1), "
+    "divide x by s and epsilon by s twice; before exp, subtract the maximum.",
     source=citations.ANE_GUIDE,
 )
 DIVISION_BY_ZERO = _fault(

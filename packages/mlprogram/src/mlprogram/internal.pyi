@@ -1,4 +1,5 @@
 from .analysis.lint.registry import CHECKS as CHECKS
+from .caches import compiled_cache as compiled_cache
 from .comparison.lockstep import Lockstep as Lockstep
 from .comparison.stepping import Allowance as Allowance, Stepper as Stepper
 from .differences import combine as combine
@@ -8,6 +9,7 @@ from .engines.coreml.compiler import (
     require_macos as require_macos,
 )
 from .engines.coreml.model import COMPUTE_UNIT_NAMES as COMPUTE_UNIT_NAMES
+from .errors import NotFiniteError as NotFiniteError
 from .findings import Severity as Severity, group_repeats as group_repeats
 from .reader.files import (
     HEAD_BYTES as HEAD_BYTES,
@@ -19,6 +21,7 @@ from .reader.mlmodelc import is_compiled as is_compiled
 from .reader.mlmodelc.layout import OUR_COMPILER as OUR_COMPILER
 from .reader.mlpackage.package import Package as Package
 from .reader.mlpackage.wire import wire_fields as wire_fields
+from .reader.weights import EMPTY_WEIGHT_FILE as EMPTY_WEIGHT_FILE
 from .report import (
     Markup as Markup,
     fault_summary as fault_summary,

@@ -85,9 +85,9 @@ def benchmark(
         plain_part, cloning_part = shared.pop("plain"), shared.pop("cloning")
         with bundle_spec.edit(session.path) as draft:
             draft.write_json(contract.PERFORMANCE, shared | plain_part)
-            draft.keep_verified(contract.PERFORMANCE)
+            draft.add_measurement(contract.PERFORMANCE)
             draft.write_json(contract.CLONING_PERFORMANCE, shared | cloning_part)
-            draft.keep_verified(contract.CLONING_PERFORMANCE)
+            draft.add_measurement(contract.CLONING_PERFORMANCE)
     return result
 
 

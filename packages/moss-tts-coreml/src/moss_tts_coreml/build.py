@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from bundle_spec.internal import user_path
-from coreml_model_kit.defaults import FIRST_VERSION, CacheWrite, check_cache_write, check_plain_bits
+from coreml_model_kit.defaults import CacheWrite, check_cache_write, check_plain_bits
 from coreml_model_kit.jobs import new_bundle, require_compiled, require_converter, write_vectors
 from mlprogram.types import StrPath
 from moss_tts_coreml import contract, vectors
@@ -21,7 +21,7 @@ def build(
     stand_in: bool = False,
     bits: int = 16,
     cache_write: CacheWrite = "slice",
-    version: str = FIRST_VERSION,
+    version: str | None = None,
 ) -> Path:
     """Write the bundle to `out`. On a Mac with Xcode, the graphs are compiled too.
 

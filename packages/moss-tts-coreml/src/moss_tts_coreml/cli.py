@@ -10,7 +10,7 @@ import moss_tts_coreml
 from bundle_spec import console
 from bundle_spec.console import BundleArgument, ComputeUnitsOption, EngineOption, JsonOption
 from coreml_model_kit.cli import commands, speech
-from coreml_model_kit.defaults import DEFAULT_WHISPER, FIRST_VERSION
+from coreml_model_kit.defaults import DEFAULT_WHISPER
 from mlprogram import InputError
 from moss_tts_coreml.contract import ComputeUnitName, Decoding
 
@@ -39,7 +39,7 @@ def build(
     checkpoint: commands.CheckpointOption = None,
     stand_in: commands.StandInOption = False,
     cache_write: commands.CacheWriteOption = "slice",
-    version: commands.VersionOption = FIRST_VERSION,
+    version: commands.VersionOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Convert the speech model and its codec into a bundle."""
@@ -135,6 +135,9 @@ def evaluate(
     transcribe: speech.TranscribeOption = True,
     samples: speech.SamplesOption = None,
     record: commands.RecordOption = False,
+    publish: Annotated[
+        bool, typer.Option("--publish", help="With --record, store the clone of --reference too.")
+    ] = False,
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,
     as_json: JsonOption = False,

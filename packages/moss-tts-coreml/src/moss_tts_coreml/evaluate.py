@@ -28,6 +28,7 @@ def evaluate(
     bundle: StrPath,
     *,
     reference: Path | None = None,
+    publish: bool = False,
     seed: int = 0,
     engine: Engine = "auto",
     compute_units: ComputeUnitsChoice = None,
@@ -35,7 +36,8 @@ def evaluate(
 ) -> Evaluation:
     """The cloned voice is that of `reference`, or else of the model's own greeting.
 
-    `options` are those of `evaluate_samples`.
+    A clone of `reference` is recorded only with `publish`. `options` are those of
+    `evaluate_samples`.
     """
     pipeline = Pipeline(bundle, engine=engine, compute_units=compute_units)
     speak = partial(pipeline.synthesize, seed=seed)
@@ -54,7 +56,7 @@ def evaluate(
 
     cases = [
         Case("hello", _GREETING, speak),
-        Case("voice-clone", _CLONED, clone),
+        Case("voice-clone", _CLONED, clone, is_private=reference is not None and not publish),
         Case("long", _LONG, speak),
     ]
     return evaluate_samples(pipeline._session, cases, distribution=contract.NAME, **options)

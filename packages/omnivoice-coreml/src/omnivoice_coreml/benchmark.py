@@ -14,6 +14,7 @@ from mlprogram import Engine, InputError
 from mlprogram.types import StrPath
 from omnivoice_coreml.runtime.bundle import Settings, open_bundle
 from omnivoice_coreml.runtime.pipeline import Pipeline
+from omnivoice_coreml.runtime.voices import published_voices
 
 RESULTS = "performance.json"
 
@@ -66,8 +67,9 @@ def benchmark(
     result = in_fresh_process(_time_qualities, session.path, voice, runs, engine, compute_units)
     if record:
         with bundle_spec.edit(session.path) as draft:
-            draft.write_json(RESULTS, dataclasses.asdict(result))
-            draft.keep_verified(RESULTS)
+            named = result.voice if result.voice in published_voices(session.path) else None
+            draft.write_json(RESULTS, dataclasses.asdict(dataclasses.replace(result, voice=named)))
+            draft.add_measurement(RESULTS)
     return result
 
 

@@ -4,14 +4,15 @@ import dataclasses
 import logging
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
 
 import numpy as np
 
-from bundle_spec import Draft
-from bundle_spec.internal import read_text, user_path
-from coreml_model_kit.defaults import FIRST_VERSION, check_plain_bits
+from bundle_spec import BundleError, Draft
+from bundle_spec.internal import FileError, read_text, user_path
+from coreml_model_kit.defaults import check_plain_bits
 from coreml_model_kit.jobs import new_bundle, require_compiled, require_converter, write_vectors
 from mlprogram import InputError
 from mlprogram.types import Array, StrPath
@@ -21,7 +22,7 @@ from omnivoice_coreml.runtime.bundle import Settings
 from omnivoice_coreml.runtime.graphs import step_inputs
 from omnivoice_coreml.runtime.parts import Planner
 from omnivoice_coreml.runtime.prompt import Prompter, Style
-from omnivoice_coreml.runtime.voices import Voice, defaults_advice, voice_files
+from omnivoice_coreml.runtime.voices import Voice, all_voices, defaults_advice, voice_files
 from omnivoice_coreml.upstream import CHECKPOINT
 
 MAX_FRAMES = 768  # upstream itself splits a text that takes longer than 30 s
@@ -44,7 +45,7 @@ def build(
     voices: StrPath | None = None,
     license_files: Sequence[StrPath] = (),
     bits: int = 16,
-    version: str = FIRST_VERSION,
+    version: str | None = None,
 ) -> Path:
     """Write the bundle to `out`. Voices and licence texts that are already there stay.
 
@@ -83,12 +84,13 @@ def build(
         special_tokens = copy_tokenizer(draft, source.folder, model.vocab_size)
         prompter = Prompter(draft.path(contract.TOKENIZER), special_tokens)
         kept = _gather_voices(draft, imported, model.num_audio_codebook, model.mask_id)
+        own = _unpublished_voices(user_path(out), kept, model.num_audio_codebook, model.mask_id)
 
         seconds = longest_voice or contract.DEFAULT_LONGEST_VOICE
         frames = math.ceil(seconds * codec.sample_rate / codec.samples_per_frame)
         rooms = [contract.voice_positions(frames)]
         if longest_voice is None:
-            rooms += [voice.frames + len(prompter.encode(voice.text)) for voice in kept]
+            rooms += [voice.frames + len(prompter.encode(voice.text)) for voice in (*kept, *own)]
         contents = app_files.Contents(
             model=model,
             codec=codec,
@@ -119,7 +121,7 @@ def build(
         relations.declare_graphs(draft, contents, recipe.label)
         require_compiled(draft)
         write_vectors(draft, "omnivoice_coreml", vectors.compute)
-    if not kept:
+    if not (kept or own):
         _log.warning(
             "The bundle has no voice yet, so each text gets a speaker of the model's choice. %s",
             defaults_advice(out),
@@ -159,6 +161,18 @@ def _find_voices(location: StrPath) -> dict[str, Path]:
     if not (files := voice_files(path / contract.VOICES if is_bundle else path)):
         raise InputError(f"--voices: {location} has no {contract.voice_file('<name>')}.")
     return files
+
+
+def _unpublished_voices(
+    out: Path, kept: Sequence[Voice], codebooks: int, mask_id: int
+) -> list[Voice]:
+    """They stay in the folder, so the buckets must have room for them too."""
+    voices = []
+    for name, path in all_voices(out).items():
+        if name not in {voice.name for voice in kept}:
+            with suppress(BundleError, FileError):  # a person's file, which need not be a voice
+                voices.append(Voice.read(path, codebooks=codebooks, mask_id=mask_id))
+    return voices
 
 
 def _gather_voices(

@@ -11,7 +11,7 @@ import omnivoice_coreml
 from bundle_spec import console
 from bundle_spec.console import BundleArgument, ComputeUnitsOption, EngineOption, JsonOption
 from coreml_model_kit.cli import commands, speech
-from coreml_model_kit.defaults import DEFAULT_WHISPER, FIRST_VERSION
+from coreml_model_kit.defaults import DEFAULT_WHISPER
 from mlprogram import InputError
 from omnivoice_coreml.contract import DEFAULT_QUALITY, DEFAULT_STEPS
 
@@ -33,6 +33,9 @@ QualityOption = Annotated[
     str, typer.Option(help="low, normal, high or highest (8, 12, 16, 32 steps), or a count.")
 ]
 ReplaceOption = Annotated[bool, typer.Option("--replace", help="Replace a voice of that name.")]
+PublishOption = Annotated[
+    bool, typer.Option("--publish", help="Let `push` send it, with its text and its source.")
+]
 
 
 @app.command()
@@ -51,7 +54,7 @@ def build(
     ] = None,
     voices: Annotated[
         str | None,
-        typer.Option(metavar="BUNDLE", help="Import the voices of a bundle, a folder or a file."),
+        typer.Option(metavar="BUNDLE", help="Publish the voices of a bundle, a folder or a file."),
     ] = None,
     license_files: Annotated[
         list[Path] | None,
@@ -66,7 +69,7 @@ def build(
     ] = 16,
     checkpoint: commands.CheckpointOption = None,
     stand_in: commands.StandInOption = False,
-    version: commands.VersionOption = FIRST_VERSION,
+    version: commands.VersionOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Convert a checkpoint into a bundle."""
@@ -189,6 +192,7 @@ def add_voice(
     license: Annotated[str | None, typer.Option(help="The recording's licence.")] = None,
     checkpoint: commands.SourceOption = None,
     replace: ReplaceOption = False,
+    publish: PublishOption = False,
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,
     as_json: JsonOption = False,
@@ -204,18 +208,30 @@ def add_voice(
     voices = Voices(bundle, engine=engine, compute_units=compute_units)
     if recording is not None and text is not None and instruct is None:
         voice = voices.add_recording(
-            name, recording, text, source=source, checkpoint=checkpoint, replace=replace
+            name,
+            recording,
+            text,
+            source=source,
+            checkpoint=checkpoint,
+            replace=replace,
+            publish=publish,
         )
     elif recording is None and instruct is not None and not source:
         voice = voices.add_design(
-            name, instruct, text=text, language=language, seed=seed, replace=replace
+            name,
+            instruct,
+            text=text,
+            language=language,
+            seed=seed,
+            replace=replace,
+            publish=publish,
         )
     else:
         raise InputError(
             "Give either --recording with its --text or --file (and --reader, --url, --license), "
             "or --instruct."
         )
-    _print_voices([voice], as_json)
+    _print_voices(bundle, [voice], as_json)
 
 
 @voice_app.command("defaults")
@@ -224,6 +240,7 @@ def add_default_voices(
     text: Annotated[str | None, typer.Option(help="What they say. Default: English.")] = None,
     language: LanguageOption = None,
     replace: ReplaceOption = False,
+    publish: PublishOption = False,
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,
     as_json: JsonOption = False,
@@ -232,7 +249,8 @@ def add_default_voices(
     from omnivoice_coreml.voices import Voices
 
     voices = Voices(bundle, engine=engine, compute_units=compute_units)
-    _print_voices(voices.add_defaults(text=text, language=language, replace=replace), as_json)
+    added = voices.add_defaults(text=text, language=language, replace=replace, publish=publish)
+    _print_voices(bundle, added, as_json)
 
 
 @voice_app.command("list")
@@ -242,7 +260,7 @@ def list_voices(bundle: BundleArgument, as_json: JsonOption = False) -> None:
     from omnivoice_coreml.voices import list_voices
 
     if (voices := list_voices(bundle)) or as_json:
-        _print_voices(voices, as_json)
+        _print_voices(bundle, voices, as_json)
     else:
         print(f"The bundle has no voice. {defaults_advice(bundle)}")
 
@@ -255,9 +273,35 @@ def remove_voice(bundle: FolderArgument, name: str) -> None:
     Voices(bundle).remove(name)
 
 
-def _print_voices(voices: Iterable["Voice"], as_json: bool) -> None:
+@voice_app.command("publish")
+def publish_voice(bundle: FolderArgument, name: str) -> None:
+    """Let `push` send a voice, with its text and its source."""
+    from omnivoice_coreml.voices import Voices
+
+    Voices(bundle).set_published(name, True)
+
+
+@voice_app.command("unpublish")
+def unpublish_voice(bundle: FolderArgument, name: str) -> None:
+    """Keep a voice on this machine only."""
+    from omnivoice_coreml.voices import Voices
+
+    Voices(bundle).set_published(name, False)
+
+
+def _print_voices(bundle: str | Path, voices: Iterable["Voice"], as_json: bool) -> None:
+    from bundle_spec.internal import locate
+    from omnivoice_coreml.runtime.voices import published_voices
+
+    published = published_voices(locate(bundle, undeclared=lambda *_: None))
     rows = [
-        {"name": v.name, "frames": v.frames, "kind": v.source["kind"], "text": v.text}
+        {
+            "name": v.name,
+            "frames": v.frames,
+            "kind": v.source["kind"],
+            "published": v.name in published,
+            "text": v.text,
+        }
         for v in voices
     ]
     if as_json:

@@ -3,15 +3,19 @@
 import math
 from dataclasses import dataclass
 from importlib import resources
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from mlprogram import ComputeUnits
+
+if TYPE_CHECKING:
+    from bundle_spec.spec import Index
 
 NAME = "omnivoice-coreml"
 
 CONFIG = "omnivoice.json"
 TOKENIZER = "tokenizer.json"
 VOICES = "voices"
+VOICE_INDEX: "Index" = {"file": CONFIG, "pointer": "/voices", "folder": VOICES, "suffix": ".json"}
 CONFIG_SCHEMA = resources.files("omnivoice_coreml") / "schemas/omnivoice.schema.json"
 VOICE_SCHEMA = resources.files("omnivoice_coreml") / "schemas/voice.schema.json"
 CODEC_FOLDER = "audio_tokenizer"  # in the checkpoint

@@ -10,6 +10,7 @@ from mlprogram.types import StrPath
 from omnivoice_coreml import contract
 from omnivoice_coreml.runtime.bundle import open_bundle
 from omnivoice_coreml.runtime.pipeline import Pipeline
+from omnivoice_coreml.runtime.voices import published_voices
 
 _SHORT = "The ferry leaves at dawn, so pack your bag tonight."
 _PORTUGUESE = "A padaria da esquina só abre às sete, mas a fila começa antes."
@@ -38,6 +39,9 @@ def evaluate(
         Case("designed", _SHORT, partial(speak, instruct="female, british accent")),
         Case("portuguese", _PORTUGUESE, partial(speak, language="pt"), language="pt"),
         Case("long", _LONG, speak),  # too long for one bucket
-        *(Case(f"voice-{name}", _SHORT, partial(speak, voice=name)) for name in pipeline.voices),
     ]
+    published = published_voices(session.path)
+    for name in pipeline.voices:
+        in_voice = partial(speak, voice=name)
+        cases.append(Case(f"voice-{name}", _SHORT, in_voice, is_private=name not in published))
     return evaluate_samples(session, cases, distribution=contract.NAME, **options)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shlex
 import unicodedata
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ import numpy as np
 import bundle_spec
 from bundle_spec import Draft
 from bundle_spec.internal import ComputeUnitsChoice, read_json, user_path
-from bundle_spec.spec import read_manifest
+from bundle_spec.spec import PRIVATE, indexed_names, read_manifest
 from coreml_model_kit.jobs import require_extra
 from coreml_model_kit.runtime import read_audio, warn_if_cut_off
 from mlprogram import Engine, InputError
@@ -27,7 +28,13 @@ from omnivoice_coreml.runtime.parts import Planner
 from omnivoice_coreml.runtime.pipeline import Pipeline
 from omnivoice_coreml.runtime.prompt import Prompter, Style, clean_text, with_final_stop
 from omnivoice_coreml.runtime.style import resolve_language, suggest
-from omnivoice_coreml.runtime.voices import Voice, find_voice, match_name, voice_files
+from omnivoice_coreml.runtime.voices import (
+    Voice,
+    all_voices,
+    find_voice,
+    match_name,
+    private_voices,
+)
 from omnivoice_coreml.upstream import CHECKPOINT
 
 DESIGN_TEXT = "The morning train crossed the river just as the town began to wake."
@@ -40,7 +47,11 @@ _log = logging.getLogger(__name__)
 
 
 class Voices:
-    """The voices of the bundle in a folder. A voice is replaced only when that is asked for."""
+    """The voices of the bundle in a folder. A voice is replaced only when that is asked for.
+
+    One that is made from a person's recording or text is kept out of the manifest, and so out of
+    every upload, until they publish it.
+    """
 
     def __init__(
         self, bundle: StrPath, *, engine: Engine = "auto", compute_units: ComputeUnitsChoice = None
@@ -60,6 +71,7 @@ class Voices:
         source: Mapping[str, str],
         checkpoint: StrPath | None = None,
         replace: bool = False,
+        publish: bool = False,
     ) -> Voice:
         """The bundle has no encoder, so this runs the checkpoint's in torch."""
         require_extra(contract.NAME, "verify")
@@ -78,7 +90,7 @@ class Voices:
             codes = Codec(upstream.folder).encode(speech)
         seconds = [0, round(len(audio) / rate, 2)]
         origin = {"kind": "recording", "file": recording.name, "clip_seconds": seconds, **source}
-        return self._store(name, text, rms, codes, origin, replace)
+        return self._store(name, text, rms, codes, origin, replace=replace, publish=publish)
 
     def add_design(
         self,
@@ -89,10 +101,12 @@ class Voices:
         language: str | None = None,
         seed: int = 0,
         replace: bool = False,
+        publish: bool = False,
     ) -> Voice:
         """One take by a speaker who fits `instruct`. Its codes are the voice, so no torch runs."""
         name, language = self._free_name(name, replace), resolve_language(language)
         if text is None:
+            publish = True  # nothing in it is the person's own
             if language not in (None, "en"):
                 raise InputError(f"--language {language}: give a --text of about 4 s in it too.")
             text, language = DESIGN_TEXT, "en"
@@ -112,12 +126,22 @@ class Voices:
             "license": "Made by OmniVoice, whose weights are licensed under CC-BY-NC-4.0.",
         }
         # These codes were not raised to a normal level, so speech from them is not to be lowered.
-        return self._store(name, text, NORMAL_RMS, speech.codes.T, origin, replace)
+        return self._store(
+            name, text, NORMAL_RMS, speech.codes.T, origin, replace=replace, publish=publish
+        )
 
     def add_defaults(
-        self, *, text: str | None = None, language: str | None = None, replace: bool = False
+        self,
+        *,
+        text: str | None = None,
+        language: str | None = None,
+        replace: bool = False,
+        publish: bool = False,
     ) -> list[Voice]:
-        design, added = partial(self.add_design, text=text, language=language, replace=replace), []
+        design = partial(
+            self.add_design, text=text, language=language, replace=replace, publish=publish
+        )
+        added = []
         for name, (instruct, seed) in contract.DEFAULT_VOICES.items():
             if name in self._pipeline.voices and not replace:
                 _log.info("Keeping the bundle's %s", name)
@@ -126,11 +150,26 @@ class Voices:
         return added
 
     def remove(self, name: str) -> None:
-        with self._editing() as (draft, names):
-            if (name := match_name(name, names) or name) not in names:
-                raise InputError(f"{self._path}: no voice {name!r}.{suggest(name, names)}")
-            names.remove(name)
-            draft.remove(contract.voice_file(name))
+        with self._editing() as draft:
+            draft.remove(self._file_of(name))
+
+    def set_published(self, name: str, publish: bool) -> None:
+        with self._editing() as draft:
+            relative = self._file_of(name)
+            voice = find_voice(self._path, self._path / relative, self._settings)
+            is_taken = (self._path / contract.voice_file(voice.name)).exists()
+            if publish and relative.startswith(PRIVATE) and is_taken:
+                raise InputError(
+                    f"{self._path}: it already publishes another voice {voice.name}. "
+                    f"Rename {relative} first."
+                )
+            self._write(draft, voice, publish)
+
+    def _file_of(self, name: str) -> str:
+        files = all_voices(self._path)
+        if (known := match_name(name, files)) is None:
+            raise InputError(f"{self._path}: no voice {name!r}.{suggest(name, files)}")
+        return files[known].relative_to(self._path).as_posix()
 
     def _free_name(self, name: str, replace: bool) -> str:
         name = unicodedata.normalize("NFC", name)
@@ -158,36 +197,59 @@ class Voices:
             )
 
     def _store(
-        self, name: str, text: str, rms: float, codes: Array, source: dict[str, Any], replace: bool
+        self,
+        name: str,
+        text: str,
+        rms: float,
+        codes: Array,
+        source: dict[str, Any],
+        *,
+        replace: bool,
+        publish: bool,
     ) -> Voice:
         if self._manifest.get("stand_in"):
             source["stand_in"] = True
         voice = Voice(name=name, text=text, rms=rms, codes=codes, source=source)
-        with self._editing() as (draft, names):
-            names.add(self._free_name(name, replace))  # again, now that no one else can write
-            relative = contract.voice_file(name)
-            draft.write_json(relative, voice.document(), schema=contract.VOICE_SCHEMA)
-            draft.measure_files()
-            draft.manifest["files"][relative]["added"] = True  # so a pull into this folder keeps it
+        with self._editing() as draft:
+            self._free_name(name, replace)  # again, now that no one else can write
+            self._write(draft, voice, publish)
+        if not publish:
+            command = shlex.join([contract.NAME, "voice", "publish", str(self._path), name])
+            _log.info("%s stays on this machine. To have `push` send it, run: %s", name, command)
         return voice
 
+    def _write(self, draft: Draft, voice: Voice, publish: bool) -> None:
+        """In one of its two places, and out of the other."""
+        public = contract.voice_file(voice.name)
+        if publish:
+            draft.remove(f"{PRIVATE}/{public}")
+            draft.write_json(public, voice.document(), schema=contract.VOICE_SCHEMA)
+            draft.measure_files()
+            draft.manifest["files"][public]["added"] = True  # so a pull into this folder keeps it
+        else:
+            if voice.name not in private_voices(self._path):  # else that one is the publisher's
+                draft.remove(public)
+            draft.write_json(f"{PRIVATE}/{public}", voice.document())
+
     @contextmanager
-    def _editing(self) -> Iterator[tuple[Draft, set[str]]]:
-        """A draft, and the names that `omnivoice.json` is to list afterwards."""
+    def _editing(self) -> Iterator[Draft]:
+        """A draft, after which `omnivoice.json` lists the published voices."""
         with bundle_spec.edit(self._path) as draft:
-            names = set(voice_files(self._path / contract.VOICES))
-            before = {*names}
-            yield draft, names
-            config = read_json(self._path / contract.CONFIG)
-            draft.write_json(contract.CONFIG, config | {"voices": sorted(names)})
-            for relative in (contract.CONFIG, *map(contract.voice_file, before | names)):
+            before = indexed_names(draft.manifest, contract.VOICE_INDEX)
+            yield draft
+            draft.measure_files()
+            names = indexed_names(draft.manifest, contract.VOICE_INDEX)
+            if (config := read_json(self._path / contract.CONFIG))["voices"] != names:
+                draft.write_json(contract.CONFIG, config | {"voices": names})
+            draft.manifest["indexes"] = [contract.VOICE_INDEX]
+            for relative in (contract.CONFIG, *map(contract.voice_file, {*before, *names})):
                 draft.keep_verified(relative)
 
 
 def list_voices(bundle: StrPath) -> list[Voice]:
     path = open_bundle(bundle).path
     settings = Settings.read(path)
-    return [find_voice(path, name, settings) for name in voice_files(path / contract.VOICES)]
+    return [find_voice(path, name, settings) for name in all_voices(path)]
 
 
 def prepare_recording(audio: Array, rate: int, samples_per_frame: int) -> tuple[Array, float]:

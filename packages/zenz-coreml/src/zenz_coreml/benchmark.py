@@ -103,6 +103,7 @@ def _record(session: Session, result: Benchmark) -> None:
             is_repeat = at < len(lines) and lines[at].startswith(key)
             lines[at : at + is_repeat] = [row]
         draft.amend_text(PERFORMANCE, ("\r\n" if "\r\n" in text else "\n").join([*lines, ""]))
+        draft.add_measurement(PERFORMANCE)
 
 
 def _time_variant(open_pipeline: Callable[[], Pipeline], runs: int) -> Timings:

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from bundle_spec.internal import user_path
-from coreml_model_kit.defaults import FIRST_VERSION, CacheWrite, check_cache_write
+from coreml_model_kit.defaults import CacheWrite, check_cache_write
 from coreml_model_kit.jobs import new_bundle, require_converter, write_vectors
 from mlprogram import InputError
 from mlprogram.types import StrPath
@@ -25,7 +25,7 @@ def build(
     only: VariantName | None = None,
     head: HeadWeights = "pal8",
     cache_write: CacheWrite = "slice",
-    version: str = FIRST_VERSION,
+    version: str | None = None,
 ) -> Path:
     """Write the bundle to `out`: all four variants, or `only` one.
 

@@ -18,12 +18,11 @@ from bundle_spec.console import (
 )
 from bundle_spec.internal import iter_lines, name_of, read_text
 from coreml_model_kit.cli import choose_input, commands
-from coreml_model_kit.defaults import FIRST_VERSION
 from mlprogram import InputError
 from zenz_coreml.contract import (
     DEFAULT_CONTEXT,
     DEFAULT_POSITIONS,
-    LEGACY_ENCODING,
+    LEGACY_ENCODINGS,
     PERFORMANCE,
     HeadWeights,
     Shapes,
@@ -58,7 +57,7 @@ def build(
     checkpoint: commands.CheckpointOption = None,
     stand_in: commands.StandInOption = False,
     cache_write: commands.CacheWriteOption = "slice",
-    version: commands.VersionOption = FIRST_VERSION,
+    version: commands.VersionOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Convert a checkpoint into a bundle."""
@@ -196,7 +195,7 @@ def _readings(
     """Each reading, after a prefix for messages that says where it is from."""
     if isinstance(given := choose_input(reading, file), str):
         return [("", given)]
-    text, name = read_text(given, encoding=encoding, legacy=[LEGACY_ENCODING]), name_of(given)
+    text, name = read_text(given, encoding=encoding, likely=LEGACY_ENCODINGS), name_of(given)
     if not text.strip():
         _log.warning("%s holds no reading.", name)
     return ((f"{name}, line {n}: ", line.strip()) for n, line in enumerate(iter_lines(text), 1))

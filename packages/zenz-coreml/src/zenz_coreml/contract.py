@@ -25,7 +25,7 @@ TABLES = ("wte.weight", "wpe.weight")  # the first is the head too
 END_TOKEN = "</s>"
 
 DEFAULT_POSITIONS = 2048  # that `verify` compares
-LEGACY_ENCODING = "cp932"  # Shift JIS, as Windows writes it
+LEGACY_ENCODINGS = ("cp932", "euc-jp")  # Shift JIS as Windows writes it, and EUC-JP
 DEFAULT_CONTEXT = 512
 MAX_CONTEXT = 2048  # `pastLen` is fp16, which holds every integer up to here
 APP_MASK_LENGTH = 128  # the input method's port always sends a mask this wide

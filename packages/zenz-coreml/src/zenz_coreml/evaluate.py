@@ -12,7 +12,7 @@ from rapidfuzz.distance import Levenshtein
 
 from bundle_spec.internal import FileError, read_json
 from mlprogram import InputError
-from zenz_coreml.contract import LEGACY_ENCODING
+from zenz_coreml.contract import LEGACY_ENCODINGS
 from zenz_coreml.runtime.pipeline import Pipeline
 
 _log = logging.getLogger(__name__)
@@ -95,7 +95,7 @@ def _composed(text: str) -> str:
 
 
 def _read(path: Path, encoding: str | None) -> list[dict[str, Any]]:
-    entries = read_json(path, encoding=encoding, legacy=[LEGACY_ENCODING])
+    entries = read_json(path, encoding=encoding, likely=LEGACY_ENCODINGS)
     if not isinstance(entries, list) or not entries:
         raise FileError(f"{path}: expected a list of items, as in AJIMEE-Bench.")
     for position, entry in enumerate(entries):

@@ -73,12 +73,18 @@ def verify(
         raise InputError(f"--positions: expected at least 1, found {positions}.")
     sample = None
     if text is not None:
-        sample = read_text(text, encoding=encoding, legacy=[contract.LEGACY_ENCODING])
+        sample = read_text(text, encoding=encoding, likely=contract.LEGACY_ENCODINGS)
         if not sample.strip():
             raise InputError(f"{text}: it holds no text to compare on.")
-    job = partial(_compare, checkpoint=checkpoint, text=sample, positions=positions)
+    job = partial(_compare, checkpoint=checkpoint, text=None, positions=positions)
     result = run_verification(
-        bundle, job, engine=engine, compute_units=compute_units, record=record, report=report
+        bundle,
+        job,
+        on_your_text=partial(job, text=sample) if sample else None,
+        engine=engine,
+        compute_units=compute_units,
+        record=record,
+        report=report,
     )
     return with_blame(result, _blame)
 

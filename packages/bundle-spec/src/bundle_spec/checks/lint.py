@@ -18,7 +18,7 @@ from bundle_spec.spec.manifest import (
     read_manifest,
     source_of,
 )
-from bundle_spec.writing.init import pair_models
+from bundle_spec.writing.survey import pair_models
 from mlprogram import Assessment, Finding, Waiver
 from mlprogram.internal import CHECKS, refuse_broken_link
 from mlprogram.types import Chip, StrPath

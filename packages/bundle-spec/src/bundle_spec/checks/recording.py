@@ -43,13 +43,16 @@ def record_probe(
     name: str | None,
     reference: str,
     tolerance: Tolerance,
+    publish: bool,
 ) -> Probe:
     """The calls to one function share a state. Links that they need are added to `manifest`."""
     if name is None:
         name = re.sub(r"[^\w.-]+", "-", calls[0].inputs.stem).strip(".-") or "probe"
     elif not re.fullmatch(r"\w[\w.-]*", name):
         raise InputError(f"--name: expected letters, digits, '.', '-' and '_'; found {name!r}.")
-    probe = Probe(name, f"Calls with the results of {reference}.", reference=reference)
+    probe = Probe(
+        name, f"Calls with the results of {reference}.", reference=reference, private=not publish
+    )
     stateful: list[Target] = []  # in the order of their calls
     for call in calls:
         inputs = read_arrays(call.inputs)
@@ -67,7 +70,8 @@ def record_probe(
             state_from="/".join(source) if source else None,
             expected=_expected(call.outputs, signature, tolerance),
         )
-        stateful += [target] * bool(signature["states"])
+        if signature["states"]:
+            stateful.append(target)
     if not any(each["expected"] for each in probe.document["calls"]):
         raise BundleError(f"{calls[-1].outputs}: it holds no output to compare with.")
     return probe

@@ -1,9 +1,9 @@
 """Runs a bundle's probes, and compares what comes out with what upstream gave."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import PurePosixPath
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import mlprogram
@@ -13,6 +13,7 @@ from bundle_spec.errors import BundleError
 from bundle_spec.session import Session
 from bundle_spec.spec.digests import current_replays, is_current, replay_digest, sidecar_digest
 from bundle_spec.spec.manifest import Comparison, Replay, probe_data
+from bundle_spec.spec.privacy import PRIVATE
 from bundle_spec.spec.probe_calls import probe_faults
 from bundle_spec.spec.rules import is_blocking
 from bundle_spec.writing.transaction import edit
@@ -49,20 +50,37 @@ def replay(session: Session, *, repeats: int = 1, fp16: bool = True) -> list[Fin
 def run_engines(
     session: Session, probes: Probes | None = None, *, repeats: int = 1, fp16: bool = True
 ) -> list[Outcome]:
-    """The session's own run and, if that passed in fp32 where nobody chose it, one in fp16."""
+    """The session's own run and, if that passed in fp32 where nobody chose it, one in fp16.
+
+    A run that ends in NaN or infinity is followed by a traced one too, which names the op.
+    """
     probes = read_probes(session) if probes is None else probes
     first = run_probes(session, probes, repeats=repeats)
+    if session.trace is None and has_non_finite(first.comparisons):
+        _log.info("An output is not finite. Running the probes in fp16, to find the op.")
+        traced = run_probes(session.traced(), probes)
+        return [first, replace(traced, findings=[])]  # they would say the same again
+    rounded = run_in_fp16(session, probes) if fp16 and first.run["passed"] else None
+    return [first, rounded] if rounded else [first]
+
+
+def run_in_fp16(session: Session, probes: Probes) -> Outcome | None:
+    """None if the session's own engine was chosen or computes in fp16, or no graph rounds."""
     graphs = session.manifest["graphs"]
     rounding = {
         path: (probe, data)
         for path, (probe, data) in probes.items()
         if any(graphs[call["graph"]].get("precision") != "float32" for call in probe["calls"])
     }
-    if not (fp16 and rounding and first.run["passed"] and (emulated := session.in_fp16())):
-        return [first]
-    _log.info("The probes passed on %s. Running them in fp16.", first.run["engine"])
-    session.release()
-    return [first, run_probes(emulated, rounding, every_fault=False)]
+    if not (rounding and session.hides_fp16):
+        return None
+    _log.info("That passed in fp32. Running the probes in fp16.")
+    return run_probes(session.traced(), rounding, every_fault=False)
+
+
+def has_non_finite(comparisons: Iterable[Comparison]) -> bool:
+    figures = (f for row in comparisons if not row["passed"] for f in row["figures"].values())
+    return any(figure["value"] is None for figure in figures)
 
 
 def run_probes(
@@ -111,7 +129,7 @@ def _can_arise(session: Session, fault: Finding) -> bool:
 
 def read_probes(session: Session) -> Probes:
     return {
-        path: (probe, session.file(probe["data"]).read_bytes())
+        path: (probe, session.read(probe["data"], Path.read_bytes))
         for path, probe in runnable_probes(session).items()
     }
 
@@ -120,7 +138,11 @@ def runnable_probes(session: Session) -> dict[str, Any]:
     """The probes that are on disk with all of their graphs, by path."""
     probes = {}
     may_be_partial = bool(session.manifest.get("variants"))
-    for path in session.manifest.get("probes", []):
+    private = sorted(session.file(PRIVATE).glob("probes/[!.]*.json"))
+    for path in [
+        *session.manifest.get("probes", []),
+        *(f"{PRIVATE}/probes/{p.name}" for p in private),
+    ]:
         if may_be_partial and not session.file(path).exists():
             continue
         probe, size = session.read_json(path), session.file(probe_data(path)).stat().st_size

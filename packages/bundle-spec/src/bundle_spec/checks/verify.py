@@ -3,16 +3,19 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Any
 
 from bundle_spec.checks.recording import Call, record_probe
-from bundle_spec.checks.replay import Outcome, Probes, read_probes, run_engines
+from bundle_spec.checks.replay import Outcome, Probes, has_non_finite, read_probes, run_engines
 from bundle_spec.errors import BundleError
 from bundle_spec.session import Session
 from bundle_spec.spec.digests import is_verified
-from bundle_spec.spec.manifest import Comparison, Manifest, fold, read_manifest
+from bundle_spec.spec.manifest import Comparison, Manifest, fold, probe_data, read_manifest
+from bundle_spec.spec.privacy import PRIVATE
 from bundle_spec.spec.rules import broken
 from bundle_spec.spec.schema import to_pointer
+from bundle_spec.writing.draft import Draft
 from bundle_spec.writing.probe import Tolerance
 from bundle_spec.writing.transaction import edit
 from mlprogram import Finding
@@ -37,17 +40,22 @@ def verify(
     reference: str,
     tolerance: Tolerance,
     fp16: bool,
+    publish: bool,
 ) -> Verdict:
     """Run `calls`, and the probes made in this way before. A new probe is kept only if all pass.
 
+    It holds a person's arrays, so it stays out of the manifest unless they `publish` it.
     Probes that a model's own `verify` left do not count: they are a small part of what it compared.
     """
     manifest, existing = session.manifest, read_probes(session)
     probes = {path: each for path, each in existing.items() if "reference" in each[0]}
-    new = None
+    new, replaced = None, []
     if calls:
-        new = record_probe(manifest, calls, name=name, reference=reference, tolerance=tolerance)
-        _require_free(new.path, new.document, existing, is_named=name is not None)
+        new = record_probe(
+            manifest, calls, name=name, reference=reference, tolerance=tolerance, publish=publish
+        )
+        replaced = _replaced(new.path, new.document, existing, is_named=name is not None)
+        probes = {path: each for path, each in probes.items() if path not in replaced}
         probes[new.path] = new.document, bytes(new.data)
     if not probes:
         raise BundleError(
@@ -58,11 +66,14 @@ def verify(
     passed, comparisons = all(each.run["passed"] for each in outcomes), _rows(outcomes, probes)
     gaps = _unchecked(manifest, probes)
     # New arrays that fail may be the wrong arrays. Recorded ones that fail speak of the bundle.
-    if passed or new is None:
+    # And so does a NaN, whatever was expected.
+    if passed or new is None or has_non_finite(comparisons):
         with edit(session.path) as draft:
             if draft.manifest["files"] != manifest["files"]:
                 raise BundleError(f"{session.path}: it changed meanwhile. Verify it again.")
-            if new:
+            if new and passed:
+                for path in replaced:
+                    _remove_probe(draft, path)
                 new.write(draft)
             if "links" in manifest:
                 draft.manifest["links"] = manifest["links"]
@@ -77,13 +88,23 @@ def verify(
     )
 
 
-def _require_free(path: str, new: Any, existing: Probes, *, is_named: bool) -> None:
-    """A probe is replaced only by one of its exact name, and unasked only by the same calls."""
-    for other, (old, _) in existing.items():
-        if fold(other) == fold(path):
-            is_same = [_target(c) for c in old["calls"]] == [_target(c) for c in new["calls"]]
-            if other != path or "reference" not in old or not (is_named or is_same):
-                raise BundleError(f"{other}: it is another probe. Choose another --name.")
+def _replaced(path: str, new: Any, existing: Probes, *, is_named: bool) -> list[str]:
+    """A probe replaces only one of its exact name, and unasked only one with the same calls."""
+    name = PurePosixPath(path).name
+    namesakes = [other for other in existing if fold(PurePosixPath(other).name) == fold(name)]
+    for other in namesakes:
+        old = existing[other][0]
+        is_same = [_target(c) for c in old["calls"]] == [_target(c) for c in new["calls"]]
+        if not other.endswith(name) or "reference" not in old or not (is_named or is_same):
+            raise BundleError(f"{other}: it is another probe. Choose another --name.")
+    return namesakes
+
+
+def _remove_probe(draft: Draft, path: str) -> None:
+    draft.remove(path)
+    draft.remove(probe_data(path))
+    if path in draft.manifest.get("probes", []):
+        draft.manifest["probes"].remove(path)
 
 
 def _target(call: Any) -> tuple[str, str]:
@@ -96,7 +117,8 @@ def _rows(outcomes: Sequence[Outcome], probes: Probes) -> list[Comparison]:
     for outcome in outcomes:
         is_faulty = not outcome.run["passed"] and all(e["passed"] for e in outcome.comparisons)
         for row in map(Comparison.copy, outcome.comparisons):
-            row["subject"] += f" ({row['reference']})"
+            is_private = row["reference"].startswith(PRIVATE)  # and named after a person's file
+            row["subject"] += f" ({'a private probe' if is_private else row['reference']})"
             row["reference"] = probes[row["reference"]][0]["reference"]
             row["passed"] &= not is_faulty
             rows.append(row)

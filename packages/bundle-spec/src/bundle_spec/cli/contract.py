@@ -50,10 +50,14 @@ def init(
     ] = None,
     version: Annotated[str | None, typer.Option(help="Default: unchanged, or 0.1.0.")] = None,
     license: Annotated[str | None, typer.Option(metavar="ID", help="Such as Apache-2.0.")] = None,
+    add: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Publish this though it looks private. May be repeated."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a folder's bundle.json, or update it after an edit."""
-    manifest = bundle_spec.init(folder, name=name, version=version, license=license)
+    manifest = bundle_spec.init(folder, name=name, version=version, license=license, add=add or ())
     if as_json:
         console.print_json(manifest)
         return

@@ -31,7 +31,10 @@ def push(
     parent: Annotated[
         str | None, typer.Option(metavar="COMMIT", help="Refuse unless the branch is at COMMIT.")
     ] = None,
-    private: Annotated[bool, _flag("--private", "Create the repository as private.")] = False,
+    public: Annotated[
+        bool, _flag("--public", "Create a public repository, not a private one.")
+    ] = False,
+    private: Annotated[bool, _flag("--private", "Refuse a repository that is public.")] = False,
     dry_run: Annotated[bool, _flag("--dry-run", "Check and plan, but send nothing.")] = False,
     changelog: Annotated[
         bool, _flag("--changelog", "First write what differs from main into CHANGELOG.md.")
@@ -63,6 +66,7 @@ def push(
         revision=revision,
         parent=parent,
         private=private,
+        public=public,
         dry_run=dry_run,
         changelog=changelog,
         allow=[rule for rule, given in overrides.items() if given],
@@ -73,6 +77,10 @@ def push(
         console.print_findings(result.findings)
         for line in _describe(result):
             print(console.printable(line))
+    if result.private and result.commit:
+        from bundle_spec.publish.push import how_to_publish
+
+        _log.info("%s is private. %s", result.repository, how_to_publish(result.repository))
     console.finish(result.accepted)
 
 

@@ -50,6 +50,9 @@ def verify(
         float | None,
         _option("X", "For integers: the share that is equal. Default: 1.", min=0, max=1),
     ] = None,
+    publish: Annotated[
+        bool, typer.Option("--publish", help="Let `push` send these arrays, for others to replay.")
+    ] = False,
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,
     fp16: Fp16Option = True,
@@ -85,8 +88,10 @@ def verify(
         raise InputError(
             f"--{key.replace('_', '-')}: expected a finite number, found {bounds[key]}."
         )
-    if not calls and (bounds or name or graph or function):
-        raise InputError("A name, a graph or a bound needs --inputs: a recorded probe has its own.")
+    if not calls and (bounds or name or graph or function or publish):
+        raise InputError(
+            "A name, a graph, a bound or --publish needs --inputs: a recorded probe has its own."
+        )
     if not reference.strip():
         raise InputError("--reference: expected some words, such as 'torch 2.8, fp32'.")
 
@@ -94,7 +99,13 @@ def verify(
     trace = Trace() if engine == "numpy-fp16" else None
     session = bundle_spec.Session(folder, engine=engine, compute_units=compute_units, trace=trace)
     result = verifying.verify(
-        session, calls, name=name, reference=reference, tolerance=cast(Tolerance, bounds), fp16=fp16
+        session,
+        calls,
+        name=name,
+        reference=reference,
+        tolerance=cast(Tolerance, bounds),
+        fp16=fp16,
+        publish=publish,
     )
     if as_json:
         console.print_json(result)
@@ -112,8 +123,11 @@ def verify(
         console.print_table(("output", "engine", "figure", "worst"), rows)
         console.print_findings(result.findings)
         verdict = "verified" if result.verified else "passed, but not verified yet"
-        verdict = verdict if result.passed else "failed" + ", so no probe was kept" * bool(calls)
+        if not result.passed:
+            verdict = "failed, so no probe was kept" if calls else "failed"
         kept = f"; wrote {result.probe}" if result.probe else ""
+        if result.probe and not publish:
+            kept += ", which `push` leaves out. To replay it on another machine, give --publish"
         print(console.printable(f"{folder}: {verdict}{kept}"))
     # With no new calls, the question is whether the bundle is verified.
     console.finish(result.passed and (result.verified or bool(calls)))

@@ -15,7 +15,7 @@ from urllib.parse import quote
 from bundle_spec.errors import BundleError, FileError, HubError
 from bundle_spec.hub.remote import DEFAULT_BRANCH, Remote, RemoteFile, is_commit, parse_address
 from bundle_spec.paths import user_path
-from bundle_spec.spec.files import hash_file, is_listable
+from bundle_spec.spec.files import hash_file, is_listable, list_files
 from bundle_spec.spec.manifest import (
     CARD,
     MANIFEST,
@@ -28,15 +28,9 @@ from bundle_spec.spec.manifest import (
 from bundle_spec.spec.variants import variant_files
 from bundle_spec.strict_json import format_json
 from bundle_spec.writing import atomic, keeping, transaction
-from bundle_spec.writing.init import init
-from bundle_spec.writing.ownership import (
-    RECEIPT,
-    Ownership,
-    another_bundle,
-    existing_bundle,
-    read_receipt,
-    require_same_bundle,
-)
+from bundle_spec.writing.identity import another_bundle, existing_bundle, require_same_bundle
+from bundle_spec.writing.init import describe_files
+from bundle_spec.writing.ownership import RECEIPT, Ownership, read_receipt
 from mlprogram import Error
 from mlprogram.types import StrPath
 
@@ -132,7 +126,7 @@ def _pull_into_cache(remote: Remote, revision: str, commit: str, variant: str | 
         last = _last_copy(remote.repository, revision)
         result = _pull(remote, commit, variant, root, older=root if root.exists() else last or root)
         if last:
-            os.utime(last)  # its week begins now
+            os.utime(last)  # `_prune` keeps it for a week from this time
         _refer(remote.repository, revision, commit)
     _prune(remote.repository)
     return result
@@ -218,12 +212,10 @@ def _pull(remote: Remote, commit: str, variant: str | None, root: Path, *, older
             "commit": commit,
             "variant": variant,
             "sha256": dict(sorted(hashes.items())),
-            "card": hashes.get(CARD),  # 0.2.0 reads these two
-            "files": sorted(wanted),
         }
         (new / RECEIPT).parent.mkdir(exist_ok=True)
         (new / RECEIPT).write_text(format_json(receipt), encoding="utf-8")
-        _keep_the_rest(old, new, manifest)
+        _keep_the_rest(old, new, manifest, wanted)
     shutil.rmtree(parts, ignore_errors=True)
     return Pull(
         path=str(root),
@@ -254,7 +246,9 @@ def _examine(remote: Remote, root: Path) -> tuple[Ownership, str]:
     return Ownership(root, manifest, pulled), remote.repository
 
 
-def _keep_the_rest(old: Ownership, new: Path, published: Manifest | None) -> None:
+def _keep_the_rest(
+    old: Ownership, new: Path, published: Manifest | None, pulled: Collection[str]
+) -> None:
     """Carry over what is not a pull's to replace, and keep the manifest true to the folder."""
 
     def may_go(path: str) -> bool:
@@ -266,7 +260,10 @@ def _keep_the_rest(old: Ownership, new: Path, published: Manifest | None) -> Non
         transaction.write_manifest(new, manifest, old.root)
     elif manifest is None and (new / MANIFEST).exists():  # `init` wrote it after an earlier pull
         try:
-            init(new)
+            with transaction.edit(new) as draft:
+                known = {*draft.manifest["files"], *pulled}
+                present = [path for path in list_files(new, known) if path in known]
+                describe_files(new, draft.manifest, present)
         except Error as error:
             _log.warning("%s is out of date: %s", old.root / MANIFEST, error)
     atomic.copy_modes(old.root, new)

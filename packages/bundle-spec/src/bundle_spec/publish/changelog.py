@@ -1,9 +1,6 @@
 """`CHANGELOG.md`: what each version changed for an app. Only its marked blocks are generated."""
 
 import re
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,14 +9,19 @@ from bundle_spec.checks.diff.snapshot import HubCommit, Snapshot
 from bundle_spec.errors import BundleError
 from bundle_spec.hub.remote import DEFAULT_BRANCH, Remote
 from bundle_spec.publish.card import END, escape
-from bundle_spec.spec.manifest import Manifest, is_under, model_folder, probe_files, read_manifest
+from bundle_spec.spec.manifest import (
+    CHANGELOG,
+    Manifest,
+    is_under,
+    model_folder,
+    probe_files,
+    read_manifest,
+)
 from bundle_spec.spec.rules import is_blocking
 from bundle_spec.text_files import read_text
-from bundle_spec.writing import atomic
 from bundle_spec.writing.transaction import edit
 from mlprogram import Finding
 
-CHANGELOG = "CHANGELOG.md"
 BEGIN = "<!-- coreml-bundle: begin. `coreml-bundle push --changelog` writes this block. -->"
 
 _BLOCK = re.compile(f"{re.escape(BEGIN)}.*?{re.escape(END)}", re.DOTALL)
@@ -28,24 +30,13 @@ _HEADING = re.compile(r"^(#{1,6})[^\S\n][^\n]*?(\d+\.\d+\.\d+(?:-[\w.-]*\w)?)", 
 _MOST_LINES = 40  # in one list
 
 
-@contextmanager
-def with_changelog(root: Path, repository: str, *, dry_run: bool) -> Iterator[Path]:
-    """The bundle, with an entry for its version. In a dry run that is a copy, of hard links."""
-    with TemporaryDirectory() as name:
-        scratch = Path(name)
-        text = _updated(root, Remote(repository), scratch / "published")
-        if text is not None and dry_run:
-            root = shutil.copytree(
-                root,
-                scratch / root.name,
-                symlinks=True,
-                copy_function=lambda old, new: atomic.link_or_copy(Path(old), Path(new)),
-                ignore=shutil.ignore_patterns(".git", ".cache"),
-            )
-        if text is not None:
-            with edit(root) as draft:
-                draft.amend_text(CHANGELOG, text)
-        yield root
+def write_changelog(root: Path, repository: str) -> None:
+    """Give the bundle an entry for its version."""
+    with TemporaryDirectory() as scratch:
+        text = _updated(root, Remote(repository), Path(scratch))
+    if text is not None:
+        with edit(root) as draft:
+            draft.amend_text(CHANGELOG, text)
 
 
 def update_changelog(text: str, published: str, version: str, entry: str) -> str:
@@ -76,7 +67,8 @@ def update_changelog(text: str, published: str, version: str, entry: str) -> str
 
 
 def describe_changes(old: Snapshot, new: Snapshot, since: str) -> str:
-    findings = [each for each in compare(old, new) if each.where != CHANGELOG]
+    unnamed = {CHANGELOG, *new.private(old.manifest["files"])}
+    findings = [each for each in compare(old, new) if each.where not in unnamed]
     breaks = [_line(each) for each in findings if is_blocking(each)]
     before, after = _parts(old.manifest), _parts(new.manifest)
     lists = {

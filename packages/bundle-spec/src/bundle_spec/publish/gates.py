@@ -13,7 +13,11 @@ from mlprogram import Finding
 def for_any_branch(manifest: Manifest, validation: Sequence[Finding]) -> Iterator[Finding]:
     if manifest.get("stand_in"):
         yield broken("push-stand-in", f"{MANIFEST}#/stand_in")
-    for rule, gate in (("variant-copy", "push-partial"), ("license-missing", "push-license")):
+    for rule, gate in (
+        ("variant-copy", "push-partial"),
+        ("license-missing", "push-license"),
+        ("file-private", "push-private"),
+    ):
         yield from (broken(gate, each.where) for each in validation if each.rule == rule)
 
 

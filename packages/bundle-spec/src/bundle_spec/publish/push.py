@@ -1,7 +1,9 @@
 """From a folder to one commit on the Hub. Nothing is sent until every check has passed."""
 
+import logging
+import shutil
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,16 +18,21 @@ from bundle_spec.hub.locate import locate
 from bundle_spec.hub.remote import DEFAULT_BRANCH, Remote, RemoteFile, is_commit, parse_address
 from bundle_spec.publish import gates
 from bundle_spec.publish.card import update_card
-from bundle_spec.publish.changelog import with_changelog
+from bundle_spec.publish.changelog import write_changelog
 from bundle_spec.spec.files import is_listable
 from bundle_spec.spec.manifest import CARD, MANIFEST, model_folder, read_manifest
+from bundle_spec.spec.privacy import Privacy, why_private_by_name
 from bundle_spec.spec.rules import broken, is_blocking
 from bundle_spec.text_files import read_text
 from bundle_spec.writing import atomic
+from bundle_spec.writing.init import unlist
+from bundle_spec.writing.transaction import edit
 from mlprogram import Finding, InputError
 from mlprogram.types import StrPath
 
 Override = Literal["push-unverified", "push-format", "push-replay", "push-breaking"]
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +49,7 @@ class Push:
     uploads: tuple[str, ...] = ()
     removals: tuple[str, ...] = ()
     upload_bytes: int = 0
+    private: bool | None = None  # of the repository, once the Hub has been asked
 
 
 def push(
@@ -51,6 +59,7 @@ def push(
     revision: str | None = None,
     parent: str | None = None,
     private: bool = False,
+    public: bool = False,
     dry_run: bool = False,
     allow: Collection[Override] = (),
     changelog: bool = False,
@@ -61,11 +70,15 @@ def push(
     by id, and there the commit is tagged with the bundle's version. The commit's parent is the
     branch's head as first seen, which must be `parent` if that is given.
 
-    With `changelog`, what differs from `main` first goes into the bundle's `CHANGELOG.md`.
+    A new repository is private, unless it is to be `public`. With that or `private`, an existing
+    one must be so already. With `changelog`, what differs from `main` first goes into the bundle's
+    `CHANGELOG.md`.
     """
     repository, branch = _destination(repository, revision)
     if unknown := sorted(set(allow) - set(get_args(Override))):
         raise InputError(f"allow: expected {', '.join(get_args(Override))}; found {unknown[0]!r}.")
+    if private and public:
+        raise InputError("Give --private or --public, not both.")
     folder = locate(bundle).resolve()
     findings: list[Finding] = []
 
@@ -78,9 +91,7 @@ def push(
         return Push(accepted=accepted, repository=repository, revision=branch, findings=judged)
 
     with (
-        with_changelog(folder, repository, dry_run=dry_run)
-        if changelog
-        else nullcontext(folder) as root,
+        _prepared(folder, repository if changelog else None, dry_run=dry_run) as root,
         atomic.locked(root),
         TemporaryDirectory() as scratch,
     ):
@@ -88,7 +99,7 @@ def push(
         if not outcome().accepted:
             return outcome()
         target = _Target(Remote(repository), branch, root, Path(scratch))
-        target.require(parent=parent, private=private)
+        target.require(parent=parent, private=private, public=public)
         if branch == DEFAULT_BRANCH:
             findings += [*target.check_version(), *target.check_compatibility()]
         if not outcome().accepted:
@@ -98,14 +109,56 @@ def push(
             outcome(),
             parent=target.base.commit if target.base else None,
             tag=target.tag if branch == DEFAULT_BRANCH else None,
+            private=not public if target.main is None else target.main.private,
             uploads=tuple(uploads),
             removals=tuple(removals),
             upload_bytes=sum(path.stat().st_size for path in uploads.values()),
         )
         if dry_run:
             return plan
-        parent, commit = target.send(uploads, removals, private=private)
+        parent, commit = target.send(uploads, removals, private=not public)
+        for path in target.private(removals):
+            _log.warning("%s is off the branch, but stays in the repository's history.", path)
         return replace(plan, parent=parent, commit=commit)
+
+
+@contextmanager
+def _prepared(root: Path, changelog_for: str | None, *, dry_run: bool) -> Iterator[Path]:
+    """The bundle, with no private file listed and any entry in its changelog.
+
+    If a dry run must change it for that, it gets a copy made of hard links.
+    """
+    private = _private_extras(root)
+    with TemporaryDirectory() as scratch:
+        if dry_run and (private or changelog_for):
+            root = shutil.copytree(
+                root,
+                Path(scratch, root.name),
+                symlinks=True,
+                copy_function=lambda old, new: atomic.link_or_copy(Path(old), Path(new)),
+                ignore=shutil.ignore_patterns(".git", ".cache"),
+            )
+        if private:
+            with edit(root) as draft:
+                unlist(draft.manifest, private)
+        if changelog_for:
+            write_changelog(root, changelog_for)
+        yield root
+
+
+def _private_extras(root: Path) -> dict[str, str]:
+    """The listed private files that the bundle works without. For any other, a gate refuses."""
+    try:
+        manifest = read_manifest(root)
+    except (BundleError, FileError):
+        return {}  # `validate` says what is wrong
+    needed = {*manifest.get("sidecars", {}), *manifest.get("tokenizers", {})}
+    needed |= {path for terms in manifest.get("licenses", []) for path in terms["files"]}
+    return {
+        path: reason
+        for path, reason in Privacy(root).listed_but_private(manifest).items()
+        if why_private_by_name(path) or not (path in needed or model_folder(path))
+    }
 
 
 def _destination(address: str, revision: str | None) -> tuple[str, str]:
@@ -130,6 +183,10 @@ def _check_locally(root: Path, branch: str) -> list[Finding]:
     return [*findings, *lint(root), *refusals]
 
 
+def how_to_publish(repository: str) -> str:
+    return f"To make it public, with all its history, run: hf repos settings {repository} --public"
+
+
 class _Target:
     """A branch as it was when first seen, beside the valid bundle that is to go there."""
 
@@ -138,18 +195,25 @@ class _Target:
         self._manifest = read_manifest(root)
         self._card = scratch / CARD
         self.tag = f"v{self._manifest['version']}"
-        self._main = remote.find(DEFAULT_BRANCH)
-        self._tags = remote.tags() if self._main else set()
+        self.main = remote.find(DEFAULT_BRANCH)
+        self._tags = remote.tags() if self.main else set()
         if branch in self._tags:
             raise InputError(f"--revision: expected a branch, but {branch!r} is a tag.")
-        self._head = remote.find(branch) if self._main and branch != DEFAULT_BRANCH else self._main
-        start = self._head or self._main  # a new branch starts from the default one
+        self._head = remote.find(branch) if self.main and branch != DEFAULT_BRANCH else self.main
+        start = self._head or self.main  # a new branch starts from the default one
         self.base = HubCommit(remote, start.commit, scratch / "base") if start else None
 
-    def require(self, *, parent: str | None, private: bool) -> None:
+    def private(self, paths: Collection[str]) -> set[str]:
+        return Snapshot(self._manifest, self._root.joinpath).private(paths)
+
+    def require(self, *, parent: str | None, private: bool, public: bool) -> None:
         name = self._remote.repository
-        if private and self._main and not self._main.private:
+        if private and self.main and not self.main.private:
             raise HubError(f"{name}: it is already public. Make it private on the Hub first.")
+        if public and self.main and self.main.private:
+            raise HubError(
+                f"{name}: it is private, and push does not change that. {how_to_publish(name)}"
+            )
         found = self.base.commit if self.base else "no commit"
         if parent is not None and not (len(parent) >= 7 and found.startswith(parent)):
             raise HubError(
@@ -175,7 +239,8 @@ class _Target:
             return
         try:
             changes = compare(self.base.snapshot(), Snapshot(self._manifest, self._root.joinpath))
-            breaks = list(filter(is_blocking, changes))
+            private = self.private(self.base.files)
+            breaks = [each for each in changes if is_blocking(each) and each.where not in private]
         except HubError:
             raise
         except (BundleError, FileError) as error:
@@ -200,7 +265,7 @@ class _Target:
         """The default branch comes before a staging one, which would bring its old text back."""
         if (self._root / CARD).is_file():
             return read_text(self._root / CARD)
-        for head in filter(None, (self._main, self._head)):
+        for head in filter(None, (self.main, self._head)):
             commit = HubCommit(self._remote, head.commit, self._card.with_name(head.commit))
             if CARD in commit.files:
                 return read_text(commit.fetch(CARD))
@@ -216,9 +281,9 @@ class _Target:
         remote = self._remote
         if CARD in uploads:  # the commit would find a fault in it only after the weights are sent
             remote.check_card(uploads[CARD].read_text(encoding="utf-8"))
-        if self._main is None:
+        if self.main is None:
             remote.create(private=private)
-        start = self._head or self._main or remote.head(DEFAULT_BRANCH)
+        start = self._head or self.main or remote.head(DEFAULT_BRANCH)
         if self._head is None and self._branch != DEFAULT_BRANCH:
             remote.branch(self._branch, start.commit)
         commit = (

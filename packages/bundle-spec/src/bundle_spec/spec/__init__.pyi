@@ -1,5 +1,5 @@
 from . import schema as schema, signatures as signatures
-from .digests import config_hashes as config_hashes
+from .digests import config_hashes as config_hashes, content_digest as content_digest
 from .files import hash_file as hash_file
 from .manifest import (
     MANIFEST as MANIFEST,
@@ -8,6 +8,8 @@ from .manifest import (
     Dimension as Dimension,
     Figure as Figure,
     Function as Function,
+    Index as Index,
+    JsonPlace as JsonPlace,
     License as License,
     Link as Link,
     Manifest as Manifest,
@@ -17,8 +19,10 @@ from .manifest import (
     Tensor as Tensor,
     Variant as Variant,
     Waiver as Waiver,
+    indexed_names as indexed_names,
     read_manifest as read_manifest,
 )
+from .privacy import PRIVATE as PRIVATE
 from .schema import violations as violations
 from .sidecars import write_array as write_array
 from .signatures import (

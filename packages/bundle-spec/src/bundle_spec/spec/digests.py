@@ -11,8 +11,8 @@ from bundle_spec.spec.manifest import (
     Manifest,
     Replay,
     is_for_people,
+    is_set_aside,
     is_under,
-    lineage,
     model_folder,
     probe_files,
     source_of,
@@ -37,7 +37,7 @@ def config_hashes(manifest: Manifest) -> dict[str, str]:
         path: entry["sha256"]
         for path, entry in manifest["files"].items()
         if not (model_folder(path) or is_under(path, others) or is_for_people(path))
-        and not (_is_set_aside(path) or _is_added_by_a_tool(entry))
+        and not (is_set_aside(path) or _is_added_by_a_tool(entry))
     }
     graphs = manifest["graphs"].items()
     joints = {
@@ -47,10 +47,6 @@ def config_hashes(manifest: Manifest) -> dict[str, str]:
         "sidecars": manifest.get("sidecars", {}),
     }
     return {MANIFEST: _json_digest(joints), **hashes}
-
-
-def _is_set_aside(path: str) -> bool:
-    return any(each.endswith(".orig") for each in lineage(path))
 
 
 def _is_added_by_a_tool(entry: File) -> bool:

@@ -4,13 +4,13 @@ import hashlib
 import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 from bundle_spec.errors import BundleError
-from bundle_spec.spec.manifest import CARD, MANIFEST, File, fold, model_folder
+from bundle_spec.spec.manifest import CARD, MANIFEST, File, fold, lineage, model_folder
 from mlprogram.internal import HEAD_BYTES, is_web_page
 
 # Version control, download caches, Finder and Python leave these. The model card is for people.
@@ -19,14 +19,15 @@ _UNLISTED_PATHS = {MANIFEST, CARD}
 _INVISIBLE = re.compile(r"[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")  # HFS+ skips these
 
 
-def list_files(root: Path) -> list[str]:
-    """Every file under `root` that a manifest should list, sorted."""
-    found = []
+def list_files(root: Path, listed: Collection[str] = ()) -> list[str]:
+    """Every file under `root` that a manifest could list, sorted. A hidden one must be `listed`."""
+    found, known = [], {each for path in listed for each in lineage(path)}
     folders = [""] if root.is_dir() else []
     for folder in folders:
         with os.scandir(root / folder) as entries:
             for entry in entries:
-                if _is_ignored(entry.name):
+                is_hidden = entry.name.startswith(".") and folder + entry.name not in known
+                if is_hidden or _is_ignored(entry.name):
                     continue
                 if any("\ud800" <= each <= "\udfff" for each in entry.name):
                     raise BundleError(

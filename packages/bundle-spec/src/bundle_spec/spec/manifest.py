@@ -13,7 +13,8 @@ from mlprogram import ComputeUnits
 
 MANIFEST = "bundle.json"
 CARD = "README.md"
-SPEC_VERSION = "1.1"
+CHANGELOG = "CHANGELOG.md"
+SPEC_VERSION = "1.2"
 MAX_MANIFEST_BYTES = 16 * 2**20
 LICENSE_NAMES = ("license", "licence", "notice", "copying")
 _FOR_PEOPLE = (".md", ".html", ".pdf", ".png", ".jpg", ".svg", ".wav", ".mp3", ".flac")
@@ -42,6 +43,10 @@ class File(TypedDict):
     schema: NotRequired[str]
     added: NotRequired[bool]  # by a person, so a rebuild keeps it
     by_hand: NotRequired[bool]  # no tool wrote these bytes, so none may replace them
+    chosen: NotRequired[
+        bool
+    ]  # a person asked for it by name, so it is sent though it looks private
+    measurement: NotRequired[bool]  # of this build, such as a benchmark's figures
 
 
 class Variant(TypedDict):
@@ -170,6 +175,26 @@ class Replay(TypedDict):
     passed: bool
 
 
+class Built(TypedDict):
+    """What the build itself wrote. Where the manifest says otherwise, a person has set that."""
+
+    by: str
+    name: str
+    licenses: list[str]
+
+
+class JsonPlace(TypedDict):
+    file: str
+    pointer: str
+
+
+class Index(JsonPlace):
+    """A list in a JSON file, of the listed files in `folder` that end in `suffix`, without it."""
+
+    folder: str
+    suffix: str
+
+
 class Manifest(TypedDict):
     spec_version: str
     name: str
@@ -179,6 +204,7 @@ class Manifest(TypedDict):
     licenses: NotRequired[list[License]]
     sources: NotRequired[dict[str, Source]]
     tools: NotRequired[dict[str, str]]
+    built: NotRequired[Built]
     minimum_os: dict[str, str]
     required_formats: NotRequired[list[Format]]
     graphs: dict[str, Graph]
@@ -188,6 +214,9 @@ class Manifest(TypedDict):
     links: NotRequired[list[Link]]
     sidecars: NotRequired[dict[str, Sidecar]]
     tokenizers: NotRequired[dict[str, Tokenizer]]
+    indexes: NotRequired[list[Index]]
+    settings: NotRequired[list[JsonPlace]]  # names and sizes that an app takes from its config
+    unread: NotRequired[list[str]]  # files that no app reads
     probes: NotRequired[list[str]]
     verification: NotRequired[Verification]
     replays: NotRequired[list[Replay]]
@@ -288,6 +317,17 @@ def is_for_people(relative: str) -> bool:
     """Whether a file's name says that it is a document, a picture or a recording."""
     name = relative.rpartition("/")[2].lower()
     return name.endswith(_FOR_PEOPLE) or name.startswith(LICENSE_NAMES)
+
+
+def is_set_aside(relative: str) -> bool:
+    return any(fold(each).endswith(".orig") for each in lineage(relative))
+
+
+def indexed_names(manifest: Manifest, index: Index) -> list[str]:
+    """What an index must hold."""
+    paths = (path.rpartition("/") for path in manifest["files"] if path.endswith(index["suffix"]))
+    names = (name for folder, _, name in paths if folder == index["folder"])
+    return sorted(name.removesuffix(index["suffix"]) for name in names)
 
 
 def probe_data(probe: str) -> str:

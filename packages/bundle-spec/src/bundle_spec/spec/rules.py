@@ -32,7 +32,20 @@ VALIDATE = {
     ),
     "path-outside": Rule("A path leaves the bundle, or names a file that may not be listed"),
     "file-missing": Rule("A listed file is not there", _AGAIN),
-    "file-unlisted": Rule("A file is not listed", "Remove it, or run `coreml-bundle init`."),
+    "file-unlisted": Rule(
+        "A file in a model or beside a tokenizer is not listed",
+        "Remove it, or run `coreml-bundle init`.",
+    ),
+    "file-not-published": Rule(
+        "A file is not listed, so `push` leaves it out",
+        "To publish it, run `coreml-bundle init`.",
+        "note",
+    ),
+    "file-private": Rule(
+        "A listed file looks private",
+        "`push` and `init` take it off the list. To publish it, run `coreml-bundle init --add`.",
+        "warning",
+    ),
     "file-size": Rule("A file has another size than listed", _RESTORE),
     "file-hash": Rule("A file has another SHA-256 than listed", _RESTORE),
     "file-lfs-pointer": Rule(
@@ -62,6 +75,10 @@ VALIDATE = {
         "A .mlpackage or .mlmodelc is in no graph", "Remove it, or run `coreml-bundle init`."
     ),
     "graph-damaged": Rule("A model cannot be read, or a weight lies outside its file"),
+    "graph-empty-folder": Rule(
+        "A package has an empty folder that Core ML requires, and that an upload would lose",
+        "Run `coreml-bundle init`, which puts a file in it.",
+    ),
     "graph-unsupported": Rule("A model is not an ML Program"),
     "graph-signature": Rule(
         "A model's functions, inputs, outputs or states are not the declared ones", _RESTORE
@@ -83,6 +100,10 @@ VALIDATE = {
     "bucket-missing": Rule("A bucket's function is not in its graph", _CORRECT),
     "link-mismatch": Rule("A linked input does not accept the output", _CORRECT),
     "state-mismatch": Rule("A state is handed to one of another dtype or shape", _CORRECT),
+    "index-differs": Rule(
+        "A list in a JSON file does not name exactly the listed files of its folder",
+        "Correct the list, then run `coreml-bundle init`.",
+    ),
     "sidecar-layout": Rule("A sidecar has another dtype, shape, order or length than declared"),
     "sidecar-scales": Rule("A sidecar does not have one floating-point scale for each index"),
     "sidecar-not-finite": Rule("A sidecar holds NaN or infinity", _AGAIN),
@@ -139,6 +160,10 @@ PUSH = {
     "push-stand-in": Rule("The bundle is a stand-in", "Build it from the real checkpoint."),
     "push-partial": Rule("The folder is a copy of one variant", "Pull the whole bundle."),
     "push-license": Rule("A licence text is missing", "Add it, then run `coreml-bundle init`."),
+    "push-private": Rule(
+        "A model, array, tokenizer or licence of the bundle looks private",
+        "Run `coreml-bundle init` to leave it out, or with --add to publish it.",
+    ),
     "push-unverified": Rule(
         "No current verification passed", f"{_VERIFY} Or pass --allow-unverified."
     ),

@@ -49,6 +49,7 @@ class Draft:
         self._compiled: set[str] = set()
         self._is_verifying = False
         self._harmless: set[str] = set()
+        self._measurements: set[str] = set()
 
     def path(self, relative: str) -> Path:
         """Where to write the bundle's file or package `relative`."""
@@ -169,10 +170,15 @@ class Draft:
             if file.is_file() and hash_file(file) == recorded:
                 self._harmless.add(relative)
 
+    def add_measurement(self, relative: str) -> None:
+        """Say that a file has figures or samples of this build. A rebuild sets it aside."""
+        self._measurements.add(relative)
+        self.keep_verified(relative)
+
     def measure_files(self) -> None:
         """Enter the staged files in the manifest and drop the removed."""
         files = self.manifest["files"]
-        staged = list_files(self.folder)
+        staged = list_files(self.folder, files)
         for relative, measured in measure_files(self.folder, staged).items():
             entry = files.setdefault(relative, measured)
             if entry is measured or entry["sha256"] != measured["sha256"]:
@@ -181,6 +187,8 @@ class Draft:
                 if not has_hand_marks(self.manifest):
                     entry["by_hand"] = False
             entry.update(measured)
+            if relative in self._measurements:
+                entry["measurement"] = True
             if relative in self._schemas:
                 files[relative]["schema"] = self._schemas[relative]
         for relative in set(files).difference(staged):

@@ -13,14 +13,18 @@ from bundle_spec.spec.manifest import (
     MANIFEST,
     Manifest,
     fold,
+    indexed_names,
     is_under,
     lineage,
     model_folder,
 )
 from bundle_spec.spec.models import os_order
+from bundle_spec.spec.privacy import PRIVATE
+from bundle_spec.spec.schema import follow_pointer
 from bundle_spec.spec.variants import identify
+from bundle_spec.strict_json import format_json, read_json
 from bundle_spec.writing import atomic
-from bundle_spec.writing.ownership import Ownership
+from bundle_spec.writing.ownership import RECEIPT, Ownership
 
 _log = logging.getLogger(__name__)
 
@@ -35,7 +39,7 @@ def carry_over(
 ) -> None:
     """Give `new`, the folder that is to replace the old one, each file that may not go.
 
-    They are listed in its `manifest`, so it stays valid. A person's model card wins over a new one.
+    Those that were published are listed in its `manifest`. A person's card wins over a new one.
     A file that was `removed` from `new` on purpose comes back only under another name.
     """
     present, empty_folders = atomic.walk(old.root)
@@ -43,6 +47,13 @@ def carry_over(
     if CARD in staying:
         (new / CARD).unlink(missing_ok=True)
     written = atomic.walk(new)[0]
+    is_pull = RECEIPT in written  # it can fetch again what it fetched before
+    measurements = [
+        path
+        for path in present
+        if old.is_measurement(path, written) and not (is_pull and old.is_as_pulled(path))
+    ]
+    staying = list(dict.fromkeys([*staying, *measurements]))
     names = _Names([*written, MANIFEST] if manifest else written)
     displaced = _displaced_models(old, {*present} - {*staying}, written, manifest)
     moves: dict[str, str] = {}
@@ -51,14 +62,17 @@ def carry_over(
         if _is_there_already(old, path, new, manifest):
             continue
         is_in_displaced_model = model_folder(path) in displaced and is_listable(path)
-        if path in removed or is_in_displaced_model or names.clash(path):
+        if path in removed or path in measurements or is_in_displaced_model or names.clash(path):
             in_the_way.append(path)
         else:
             names.take(moves.setdefault(path, path))
     moves |= {path: names.aside(path) for path in in_the_way}
-    _place(old, new, moves, manifest, present=written)
+    _place(old, new, moves, measurements)
     if manifest is not None:
+        unmoved = [path for path, target in moves.items() if path == target]
+        _list_again(old, new, unmoved, manifest, present=written)
         _declare_kept_models(old, manifest, displaced)
+        _update_indexes(old, new, manifest)
     for folder in empty_folders:
         with suppress(OSError):  # a file has its name
             (new / folder).mkdir(parents=True)
@@ -78,7 +92,7 @@ def make_room(
     staged = set(atomic.walk(staging)[0])
     names = _Names(staged)
     unlisted = (p for p in staged if not is_listable(p) and (old.root / p).is_file())
-    present = {*list_files(old.root), *unlisted}
+    present = {*list_files(old.root, old.files), *unlisted}
     leaving, in_the_way = [], []
     for path in sorted(present - {MANIFEST}):
         is_meant = path in staged or is_under(path, removed)
@@ -94,8 +108,8 @@ def make_room(
     for path in present:
         names.take(path)
     moves = {path: names.aside(path) for path in in_the_way}
-    _place(old, staging, moves, manifest, present=present | staged)
-    return leaving
+    _place(old, staging, moves)
+    return leaving + [path for path in removed if is_under(path, {PRIVATE}) and path not in staged]
 
 
 def join_variants(manifest: Manifest, present: Collection[str], added: Iterable[str]) -> None:
@@ -107,37 +121,54 @@ def join_variants(manifest: Manifest, present: Collection[str], added: Iterable[
 
 
 def _place(
-    old: Ownership,
-    new: Path,
-    moves: Mapping[str, str],
-    manifest: Manifest | None,
-    *,
-    present: Collection[str],
+    old: Ownership, new: Path, moves: Mapping[str, str], measurements: Collection[str] = ()
 ) -> None:
     for path, target in moves.items():
         atomic.link_or_copy(old.root / path, new / target)
         if target != path:
-            _log.warning(
-                "%s is set aside as %s, since it may hold your work.", old.root / path, target
+            reason = (
+                "it measured the old build" if path in measurements else "it may hold your work"
             )
-    if manifest is None:
-        return
-    sources = {
-        target: path
-        for path, target in moves.items()
-        if is_listable(target) and (new / target).is_file()
-    }
-    for target, entry in measure_files(new, list(sources)).items():
-        before = old.files.get(path := sources[target])
-        entry["added"] = True
-        if target != path or old.is_by_hand(path):
-            entry["by_hand"] = True
-        if target == path and before and before.get("schema") in manifest["files"]:
+            _log.warning("%s is set aside as %s, since %s.", old.root / path, target, reason)
+
+
+def _list_again(
+    old: Ownership, new: Path, paths: Iterable[str], manifest: Manifest, *, present: Collection[str]
+) -> None:
+    """Those of `paths` that the old manifest published. No other file is adopted."""
+    published = [path for path in paths if path in old.published and (new / path).is_file()]
+    for path, entry in measure_files(new, published).items():
+        before = old.files[path]
+        entry["added"], entry["by_hand"] = True, old.is_by_hand(path)
+        if before.get("chosen"):
+            entry["chosen"] = True
+        if before.get("schema") in manifest["files"]:
             entry["schema"] = before["schema"]
-        if target != path or not (before and before.get("added")):
-            _log.info("Kept %s as part of the bundle, so `push` would send it.", target)
-        manifest["files"][target] = entry
-    join_variants(manifest, present, sources)
+        manifest["files"][path] = entry
+    join_variants(manifest, present, published)
+
+
+def _update_indexes(old: Ownership, new: Path, manifest: Manifest) -> None:
+    """Name the files that were carried over, such as a voice, in the lists that an app reads."""
+    indexes = manifest.get("indexes") or (old.manifest.get("indexes", []) if old.manifest else [])
+    for index in indexes:
+        path, names = index["file"], indexed_names(manifest, index)
+        if path not in manifest["files"] or not (new / path).is_file():
+            continue
+        document = read_json(new / path)
+        listed = follow_pointer(document, index["pointer"])
+        if not isinstance(listed, list) or set(names) <= set(map(str, listed)):
+            continue
+        listed[:] = names
+        (new / path).unlink()  # it may be a hard link to the older one
+        (new / path).write_text(format_json(document), encoding="utf-8", newline="")
+        entry = manifest["files"][path]
+        verified = manifest["verification"].get("config", {}) if "verification" in manifest else {}
+        was_verified = verified.get(path) == entry["sha256"]
+        entry.update(measure_files(new, [path])[path])
+        if was_verified:
+            verified[path] = entry["sha256"]
+        manifest["indexes"] = indexes
 
 
 def _displaced_models(

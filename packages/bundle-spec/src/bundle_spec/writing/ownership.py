@@ -2,23 +2,25 @@
 nobody has changed since. This module tells which files those are. `keeping` looks after the rest.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from bundle_spec.errors import BundleError, FileError
+from bundle_spec.errors import FileError
 from bundle_spec.spec.digests import declared_digest
 from bundle_spec.spec.files import hash_file
 from bundle_spec.spec.manifest import (
+    CHANGELOG,
     MANIFEST,
     Manifest,
     has_hand_marks,
+    is_under,
     model_folder,
     probe_files,
-    read_manifest,
 )
+from bundle_spec.spec.privacy import Privacy
 from bundle_spec.strict_json import read_json
 
 # What a pull put in a folder, and from where.
@@ -43,6 +45,12 @@ class Ownership:
         self.files = manifest["files"] if manifest else {}
         self._pulled = read_receipt(root).get("sha256", {}) if pulled is None else pulled
         self._sha256 = cache(self._hash)
+
+    @cached_property
+    def published(self) -> set[str]:
+        """The listed files, without any that should not have been."""
+        private = Privacy(self.root).listed_but_private(self.manifest) if self.manifest else {}
+        return self.files.keys() - private.keys()
 
     def is_as_pulled(self, path: str) -> bool:
         return path in self._pulled and self._sha256(path) == self._pulled[path]
@@ -74,11 +82,25 @@ class Ownership:
             return False
         if self.manifest is None or (entry := self.files.get(path)) is None:
             return path == MANIFEST
-        if entry.get("added"):
+        if entry.get("added") or (path == CHANGELOG and not self.is_as_pulled(path)):
             return False
         is_certain = has_hand_marks(self.manifest) or "by_hand" in entry or self.is_as_pulled(path)
         # Under spec 1.0, a voice or an edited NOTICE can pass for a built file.
         return is_certain or _is_build_product(self.manifest, path)
+
+    def is_measurement(self, path: str, written: Collection[str]) -> bool:
+        """Whether the file has figures or samples of this build, which only a new run gives again.
+
+        Before spec 1.2 they had no mark, so any loose file counts that is not `written` anew.
+        """
+        if self.manifest is None or (entry := self.files.get(path)) is None:
+            return False
+        if entry.get("measurement") or self.manifest["spec_version"] not in ("1.0", "1.1"):
+            return entry.get("measurement", False)
+        folders = {each.rpartition("/")[0] for each in self.manifest.get("tokenizers", {})}
+        is_built = _is_build_product(self.manifest, path) or is_under(path, folders)
+        is_loose = not (is_built or path in written or path.endswith(".whl"))
+        return is_loose and path != CHANGELOG and self.is_superseded(path)
 
     def _hash(self, path: str) -> str | None:
         file = self.root / path
@@ -93,37 +115,3 @@ def _is_build_product(manifest: Manifest, path: str) -> bool:
         or path in manifest.get("tokenizers", {})
         or path in probe_files(manifest)
     )
-
-
-def existing_bundle(root: Path) -> Manifest | None:
-    """The bundle at `root`, or None if nothing is there. Anything else is refused."""
-    if not root.exists() or (root.is_dir() and {p.name for p in root.iterdir()} <= {".DS_Store"}):
-        return None
-    reason = ""
-    if (root / MANIFEST).is_file():
-        try:
-            return read_manifest(root)
-        except (BundleError, FileError) as error:
-            reason = f" ({error})"
-    raise BundleError(
-        f"{root}: it exists and is not a bundle{reason}. Choose a new or empty folder."
-    )
-
-
-def require_same_bundle(root: Path, old: Manifest | None, new: Manifest | None) -> None:
-    """Refuse to write `new` over `old`, unless it is another version of the same bundle.
-
-    That is one of the same name, or of the name that it had when it was built. What a build wrote
-    is never a version of what `init` described, whose name is only its folder's.
-    """
-    if old is None:
-        return
-    if new is not None:
-        is_namesake = new["name"] == old["name"] or new["name"] in old.get("tools", {})
-        if is_namesake and ("tools" in old or "tools" not in new):
-            return
-    raise another_bundle(root, f"{old['name']} {old['version']}")
-
-
-def another_bundle(root: Path, name: str) -> BundleError:
-    return BundleError(f"{root}: it holds another bundle, {name}. Choose a new or empty folder.")

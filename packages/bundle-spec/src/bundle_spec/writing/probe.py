@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from bundle_spec.spec.manifest import SPEC_VERSION, probe_data
+from bundle_spec.spec.privacy import PRIVATE
 from bundle_spec.writing.draft import Draft
 from mlprogram.types import Array
 
@@ -41,10 +42,12 @@ class Lookup:
 
 
 class Probe:
-    """Collects calls, then writes them into a bundle."""
+    """Collects calls, then writes them into a bundle. A `private` one is kept but never listed."""
 
-    def __init__(self, name: str, description: str, *, reference: str | None = None) -> None:
-        self.path = f"probes/{name}.json"
+    def __init__(
+        self, name: str, description: str, *, reference: str | None = None, private: bool = False
+    ) -> None:
+        self.path = f"{PRIVATE}/probes/{name}.json" if private else f"probes/{name}.json"
         self.data = bytearray()
         self.document: dict[str, Any] = {
             "spec_version": SPEC_VERSION,
@@ -95,7 +98,8 @@ class Probe:
     def write(self, draft: Draft) -> None:
         draft.path(self.document["data"]).write_bytes(self.data)
         draft.write_json(self.path, self.document)
-        draft.manifest["probes"] = sorted({*draft.manifest.get("probes", []), self.path})
+        if not self.path.startswith(PRIVATE):
+            draft.manifest["probes"] = sorted({*draft.manifest.get("probes", []), self.path})
 
     def _input(self, value: Array | Output | Lookup) -> dict[str, Any]:
         if isinstance(value, Output):

@@ -3,8 +3,9 @@
 import copy
 import os
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from bundle_spec.errors import BundleError
@@ -13,8 +14,11 @@ from bundle_spec.spec import schema
 from bundle_spec.spec.digests import declared_digest
 from bundle_spec.spec.files import list_files
 from bundle_spec.spec.manifest import (
+    CHANGELOG,
     MANIFEST,
+    Built,
     Manifest,
+    Source,
     is_inside,
     is_under,
     new_manifest,
@@ -22,48 +26,91 @@ from bundle_spec.spec.manifest import (
 )
 from bundle_spec.spec.models import minimum_os
 from bundle_spec.strict_json import format_json, read_json
-from bundle_spec.writing import atomic, keeping
+from bundle_spec.writing import atomic, identity, keeping
 from bundle_spec.writing.draft import Draft
-from bundle_spec.writing.ownership import Ownership, existing_bundle, require_same_bundle
+from bundle_spec.writing.ownership import Ownership
 from mlprogram.types import StrPath
 
 # An edit waits here, inside the bundle, where validators and uploads do not look.
 _EDIT = ".cache/coreml-bundle-edit"
 
+FIRST_VERSION = "1.0.0"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """What a bundle is made from, and with which `tools`. The `builder` is one of those."""
+
+    builder: str
+    sources: Mapping[str, Source]
+    tools: Mapping[str, str]
+    stand_in: bool = False
+
 
 @contextmanager
 def create(
-    destination: StrPath, *, name: str, version: str, keep: Collection[str] = ()
+    destination: StrPath,
+    *,
+    name: str,
+    version: str | None = None,
+    keep: Collection[str] = (),
+    origin: Origin | None = None,
 ) -> Iterator[Draft]:
     """Write a new bundle beside `destination`, and move it into place whole.
 
     If the block raises or the process is killed, a bundle already there is left as it was.
-    Otherwise the files that a person added to it or changed are carried over. The files and
-    folders named in `keep` are in the draft from the start. Another bundle's folder is refused.
+    Otherwise a person's files are carried over, with the name and licences that they set, and the
+    version unless one is given. The listed files under `keep` are in the draft from the start.
+    The folder of another bundle, or of one with another `origin`, is refused.
     """
     root = user_path(destination).resolve()
-    manifest = new_manifest(name, version)
+    manifest = new_manifest(name, FIRST_VERSION if version is None else version)
+    if origin:
+        manifest["stand_in"] = origin.stand_in
+        manifest["sources"], manifest["tools"] = {**origin.sources}, {**origin.tools}
+    manifest["built"] = Built(by=origin.builder if origin else name, name=name, licenses=[])
     _check(manifest, root)
     with atomic.locked(root), atomic.replacing(root) as new:
         finish_edit(root)  # or it could land on the new bundle
-        old = Ownership(root, existing_bundle(root))
-        require_same_bundle(root, old.manifest, manifest)
+        old = Ownership(root, identity.existing_bundle(root))
+        identity.require_same_bundle(root, old.manifest, manifest)
+        if old.manifest:
+            identity.keep_name(old.manifest, manifest)
+            manifest["version"] = version or old.manifest["version"]
         draft = Draft(new, manifest)
-        kept = _copy_kept(root, old.manifest, draft, keep)
+        kept = _copy_kept(old, draft, keep)
         yield draft
+        manifest = draft.manifest
+        licenses = _settle_licenses(old, draft)
         draft.measure_files()
-        for relative, entry in draft.manifest["files"].items():
+        for relative, entry in manifest["files"].items():
             if is_under(relative, keep):
                 entry["added"] = True
 
         def may_go(path: str) -> bool:
-            """A kept file was in the draft, so the caller edited it or left it."""
-            return not old.is_by_hand(path) if path in kept else old.is_superseded(path)
+            if path in kept:  # it was in the draft, so the caller edited it or left it
+                return not old.is_by_hand(path)
+            return old.is_superseded(path) and path not in licenses and path != CHANGELOG
 
-        removed = kept.difference(draft.manifest["files"])
-        keeping.carry_over(old, new, draft.manifest, may_go=may_go, removed=removed)
-        write_manifest(new, draft.manifest, root)
+        removed = kept.difference(manifest["files"])
+        keeping.carry_over(old, new, manifest, may_go=may_go, removed=removed)
+        write_manifest(new, manifest, root)
         atomic.copy_modes(root, new)
+
+
+def _settle_licenses(old: Ownership, draft: Draft) -> set[str]:
+    """Keep the licences that a person set. Returns the texts that must come from the old bundle."""
+    manifest = draft.manifest
+    if "built" in manifest:
+        manifest["built"]["licenses"] = identity.license_ids(manifest.get("licenses", []))
+    is_set_by_hand = old.manifest is not None and identity.keep_licenses(old.manifest, manifest)
+    texts = {path for terms in manifest.get("licenses", []) for path in terms["files"]}
+    texts = {path for path in texts & old.files.keys() if is_inside(path)}
+    for path in texts if is_set_by_hand else ():
+        # A notice says how this build was made, so the new one stands.
+        if "notice" not in path.lower() and (old.root / path).is_file() and old.is_by_hand(path):
+            (draft.folder / path).unlink(missing_ok=True)
+    return {path for path in texts if not (draft.folder / path).exists()}
 
 
 @contextmanager
@@ -110,16 +157,15 @@ def recover(root: Path) -> None:
             finish_edit(root)
 
 
-def _copy_kept(root: Path, old: Manifest | None, draft: Draft, keep: Collection[str]) -> set[str]:
+def _copy_kept(old: Ownership, draft: Draft, keep: Collection[str]) -> set[str]:
     """Copy, and not link, since the caller may write over them. Their schemas come along."""
-    present = set(list_files(root))
+    present = set(list_files(old.root)) & old.published
     kept = {path for path in present if is_under(path, keep)}
     for relative in kept:
-        shutil.copyfile(root / relative, draft.path(relative))
-        entry = old["files"].get(relative) if old else None
-        if entry and entry.get("schema") in present:
-            shutil.copyfile(root / entry["schema"], draft.path(entry["schema"]))
-            draft.use_schema(relative, entry["schema"])
+        shutil.copyfile(old.root / relative, draft.path(relative))
+        if (schema_path := old.files[relative].get("schema")) in present:
+            shutil.copyfile(old.root / schema_path, draft.path(schema_path))
+            draft.use_schema(relative, schema_path)
     return kept
 
 

@@ -5,7 +5,12 @@ from .config import (
     require_file as require_file,
     require_ids_below as require_ids_below,
 )
-from .lora import ADAPTER_PREFIX as ADAPTER_PREFIX, Adapter as Adapter
+from .lora import (
+    ADAPTER_FILES as ADAPTER_FILES,
+    ADAPTER_PREFIX as ADAPTER_PREFIX,
+    Adapter as Adapter,
+    base_of as base_of,
+)
 from .random import (
     default_spread as default_spread,
     write_random_safetensors as write_random_safetensors,

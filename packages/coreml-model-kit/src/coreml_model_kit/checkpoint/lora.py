@@ -17,6 +17,19 @@ from mlprogram.types import Array, Shape
 
 ADAPTER_PREFIX = "base_model.model."
 
+ADAPTER_FILES = (
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    # What a trainer saves beside them.
+    "added_tokens.json",
+    "additional_chat_templates/*.jinja",
+    "chat_template.j*",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
+
 # Variants whose update is not scale x B x A, or that change the base weights in another way.
 _REFUSED = (
     "alora_invocation_tokens",
@@ -128,6 +141,21 @@ class Adapter:
         if not isinstance(value, int | float) or value <= 0:
             raise CheckpointError(f"{self._path}: expected a positive {key}, found {value}.")
         return value
+
+
+def base_of(adapter: Path) -> str | None:
+    """The checkpoint that an adapter was trained on, if it says. On any other it gives nonsense."""
+    base = _read_settings(require_file(adapter / "adapter_config.json")).get(
+        "base_model_name_or_path"
+    )
+    if not isinstance(base, str) or not base:
+        return None
+    if not Path(base).is_dir() and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", base):
+        raise CheckpointError(
+            f"{adapter}: it was trained on {base}, which is not on this machine. "
+            "Name that model with --checkpoint."
+        )
+    return base
 
 
 def _read_settings(path: Path) -> dict[str, Any]:

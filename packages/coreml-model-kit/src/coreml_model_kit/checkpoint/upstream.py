@@ -6,7 +6,6 @@ import logging
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,7 +15,9 @@ from platformdirs.unix import Unix
 
 from bundle_spec.internal import DEFAULT_BRANCH, explain, read_text, user_path
 from bundle_spec.spec import Manifest, Source, hash_file
+from coreml_model_kit.checkpoint.lora import base_of
 from coreml_model_kit.errors import CheckpointError
+from coreml_model_kit.scratch import scratch_folder
 from mlprogram.types import StrPath
 
 STAND_IN = "stand-in"
@@ -33,6 +34,12 @@ class Checkpoint:
 
     folder: Path
     source: Source
+
+    def is_namesake_of(self, other: Source) -> bool:
+        """Whether `other` is another folder of this machine with the same name, such as `final`."""
+        if "revision" in other or other.get("sha256") in (None, self.source.get("sha256")):
+            return False
+        return _find_again(other) not in (None, self.folder)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,9 +63,9 @@ class Upstream:
         if stand_in and location is not None:
             raise CheckpointError(f"Give --{self.role} or --stand-in, not both.")
         if stand_in:
-            with tempfile.TemporaryDirectory() as folder:
-                self.write_stand_in(Path(folder))
-                yield Checkpoint(Path(folder), Source(location=STAND_IN))
+            with scratch_folder() as folder:
+                self.write_stand_in(folder)
+                yield Checkpoint(folder, Source(location=STAND_IN))
         elif location is not None and user_path(location).is_dir():
             yield self._local(user_path(location).resolve())
         else:
@@ -81,6 +88,16 @@ class Upstream:
             _without_marks(checkpoint.folder, self._files(checkpoint.folder)) as folder,
         ):
             yield Checkpoint(folder, checkpoint.source)
+
+    @contextmanager
+    def open_under(
+        self, adapter: Checkpoint | None, location: StrPath | None, *, stand_in: bool = False
+    ) -> Iterator[Checkpoint]:
+        """As `open`, but by default the checkpoint that an `adapter` names."""
+        if adapter and location is None and not stand_in:
+            location = base_of(adapter.folder)
+        with self.open(location, stand_in=stand_in) as checkpoint:
+            yield checkpoint
 
     def _files(self, folder: Path) -> list[Path]:
         return sorted({path for glob in self.files for path in folder.glob(glob) if path.is_file()})
@@ -149,7 +166,7 @@ def _without_marks(folder: Path, files: Sequence[Path]) -> Iterator[Path]:
     if not (marked := list(filter(_has_mark, files))):
         yield folder
         return
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         twin, hidden = Path(scratch, folder.name), shutil.ignore_patterns(".*")
         shutil.copytree(folder, twin, ignore=hidden, copy_function=os.symlink)
         for path in marked:

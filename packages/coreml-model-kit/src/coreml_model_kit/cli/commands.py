@@ -34,7 +34,10 @@ OutOption = Annotated[Path, typer.Option(metavar="DIR", help="Where to write the
 StandInOption = Annotated[
     bool, typer.Option("--stand-in", help="Build from a toy checkpoint, with no download.")
 ]
-VersionOption = Annotated[str, typer.Option("--bundle-version", help="The bundle's own version.")]
+VersionOption = Annotated[
+    str | None,
+    typer.Option("--bundle-version", help="The bundle's own. Default: unchanged, or 1.0.0."),
+]
 CacheWriteOption = Annotated[
     CacheWrite, typer.Option(help="blend: slower, for a device that loses writes to the cache.")
 ]

@@ -1,6 +1,5 @@
 """The licence files that a bundle carries."""
 
-import logging
 import re
 from importlib import metadata
 from pathlib import Path
@@ -12,8 +11,6 @@ from coreml_model_kit.checkpoint.upstream import LICENSE_FILES
 from coreml_model_kit.errors import InstallError
 
 NOTICE = "NOTICE"
-
-_log = logging.getLogger(__name__)
 
 
 def write_notice(draft: Draft, credit: str, changes: str) -> None:
@@ -56,6 +53,4 @@ def carry_license(draft: Draft, folder: Path, changes: str, text: str | None = N
             draft.write_text(relative, content)
         terms = License(id=name, files=[*(files or ["LICENSE"]), NOTICE], credit=credit)
         draft.manifest["licenses"] = [terms]
-        if not files:
-            _log.warning("The licence's text (%s) is missing. To push, give --license-file.", name)
     write_notice(draft, credit + theirs, changes)

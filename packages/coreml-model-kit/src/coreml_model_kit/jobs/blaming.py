@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Literal
 
+from bundle_spec.internal import has_non_finite
 from bundle_spec.spec import Comparison
 from coreml_model_kit.jobs.parity import Bound
-from coreml_model_kit.jobs.verify import Verification
+from coreml_model_kit.jobs.verify import YOUR_TEXT, Verification
 from mlprogram import Finding
 
 OTHER_CAUSES = (
@@ -60,6 +61,12 @@ def failed_figures(row: Comparison) -> list[str]:
 def with_blame(
     result: Verification, explain: Callable[[list[Comparison]], Iterable[Finding]]
 ) -> Verification:
-    """`explain` is given the comparisons that failed, if any did."""
-    failed = [row for row in result.comparisons if not row["passed"]]
-    return replace(result, findings=(*result.findings, *explain(failed))) if failed else result
+    """`explain` is given the comparisons that failed, unless a NaN has already named its op."""
+    failed: dict[str, Comparison] = {}
+    for row in result.comparisons:
+        if not row["passed"]:
+            subject = row["subject"].removeprefix(YOUR_TEXT)
+            failed.setdefault(subject, {**row, "subject": subject})
+    if not failed or has_non_finite(failed.values()):
+        return result
+    return replace(result, findings=(*result.findings, *explain(list(failed.values()))))

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 import bundle_spec
 from bundle_spec import Draft
-from bundle_spec.internal import compile_graphs, existing_bundle, require_same_bundle, user_path
+from bundle_spec.internal import Origin, another_bundle, compile_graphs, existing_bundle, user_path
 from coreml_model_kit.checkpoint.upstream import STAND_IN, Checkpoint
 from coreml_model_kit.jobs.extras import tool_versions
+from coreml_model_kit.scratch import sweep_scratch_folders
 from mlprogram import UnsupportedError
 from mlprogram.types import StrPath
 
@@ -16,21 +18,34 @@ from mlprogram.types import StrPath
 def new_bundle(
     out: StrPath,
     distribution: str,
-    version: str,
+    version: str | None,
     sources: Mapping[str, Checkpoint],
     *,
+    name: str | None = None,
     keep: Sequence[str] = (),
 ) -> Iterator[Draft]:
     """A draft that already says what it is made from, and with which tools."""
-    with bundle_spec.create(out, name=distribution, version=version, keep=keep) as draft:
-        recorded = {role: checkpoint.source for role, checkpoint in sources.items()}
-        draft.manifest["stand_in"] = {"location": STAND_IN} in recorded.values()
-        draft.manifest["sources"] = recorded
-        draft.manifest["tools"] = tool_versions(distribution)
+    recorded = {role: checkpoint.source for role, checkpoint in sources.items()}
+    origin = Origin(
+        builder=distribution,
+        sources=recorded,
+        tools=tool_versions(distribution),
+        stand_in={"location": STAND_IN} in recorded.values(),
+    )
+    name = name or distribution
+    sweep_scratch_folders()
+    with bundle_spec.create(out, name=name, version=version, keep=keep, origin=origin) as draft:
+        _require_same_folders(user_path(out).resolve(), sources)
         draft.manifest["required_formats"] = ["mlpackage"]
-        root = user_path(out).resolve()  # `create` had only the name to go by
-        require_same_bundle(root, existing_bundle(root), draft.manifest)
         yield draft
+
+
+def _require_same_folders(root: Path, sources: Mapping[str, Checkpoint]) -> None:
+    """A manifest has only a local checkpoint's name, and many a fine-tune has the same."""
+    old = existing_bundle(root)
+    for role, source in old.get("sources", {}).items() if old else ():
+        if role in sources and sources[role].is_namesake_of(source):
+            raise another_bundle(root, f"made from another folder named {source['location']}")
 
 
 def require_compiled(draft: Draft) -> None:

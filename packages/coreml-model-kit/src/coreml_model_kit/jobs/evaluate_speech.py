@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,6 +39,7 @@ class Case:
     text: str
     speak: Callable[[str], Speech]
     language: str = "en"
+    is_private: bool = False  # it speaks in a person's own voice, so it is never recorded
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,18 +120,33 @@ def evaluate_samples(
         stand_in=session.manifest.get("stand_in", False),
         digest=session.digest,
         machine=describe_machine(),
-        whisper=whisper,
+        whisper=whisper and (Path(whisper).name if Path(whisper).is_dir() else whisper),  # no path
         samples=tuple(results),
     )
     if record:
-        with bundle_spec.edit(session.path) as draft:
-            for case in cases:
-                draft.remove(relative := f"{SAMPLES}/{case.name}.wav")
-                if case.name in spoken:
-                    _write(draft.path(relative), spoken[case.name])
-            draft.write_json(RESULTS, dataclasses.asdict(evaluation))
-            draft.keep_verified(RESULTS)
+        _record(session, evaluation, spoken, {case.name for case in cases if case.is_private})
     return evaluation
+
+
+def _record(
+    session: Session, evaluation: Evaluation, spoken: Mapping[str, Speech], private: Collection[str]
+) -> None:
+    for name in sorted(private):
+        _log.warning("The sample %s is not recorded, since its voice is not published.", name)
+    public = tuple(sample for sample in evaluation.samples if sample.name not in private)
+    with bundle_spec.edit(session.path) as draft:
+        for path, entry in draft.manifest["files"].items():  # of a voice that has gone, too
+            if path.startswith(f"{SAMPLES}/") and entry.get("measurement"):
+                draft.remove(path)
+        for sample in evaluation.samples:
+            draft.remove(relative := f"{SAMPLES}/{sample.name}.wav")
+            if sample.name in spoken and sample.name not in private:
+                _write(draft.path(relative), spoken[sample.name])
+                draft.add_measurement(relative)
+        draft.write_json(
+            RESULTS, dataclasses.asdict(dataclasses.replace(evaluation, samples=public))
+        )
+        draft.add_measurement(RESULTS)
 
 
 def find_problems(audio: Array, rate: int) -> tuple[str, ...]:

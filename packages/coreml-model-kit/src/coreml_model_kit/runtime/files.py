@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from bundle_spec.internal import FileError, user_path
+from coreml_model_kit.scratch import in_use, remove_abandoned
 
 
 @contextmanager
@@ -21,11 +22,13 @@ def replacing(path: Path) -> Iterator[Path]:
     temporary = target.with_name(f".{secrets.token_hex(8)}.part")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
+        remove_abandoned(target.parent.glob(f".{'[0-9a-f]' * 16}.part"))
         temporary.touch()
     except OSError as error:
         raise FileError(f"{path}: cannot be written ({error.strerror}).") from error
     try:
-        yield temporary
+        with in_use(temporary):
+            yield temporary
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)

@@ -7,7 +7,8 @@ from numbers import Integral
 
 import numpy as np
 
-from mlprogram import Error, InputError
+from mlprogram import InputError
+from mlprogram.internal import NotFiniteError
 from mlprogram.types import Array
 
 _MANY = 1024
@@ -63,7 +64,9 @@ class Sampler:
                 scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty
             )
         if not np.isfinite(best := scores.max()):
-            raise Error("The model's logits are NaN or infinite. Try --compute-units cpuOnly.")
+            raise NotFiniteError(
+                "The model's logits are NaN or infinite. Try --compute-units cpuOnly."
+            )
         if self.temperature == 0:
             return np.array([scores.argmax()]), np.ones(1)
 

@@ -21,7 +21,10 @@ Checkpoint = Callable[[], None]
 
 @dataclass(frozen=True, kw_only=True)
 class Description:
-    """`voices` are the bundle's own. `voice_files` are the suffixes of the others that it takes."""
+    """`voices` are the bundle's own. `voice_files` are the suffixes of the others that it takes.
+
+    `sampling` has only what the checkpoint names. Each protocol has its own defaults for the rest.
+    """
 
     capabilities: tuple[Capability, ...]
     architecture: str

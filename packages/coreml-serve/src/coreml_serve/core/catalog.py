@@ -3,7 +3,9 @@
 import asyncio
 import hashlib
 import json
+import logging
 import re
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +23,9 @@ _PART = r"\w[\w.-]{0,79}"
 _NAME = re.compile(rf"(?:{_PART}/){{0,2}}{_PART}(?::{_PART})?", re.ASCII)  # Ollama's rule
 _DEFAULT_PARTS = re.compile(r"^(?:registry\.ollama\.ai/)?(?:library/)?|:latest$")
 _HUB_NAME = re.compile(r"(?:(?:hf|huggingface)\.co/)?([^/:]+/[^/:]+)(?::(.+))?")
+_RETRY_SECONDS = 5
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -49,7 +54,8 @@ class Catalog:
     ) -> None:
         self._engine, self._units, self._voices = engine, compute_units, voices
         self._models: dict[str, Model] = {}
-        self._pulling = asyncio.Lock()
+        self._pulling, self._refreshing = asyncio.Lock(), asyncio.Lock()
+        self._retry_at: dict[str, float] = {}
 
     def __iter__(self) -> Iterator[Model]:
         return iter(self._models.values())
@@ -101,8 +107,35 @@ class Catalog:
         except (Error, OSError) as error:
             raise RequestError(str(error), "model", code="pull_failed") from None
 
+    async def refresh(self) -> list[Model]:
+        """List anew each bundle that has changed on disk, and return the entries that it had.
+
+        One that cannot be read now keeps its entry: a loaded model may well go on answering.
+        """
+        if not self._changed():
+            return []
+        replaced = []
+        async with self._refreshing:
+            for model in self._changed():
+                try:
+                    async with temporary_process() as process:
+                        source = jobs.Locate(str(model.load.folder), may_be_folder=True)
+                        await self._open(model.name, source, process)
+                except (Error, OSError) as error:
+                    _log.warning("%s has changed, and cannot be read: %s", model.name, error)
+                    self._retry_at[model.name] = time.monotonic() + _RETRY_SECONDS
+                else:
+                    _log.info("%s has changed on disk. Serving the new one.", model.name)
+                    replaced.append(model)
+        return replaced
+
+    def _changed(self) -> list[Model]:
+        due = (model for model in self if self._retry_at.get(model.name, 0) <= time.monotonic())
+        return [model for model in due if jobs.stamp_of(model.load.folder) != model.load.stamp]
+
     async def _open(self, name: str, source: jobs.Locate, process: Process) -> None:
         folder: Path = (await process.run(source)).absolute()
+        stamp = jobs.stamp_of(folder)  # first, so that a change during the rest shows later
         manifest: Any = read_manifest(folder) if (folder / MANIFEST).exists() else {}
         entries = [path.name for path in folder.iterdir()]
         runtime = runtimes.find(folder, manifest.get("tools", ()), entries)
@@ -120,7 +153,7 @@ class Catalog:
         }
         self._models[_key(name)] = Model(
             name=name,
-            load=jobs.Load(runtime, folder, options),
+            load=jobs.Load(runtime, folder, options, stamp),
             description=description,
             voices={**{voice: voice for voice in description.voices}, **given},
             roles=frozenset(roles),

@@ -15,7 +15,7 @@ from typing import Any
 from coreml_serve import jobs
 from coreml_serve.core.catalog import Model
 from coreml_serve.core.process import CrashError, Process
-from coreml_serve.errors import RequestError
+from coreml_serve.errors import MODEL_CHANGED, RequestError
 
 _log = logging.getLogger(__name__)
 
@@ -150,6 +150,8 @@ class Pool:
                 outcome = await self._attempt(seat, turn)  # it had died while idle
         except RequestError as error:
             outcome = error
+            if error.code == MODEL_CHANGED:  # its process can load no more of the old build
+                self._stop(seat)
         except OSError as error:
             message = f"The model's process cannot be started: {error}."
             outcome = RequestError(message, status=500, code="model_failed")

@@ -1,7 +1,7 @@
 """The parts of a chat request that Ollama and OpenAI spell alike."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from coreml_serve.core.catalog import Model
@@ -88,8 +88,10 @@ def thinking_options(model: Model, is_on: bool | None, field: str) -> dict[str, 
     return {"can_think": can_think, "thinking": is_on if can_think else None}
 
 
-def read_sampling(fields: Fields, *, seed: int | None, max_tokens: int | None) -> dict[str, Any]:
-    """What is left out stays as the bundle has it. Without a seed, each reply differs."""
+def read_sampling(
+    fields: Fields, defaults: Mapping[str, float], *, seed: int | None, max_tokens: int | None
+) -> dict[str, Any]:
+    """Without a seed, each reply differs."""
     top_p, top_k = fields.number("top_p", 0, 1), fields.whole("top_k")
     options = {
         "seed": secrets.randbits(63) if seed is None else seed % 2**64,
@@ -102,7 +104,7 @@ def read_sampling(fields: Fields, *, seed: int | None, max_tokens: int | None) -
         "frequency_penalty": fields.number("frequency_penalty", -2, 2),
         "stop": _stops(fields),
     }
-    return {name: value for name, value in options.items() if value is not None}
+    return {**defaults, **{name: value for name, value in options.items() if value is not None}}
 
 
 def _stops(fields: Fields) -> list[str]:

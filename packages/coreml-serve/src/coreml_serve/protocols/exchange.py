@@ -25,6 +25,11 @@ class Service:
     pool: Pool
     allow_pull: bool
 
+    async def follow_changes(self) -> None:
+        """After this, requests go to the bundles as they are now. Running ones end on the old."""
+        for model in await self.catalog.refresh():
+            await self.pool.unload(model)
+
 
 @dataclass(frozen=True)
 class Exchange:

@@ -22,6 +22,12 @@ Shape = Callable[[Text, Written | None], Json]
 """A frame's own fields, for some text, and in the last frame for the result."""
 
 
+def sampling_of(model: Model) -> dict[str, float]:
+    """Ollama's defaults, under the checkpoint's own."""
+    defaults = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.0}
+    return {**defaults, **model.description.sampling}
+
+
 def error_body(error: RequestError) -> Json:
     return {"error": str(error)}
 
@@ -99,11 +105,13 @@ def _job(fields: Fields, model: Model, prompt: str | list[Message], **others: An
         if schema not in ("", "json"):
             raise expected('"json" or a JSON schema', schema, "format")
         schema = chat.ANY_OBJECT if schema else None
-    # Nothing shifts the context during a reply, so room is made for one beforehand.
+    # Nothing shifts the context during a reply, so a chat that must be cut gets room for one.
     most = context - min(limit or context, context // 4)
     return Write(
         prompt=prompt,
-        options=chat.read_sampling(options, seed=seed, max_tokens=limit or None),
+        options=chat.read_sampling(
+            options, sampling_of(model), seed=seed, max_tokens=limit or None
+        ),
         schema=schema,
         truncate_to=None if fields.get("truncate", bool) is False else most,
         **chat.thinking_options(model, bool(think), "think"),

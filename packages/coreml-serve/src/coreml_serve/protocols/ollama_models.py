@@ -10,7 +10,7 @@ from starlette.responses import PlainTextResponse, Response
 from coreml_serve.core.catalog import Model
 from coreml_serve.errors import RequestError
 from coreml_serve.protocols.exchange import Exchange, Json, Routes, json_response, streamed
-from coreml_serve.protocols.ollama import error_body
+from coreml_serve.protocols.ollama import error_body, sampling_of
 
 _VERSION = "0.24.0"  # of the Ollama whose protocol this is. Clients compare it with a minimum.
 _FOR_EVER = 100 * 365 * 24 * 3600  # `ollama ps` prints Forever from 20 years up
@@ -48,7 +48,7 @@ async def _show(exchange: Exchange) -> Response:
     model = exchange.service.catalog.find(_name(exchange))
     about, family = model.description, model.description.architecture
     sizes = {f"{family}.context_length": about.context, f"{family}.embedding_length": about.width}
-    lines = (f"{name} {value}" for name, value in about.sampling.items())
+    lines = (f"{name} {value}" for name, value in sampling_of(model).items())
     return json_response(
         _shown(model)
         | {

@@ -17,6 +17,7 @@ from coreml_serve.protocols.fields import Fields
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
+_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
 _COMPLETION_TOKENS = 16  # OpenAI's default: a base model seldom stops by itself
 
 
@@ -49,7 +50,7 @@ async def _chat(exchange: Exchange) -> Response:
     )
     job = Write(
         prompt=chat.require_messages(chat.read_messages(fields)),
-        options=_sampling(fields, None),
+        options=_sampling(fields, model, None),
         schema=_schema(fields.child("response_format")),
         schema_field="response_format",
         **_tools(fields, model),
@@ -66,7 +67,7 @@ async def _completion(exchange: Exchange) -> Response:
     fields.refuse("suffix", "echo")
     if isinstance(prompts := fields.values.get("prompt"), list) and len(prompts) == 1:
         fields.values["prompt"] = prompts[0]
-    options = _sampling(fields, _COMPLETION_TOKENS)
+    options = _sampling(fields, model, _COMPLETION_TOKENS)
     job = Write(prompt=fields.need("prompt", str), options=options, prompt_field="prompt")
     answer = _stream if fields.get("stream", bool) else _whole
     return await answer(exchange, model, job, "text_completion", lambda t, _: {"text": t.answer})
@@ -78,13 +79,16 @@ def _writer(exchange: Exchange) -> Model:
     return model
 
 
-def _sampling(fields: Fields, default_limit: int | None) -> dict[str, Any]:
+def _sampling(fields: Fields, model: Model, default_limit: int | None) -> dict[str, Any]:
     fields.refuse("logprobs", "logit_bias")
     for key in ("n", "best_of"):
         if fields.whole(key, 1) not in (None, 1):
             raise unsupported(key, "a request gets one reply.")
     limit = fields.whole("max_completion_tokens", 1) or fields.whole("max_tokens", 1)
-    return chat.read_sampling(fields, seed=fields.whole("seed"), max_tokens=limit or default_limit)
+    defaults = {**_SAMPLING, **model.description.sampling}
+    return chat.read_sampling(
+        fields, defaults, seed=fields.whole("seed"), max_tokens=limit or default_limit
+    )
 
 
 def _schema(form: Fields) -> Json | None:

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import bundle_spec
-from bundle_spec.internal import locate
+from bundle_spec.internal import BundleChangedError, locate
 from coreml_model_kit.runtime import Runtime
 from coreml_serve import jobs, runtimes
-from coreml_serve.errors import RequestError
+from coreml_serve.errors import RequestError, model_changed
 from mlprogram import Error
 
 
@@ -43,6 +43,8 @@ class Worker:
             return RequestError("The client has left.", status=499, code="abandoned")
         except RequestError as error:
             return error
+        except BundleChangedError as error:
+            return model_changed(error)
         except (Error, OSError, MemoryError) as error:
             return RequestError(str(error) or "Out of memory.", status=500, code="model_failed")
         except Exception as error:
@@ -60,6 +62,8 @@ class Worker:
             case jobs.Load():
                 logging.disable()  # `Describe` gave the bundle's notices; others may quote a prompt
                 self._model = _runtime(job)(job.folder, self._checkpoint, **job.options)
+                if jobs.stamp_of(job.folder) != job.stamp:
+                    raise model_changed("it is no longer the one that was listed")
                 return None
             case jobs.Describe():
                 return _runtime(job).describe(job.folder, **job.options)

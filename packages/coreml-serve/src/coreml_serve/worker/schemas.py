@@ -11,17 +11,15 @@ _OPENERS = {"additionalProperties", "patternProperties", "minProperties", "anyOf
 
 
 def for_call(tools: Sequence[Message]) -> dict[str, Any]:
-    """A call of any of them. A `$ref` starts at the root, so definitions move there."""
-    schema: dict[str, Any] = {"anyOf": []}
-    for function in (tool["function"] for tool in tools):
+    """A call of any of them. With an `$id` of its own, each tool's `$ref`s stay within it."""
+    calls = []
+    for number, function in enumerate(tool["function"] for tool in tools):
         arguments = {**(function.get("parameters") or {"properties": {}}), "type": "object"}
-        for key in _DEFINITIONS:
-            if isinstance(definitions := arguments.pop(key, None), dict):
-                schema[key] = schema.get(key, {}) | definitions
+        arguments["$id"] = f"urn:tool:{number}"
         parts = {"name": {"const": function["name"]}, "arguments": arguments}
         call = {"type": "object", "required": list(parts), "additionalProperties": False}
-        schema["anyOf"].append(call | {"properties": parts})
-    return schema
+        calls.append(call | {"properties": parts})
+    return {"anyOf": calls}
 
 
 def closed(schema: Any) -> Any:

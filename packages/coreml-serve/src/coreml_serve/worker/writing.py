@@ -1,6 +1,7 @@
 """A chat turn or a completion."""
 
 import json
+import math
 import secrets
 import time
 from bisect import bisect_left
@@ -61,16 +62,17 @@ def _begin(model: Writer, job: Write, emit: Callable[[object], None]) -> Stream[
     if job.thinking is not None:
         asked["thinking"] = job.thinking
     messages = job.prompt
-    if most := job.truncate_to:
+    if (most := job.truncate_to) and not _fits(model, messages, asked, math.inf):
         messages = _newest(messages, lambda kept: _fits(model, kept, asked, most))
     if job.can_think:
         asked["on_thinking"] = lambda piece: emit(Text(thinking=piece))
-    stream = model.stream(messages, schema=schema, **asked, **job.options)
+    options = {**job.options, "stop": ()} if job.must_call else job.options  # a call is no answer
+    stream = model.stream(messages, schema=schema, **asked, **options)
     emit(Begun(len(job.prompt) - len(messages)))
     return stream
 
 
-def _fits(model: Writer, messages: Sequence[Message], asked: dict[str, Any], most: int) -> bool:
+def _fits(model: Writer, messages: Sequence[Message], asked: dict[str, Any], most: float) -> bool:
     try:
         return len(model.prompt_ids(messages, **asked)) <= most
     except ContextError:
@@ -86,7 +88,7 @@ def _newest(
     """
     system = [each for each in messages[:1] if each["role"] == "system"]
     cuts = [at for at, each in enumerate(messages) if each["role"] == "user" and at > len(system)]
-    if not cuts or fits(messages):
+    if not cuts:
         return messages
     first = bisect_left(
         cuts, True, hi=len(cuts) - 1, key=lambda at: fits([*system, *messages[at:]])

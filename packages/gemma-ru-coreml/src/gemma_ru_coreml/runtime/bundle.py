@@ -1,6 +1,7 @@
 """Opens a bundle of ours, and says why the published one cannot be opened."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any, NoReturn
 
 import mlprogram
@@ -19,7 +20,7 @@ def open_bundle(
     root = locate(bundle, undeclared=_refuse)
     if not (root / MANIFEST).exists():
         _refuse(root, [path.name for path in root.iterdir()])
-    return Session(root, engine=engine, compute_units=compute_units)
+    return Session(root, engine=engine, compute_units=compute_units, check_hashes=True)
 
 
 def read_config(session: Session) -> dict[str, Any]:
@@ -27,7 +28,7 @@ def read_config(session: Session) -> dict[str, Any]:
     # The published bundle is not ours even after `coreml-bundle init` has described it.
     if contract.NAME not in session.manifest.get("tools", {}):
         _refuse(session.path, session.manifest["files"])
-    return read_checked_json(session.file(contract.CONFIG), contract.CONFIG_SCHEMA)
+    return session.read(contract.CONFIG, partial(read_checked_json, schema=contract.CONFIG_SCHEMA))
 
 
 def open_decoder(session: Session, prefill: Prefill = "auto") -> Decoder:

@@ -9,7 +9,7 @@ from pathlib import Path
 from bundle_spec.internal import MARK, FileError, decode, iter_lines, name_of, read_bytes
 from coreml_model_kit.runtime import compose
 
-LEGACY = "cp1251"
+LEGACY = ("cp1251", "koi8-r")
 
 _LONGEST_LINE = 5000  # aligning two lines that have nothing in common takes quadratic time
 
@@ -40,10 +40,10 @@ class Document:
 def read_document(
     path: Path, encoding: str | None = None, *, is_one_of_several: bool = False
 ) -> Document:
-    """A file, or stdin if `path` is "-". By default: as its mark says, UTF-8 or Windows-1251."""
+    """A file, or stdin if `path` is "-". By default: it must be Unicode."""
     data = read_bytes(path)
     text, encoding = decode(
-        data, name_of(path), encoding=encoding, legacy=[LEGACY], is_one_of_several=is_one_of_several
+        data, name_of(path), encoding=encoding, likely=LEGACY, is_one_of_several=is_one_of_several
     )
     encoding = codecs.lookup(encoding).name
     if encoding in ("utf-16", "utf-32"):  # Python would write them in this machine's byte order

@@ -105,11 +105,10 @@ class Pipeline:
 
     @cached_property
     def _schemas(self) -> Schemas:
-        path, generator = self._session.file(contract.TOKENIZER), self._generator
-        return Schemas(path, generator.tokenizer.size, generator.stop_ids)
+        return Schemas(self._generator.tokenizer, self._generator.stop_ids)
 
     @cached_property
     def _generator(self) -> Generator:
-        tokenizer = Tokenizer(self._session.file(contract.TOKENIZER))
+        tokenizer = self._session.read(contract.TOKENIZER, Tokenizer)
         config = self._config
         return Generator(self._decoder, tokenizer, config["stop_token_ids"], config["sampling"])

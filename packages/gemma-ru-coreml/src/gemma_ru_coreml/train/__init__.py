@@ -21,7 +21,7 @@ from gemma_ru_coreml.upstream import CHECKPOINT
 from mlprogram import InputError
 from mlprogram.types import StrPath
 
-PROMPT, HELD_OUT = "prompt.txt", ("held_out_typed.txt", "held_out_corrected.txt")
+HELD_OUT = ("held_out_typed.txt", "held_out_corrected.txt")
 
 _Pair = tuple[str, str]
 _MOST_HELD_OUT = 200
@@ -95,7 +95,7 @@ def train(
     _log.info("Training on %d pairs, on the %s", len(examples), learner.device.type)
     losses = learner.fit(examples, schedule)
     learner.save(folder)
-    (folder / PROMPT).write_text(prompt + "\n", encoding="utf-8")
+    (folder / contract.ADAPTER_PROMPT).write_text(prompt + "\n", encoding="utf-8")
     for name, lines in zip(HELD_OUT, zip(*tests, strict=True), strict=False):
         (folder / name).write_text("\n".join(lines) + "\n", encoding="utf-8")
     return Training(

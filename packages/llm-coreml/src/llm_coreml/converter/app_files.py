@@ -7,26 +7,32 @@ from typing import Any
 import numpy as np
 
 from bundle_spec import Draft
-from bundle_spec.internal import read_json, read_text
-from bundle_spec.spec import Place
+from bundle_spec.internal import read_json
+from bundle_spec.spec import JsonPlace, Place
 from coreml_model_kit.checkpoint import read_optional, require_file
 from coreml_model_kit.converter import Chains, Layout, Source, axes, layers, write_rope, write_table
 from coreml_model_kit.errors import CheckpointError
 from coreml_model_kit.llm_names import HIDDEN, HIDDEN_OUT, TOKENS, rope_path
 from coreml_model_kit.runtime import TEMPLATES, Vocabulary
 from llm_coreml import contract
-from llm_coreml.contract import CONFIG, TOKEN_EMBEDDING, TOKENIZER_FOLDER
+from llm_coreml.contract import CONFIG, DEFAULT_SAMPLING, TOKEN_EMBEDDING, TOKENIZER_FOLDER
 from llm_coreml.converter.config import Config
 
 _GOLDEN_TEXT = "Hello, world! 12 cafés 🎄"
-_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.0}
 
 _log = logging.getLogger(__name__)
 
 
-def read_vocabulary(folder: Path, config: Config) -> Vocabulary:
+def read_vocabulary(folder: Path, adapter: Path | None, config: Config) -> Vocabulary:
     require_file(folder / "tokenizer.json")
-    vocabulary = Vocabulary(folder)
+    vocabulary = Vocabulary(folder, adapter)
+    if adapter and vocabulary.path.parent != adapter:
+        added = {*read_optional(adapter / "added_tokens.json"), *vocabulary.named.values()}
+        if unknown := sorted(token for token in added if not vocabulary.tokenizer.has(token)):
+            raise CheckpointError(
+                f"{adapter}: its tokenizer has {unknown[0]}, which the checkpoint's lacks. "
+                "Save that tokenizer in the folder, as tokenizer.json."
+            )
     if (
         size := vocabulary.tokenizer.size
     ) > config.vocab_size + config.family.is_gemma:  # its image token
@@ -42,7 +48,7 @@ def read_vocabulary(folder: Path, config: Config) -> Vocabulary:
 def write_tokenizer(draft: Draft, vocabulary: Vocabulary, config: Config) -> None:
     for name, template in vocabulary.templates.items():
         draft.write_text(f"{TOKENIZER_FOLDER}/{TEMPLATES[name]}", template.source)
-    draft.write_text(path := f"{TOKENIZER_FOLDER}/tokenizer.json", read_text(vocabulary.path))
+    draft.write_text(path := f"{TOKENIZER_FOLDER}/tokenizer.json", vocabulary.tokenizer.source)
     draft.write_json(f"{TOKENIZER_FOLDER}/tokenizer_config.json", vocabulary.settings)
     # swift-transformers wants a model's config beside the tokenizer.
     draft.write_json(f"{TOKENIZER_FOLDER}/config.json", {"model_type": config.model_type})
@@ -52,6 +58,7 @@ def write_tokenizer(draft: Draft, vocabulary: Vocabulary, config: Config) -> Non
 def write_config(
     draft: Draft,
     folder: Path,
+    adapter: Path | None,
     config: Config,
     weights: Source,
     vocabulary: Vocabulary,
@@ -67,11 +74,14 @@ def write_config(
         write_rope(draft, kind, tables)
 
     generation = read_optional(folder / "generation_config.json")
-    sampling = {k: v if generation.get(k) is None else generation[k] for k, v in _SAMPLING.items()}
+    tuned = read_optional(adapter / "generation_config.json") if adapter else {}
+    stated = {key: value for key, value in (generation | tuned).items() if value is not None}
+    sampling = {key: stated[key] for key in DEFAULT_SAMPLING if key in stated}
+    sampling |= {"temperature": 0} if stated.get("do_sample") is False else {}
     tokenizer = vocabulary.tokenizer
     stops: list[Any] = [tokenizer.added.get(vocabulary.named.get("eos_token", ""))]
-    for stated in (generation, read_json(folder / "config.json")):
-        stops += np.ravel(stated.get("eos_token_id", [])).tolist()
+    for settings in (tuned, generation, read_json(folder / "config.json")):
+        stops += np.ravel(settings.get("eos_token_id", [])).tolist()
     stops += [tokenizer.added.get("<end_of_turn>")]  # Gemma's, which some of its copies leave out
     sources = draft.manifest["sources"]
     document = {
@@ -101,10 +111,16 @@ def write_config(
         "tokenizer": TOKENIZER_FOLDER,
         "prefix_token_ids": tokenizer.prefix,
         "stop_token_ids": [id for id in dict.fromkeys(stops) if id is not None],
-        "sampling": sampling | ({} if generation.get("do_sample") else {"temperature": 0}),
+        "sampling": DEFAULT_SAMPLING
+        | sampling
+        | ({} if stated.get("do_sample") else {"temperature": 0}),
+        "stated_sampling": sampling,
         "golden": {"text": _GOLDEN_TEXT, "ids": tokenizer.encode(_GOLDEN_TEXT)},
     }
     draft.write_json(CONFIG, document, schema=contract.CONFIG_SCHEMA)
+    draft.manifest["settings"] = [
+        JsonPlace(file=CONFIG, pointer=pointer) for pointer in ("/contexts", "/prefill/length")
+    ]
 
     def declare(name: str, value: int, pointer: str, *places: Place) -> None:
         draft.add_dimension(name, value, Place(file=CONFIG, pointer=pointer), *places)

@@ -18,7 +18,7 @@ class Reference:
         try:
             model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
             # AutoTokenizer rebuilds some tokenizers, and drops SmolLM2's rule on digits.
-            self.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+            self.tokenizer = _load_tokenizer(folder, adapter)
         except (OSError, ValueError, RuntimeError) as error:
             raise CheckpointError(f"{folder}: transformers cannot load it ({error}).") from error
         self.name = f"transformers {transformers.__version__} {type(model).__name__} in float32"
@@ -42,3 +42,19 @@ class Reference:
     def prompt_ids(self, messages: Sequence[Any], **options: Any) -> list[int]:
         apply = self.tokenizer.apply_chat_template
         return apply(messages, add_generation_prompt=True, return_dict=False, **options)
+
+
+def _load_tokenizer(folder: Path, adapter: Path | None) -> Any:
+    """The one that was saved with the adapter, with the checkpoint's files for any that it
+    lacks."""
+    load = transformers.PreTrainedTokenizerFast.from_pretrained
+    base = load(folder)
+    if adapter is None:
+        return base
+    own = adapter / "tokenizer.json"
+    tuned = load(adapter, tokenizer_file=str(own if own.is_file() else folder / own.name))
+    if not (own.is_file() or (adapter / "tokenizer_config.json").is_file()):
+        base.chat_template = tuned.chat_template or base.chat_template
+        return base
+    tuned.chat_template = tuned.chat_template or base.chat_template
+    return tuned

@@ -1,5 +1,6 @@
 """Opens a bundle of ours."""
 
+from functools import partial
 from typing import Any
 
 from bundle_spec import BundleError, Session
@@ -11,7 +12,7 @@ from llm_coreml import contract
 def read_config(session: Session) -> dict[str, Any]:
     if contract.NAME not in session.manifest.get("tools", {}):
         raise BundleError(f"{session.path}: expected a bundle from `{contract.NAME} build`.")
-    return read_checked_json(session.file(contract.CONFIG), contract.CONFIG_SCHEMA)
+    return session.read(contract.CONFIG, partial(read_checked_json, schema=contract.CONFIG_SCHEMA))
 
 
 def open_decoder(session: Session, prefill: Prefill = "auto", at_least: int = 0) -> Decoder:

@@ -30,8 +30,8 @@ class Pipeline(Chat):
         engine: Engine = "auto",
         compute_units: ComputeUnitsChoice = None,
     ) -> None:
-        session = Session(bundle, engine=engine, compute_units=compute_units)
-        config, vocabulary = read_config(session), Vocabulary(session.file(TOKENIZER_FOLDER))
+        session = Session(bundle, engine=engine, compute_units=compute_units, check_hashes=True)
+        config, vocabulary = read_config(session), session.read(TOKENIZER_FOLDER, Vocabulary)
         self._decoder = open_decoder(session, prefill)
         super().__init__(self._decoder, vocabulary, config["stop_token_ids"], config["sampling"])
 

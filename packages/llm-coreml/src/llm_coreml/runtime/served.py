@@ -5,7 +5,7 @@ from typing import Any
 
 from bundle_spec import Session
 from coreml_model_kit.runtime import Checkpoint, Description, Reply, Stream, Vocabulary
-from llm_coreml.contract import TOKENIZER_FOLDER
+from llm_coreml.contract import DEFAULT_SAMPLING, TOKENIZER_FOLDER
 from llm_coreml.runtime.bundle import open_decoder, read_config
 from llm_coreml.runtime.pipeline import Pipeline
 
@@ -20,13 +20,21 @@ class Served(Pipeline):
         session = Session(folder, **options)
         config = read_config(session)
         return Description(
-            capabilities=("completion", *Vocabulary(session.file(TOKENIZER_FOLDER)).abilities),
+            capabilities=("completion", *session.read(TOKENIZER_FOLDER, Vocabulary).abilities),
             architecture=config["architecture"],
             context=open_decoder(session).context,
             width=config["hidden_size"],
-            sampling=config["sampling"],
+            sampling=_stated_sampling(config),
         )
 
     def complete(self, prompt: str, *, schema: Any = None, **options: Any) -> Stream[Reply]:
         ids = self._generator.raw_ids(prompt, self._vocabulary.tokenizer.prefix)
         return self._generator.generate(ids, constrain=self._schemas.constraint(schema), **options)
+
+
+def _stated_sampling(config: dict[str, Any]) -> dict[str, float]:
+    """An older bundle does not record it, so there it is whatever is no default of transformers."""
+    if "stated_sampling" in config:
+        return config["stated_sampling"]
+    sampling = config["sampling"].items()
+    return {key: value for key, value in sampling if value not in (0, DEFAULT_SAMPLING.get(key))}

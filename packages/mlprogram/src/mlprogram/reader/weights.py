@@ -22,6 +22,8 @@ _VERSION = 2
 _SENTINEL = 0xDEADBEEF
 _CHUNK = 2**20
 
+EMPTY_WEIGHT_FILE = _HEADER.pack(0, _VERSION).ljust(_SLOT, b"\0")
+
 
 class WeightFile:
     """A weight file, read a tensor at a time.
@@ -69,6 +71,7 @@ class WeightFile:
             if count == 0:
                 raise damaged(self.path, f"cut off before byte {start + size}")
             done += count
+        self.check_mapped()
         return data
 
     @cached_property

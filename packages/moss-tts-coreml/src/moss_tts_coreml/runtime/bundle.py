@@ -21,7 +21,9 @@ _SCHEMA = resources.files("moss_tts_coreml") / "schemas/config.schema.json"
 def open_bundle(
     bundle: StrPath, engine: mlprogram.Engine, compute_units: ComputeUnitsChoice
 ) -> Session:
-    session = Session(bundle, engine=engine, compute_units=compute_units, layout=_published)
+    session = Session(
+        bundle, engine=engine, compute_units=compute_units, layout=_published, check_hashes=True
+    )
     for name in (contract.GLOBAL_DECODER, contract.LOCAL_DECODER, contract.CODEC_DECODER):
         if not session.has_graph(name):
             raise BundleError(

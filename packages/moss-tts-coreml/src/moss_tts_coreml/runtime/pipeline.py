@@ -41,7 +41,9 @@ class Pipeline:
     ) -> None:
         self._session = open_bundle(bundle, engine, choose_units(compute_units, compute_unit))
         self._sizes = read_sizes(self._session)
-        self._prompter = Prompter(self._session.file(contract.TOKENIZER), self._sizes)
+        self._prompter = self._session.read(
+            contract.TOKENIZER, lambda path: Prompter(path, self._sizes)
+        )
         for graph in (contract.CODEC_DECODER, contract.LOCAL_DECODER, contract.GLOBAL_DECODER):
             self.engine = self._session.model(graph).engine
         self.sample_rate, self.channels = self._sizes.sample_rate, self._sizes.channels

@@ -30,6 +30,7 @@ class Contents:
 
 def write_config(draft: Draft, contents: Contents) -> None:
     draft.manifest["description"] = _DESCRIPTION
+    draft.manifest["indexes"] = [contract.VOICE_INDEX]
     source = draft.manifest["sources"]["checkpoint"]
     model = source["location"]
     if "revision" in source:

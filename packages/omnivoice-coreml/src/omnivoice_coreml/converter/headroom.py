@@ -6,14 +6,13 @@ Only those that need it are scaled: that costs two ops, and the smallest terms o
 
 import logging
 import math
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 
 import mlprogram
 from coreml_model_kit.converter import Function, Input, State, Tensor, save_package
+from coreml_model_kit.scratch import scratch_folder
 from mlprogram.types import Array
 from omnivoice_coreml.contract import AUDIO_MASK, INPUT_IDS, VALID, Bucket
 from omnivoice_coreml.converter.step import Layer, Step
@@ -58,8 +57,8 @@ def _run(
 
     given = {"x": x, VALID: valid}
     inputs = {name: Input("fp16", array.shape) for name, array in given.items()}
-    with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, "layer.mlpackage")
+    with scratch_folder() as scratch:
+        path = scratch / "layer.mlpackage"
         save_package(path, Function(inputs=inputs, forward=forward), optimize=False)
         trace = mlprogram.Trace()
         return mlprogram.load(path, trace=trace).predict(given)["y"], trace

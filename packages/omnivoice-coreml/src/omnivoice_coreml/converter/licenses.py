@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bundle_spec import Draft
-from bundle_spec.internal import read_text
+from bundle_spec.internal import decode, read_bytes
 from bundle_spec.spec import License
 from coreml_model_kit.checkpoint import Checkpoint
 from coreml_model_kit.converter import NOTICE, write_notice
@@ -60,9 +60,9 @@ def write_licenses(
 ) -> None:
     """A text that is `given` wins over the checkpoint's, and that over one already in the draft."""
     if (shipped := checkpoint.folder / CODEC_FOLDER / "LICENSE").is_file():
-        draft.write_text(BOSON, read_text(shipped, legacy=["cp1252"]))
+        draft.write_text(BOSON, _read_english(shipped))
     for path in given:
-        text = read_text(Path(path), legacy=["cp1252"])
+        text = _read_english(Path(path))
         draft.write_text(_name_of(text, path), text)
     write_notice(draft, _CREDITS, _CHANGES + "; step's layers are compressed" * is_compressed)
     draft.manifest["licenses"] = [
@@ -86,3 +86,8 @@ def _name_of(text: str, path: StrPath) -> str:
         if title.lower() in words:
             return name
     raise InputError(f"{path}: expected the text of the {' or the '.join(_TITLES.values())}.")
+
+
+def _read_english(path: Path) -> str:
+    """These texts are ASCII but for their quotes, which Windows may have saved in its own way."""
+    return decode(read_bytes(path), str(path), encoding="cp1252", is_one_of_several=True)[0]

@@ -82,7 +82,12 @@ def open_bundle(
     max_loaded: int | None = None,
 ) -> Session:
     session = Session(
-        bundle, engine=engine, compute_units=compute_units, max_loaded=max_loaded, layout=_published
+        bundle,
+        engine=engine,
+        compute_units=compute_units,
+        max_loaded=max_loaded,
+        layout=_published,
+        check_hashes=True,
     )
     require_graphs(session)
     return session

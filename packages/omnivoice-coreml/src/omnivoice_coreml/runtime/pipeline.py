@@ -21,7 +21,7 @@ from omnivoice_coreml.runtime.parts import Part, Planner, choose_pace
 from omnivoice_coreml.runtime.prompt import Prompter, Style, clean_text, number_speller
 from omnivoice_coreml.runtime.sampler import MAX_STEPS, unmask
 from omnivoice_coreml.runtime.style import resolve_instruct, resolve_language
-from omnivoice_coreml.runtime.voices import Voice, find_voice, voice_files
+from omnivoice_coreml.runtime.voices import Voice, all_voices, find_voice
 
 
 class Options(TypedDict, total=False):
@@ -56,7 +56,9 @@ class Pipeline:
         if max_loaded < 1:
             raise InputError(f"Expected max_loaded to be at least 1, found {max_loaded}.")
         self._session = open_bundle(bundle, engine, compute_units, max_loaded)
-        self._settings = Settings.read(self._session.path)
+        self._settings = self._session.read(
+            contract.CONFIG, lambda path: Settings.read(path.parent)
+        )
         require_same_sizes(self._session, self._settings)
         self._graphs = Graphs(self._session, self._settings)
         self._on_core_ml = uses_core_ml(engine)
@@ -69,7 +71,7 @@ class Pipeline:
 
     @property
     def voices(self) -> list[str]:
-        return list(voice_files(self._session.path / contract.VOICES))
+        return list(all_voices(self._session.path))
 
     def estimate_frames(
         self,
@@ -163,10 +165,17 @@ class Pipeline:
 
     @cached_property
     def _prompter(self) -> Prompter:
-        return Prompter(self._session.file(contract.TOKENIZER), self._settings.special_tokens)
+        return self._session.read(
+            contract.TOKENIZER, lambda path: Prompter(path, self._settings.special_tokens)
+        )
 
     def _voice(self, voice: StrPath | None) -> Voice | None:
-        return None if voice is None else find_voice(self._session.path, voice, self._settings)
+        if voice is None:
+            return None
+        found = find_voice(self._session.path, voice, self._settings)
+        if found.source.get("stand_in") and self._session.manifest.get("stand_in") is False:
+            raise InputError(f"A stand-in made the voice {found.name}, so it is only noise here.")
+        return found
 
     def _steps(self, quality: str | int) -> int:
         levels = self._settings.quality_steps

@@ -10,6 +10,7 @@ import numpy as np
 
 from bundle_spec import BundleError
 from bundle_spec.internal import user_path
+from bundle_spec.spec import MANIFEST, PRIVATE, indexed_names, read_manifest
 from coreml_model_kit.runtime import compose, is_speakable, read_checked_json
 from mlprogram import InputError
 from mlprogram.types import Array, StrPath
@@ -71,6 +72,25 @@ def voice_files(folder: Path) -> dict[str, Path]:
     return dict(sorted((path.stem, path) for path in paths))
 
 
+def private_voices(bundle: Path) -> dict[str, Path]:
+    return voice_files(bundle / PRIVATE / contract.VOICES)
+
+
+def all_voices(bundle: Path) -> dict[str, Path]:
+    """The bundle's and its owner's. If a pull has brought one of the same name, the owner's
+    wins."""
+    return dict(sorted((voice_files(bundle / contract.VOICES) | private_voices(bundle)).items()))
+
+
+def published_voices(bundle: Path) -> set[str]:
+    """Those that the manifest lists, or with no manifest all that are in the bundle's own
+    folder."""
+    names = list(voice_files(bundle / contract.VOICES))
+    if (bundle / MANIFEST).exists():
+        names = indexed_names(read_manifest(bundle), contract.VOICE_INDEX)
+    return {*names} - private_voices(bundle).keys()
+
+
 def match_name(name: str, names: Iterable[str]) -> str | None:
     """`name` as `names` has it. A file's name may have й as two code points, or a typed one may."""
     return next((each for each in names if compose(each) == compose(name)), None)
@@ -78,7 +98,7 @@ def match_name(name: str, names: Iterable[str]) -> str | None:
 
 def find_voice(bundle: Path, voice: StrPath, settings: Settings) -> Voice:
     """One of the bundle's by its name, or any by the path of its file."""
-    files = voice_files(bundle / contract.VOICES)
+    files = all_voices(bundle)
     path = files[name] if (name := match_name(str(voice), files)) else user_path(voice)
     if path.suffix.lower() != ".json":
         known = f"It has: {', '.join(files)}." if files else "It has none."

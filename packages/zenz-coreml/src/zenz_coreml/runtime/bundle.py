@@ -10,7 +10,9 @@ from zenz_coreml.contract import VARIANTS
 def open_bundle(
     bundle: StrPath, engine: mlprogram.Engine, compute_units: ComputeUnitsChoice
 ) -> Session:
-    return Session(bundle, engine=engine, compute_units=compute_units, layout=_published)
+    return Session(
+        bundle, engine=engine, compute_units=compute_units, layout=_published, check_hashes=True
+    )
 
 
 def variants_in(session: Session) -> list[str]:

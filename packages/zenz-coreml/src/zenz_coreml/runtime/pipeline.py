@@ -101,7 +101,7 @@ class Pipeline:
 def open_tokenizer(session: Session) -> Tokenizer:
     # The published `hf_manifest.json` has other fields than ours.
     end_id = session.read_json(contract.CONFIG).get("end_token_id") if _is_ours(session) else None
-    return Tokenizer(session.file(contract.TOKENIZER), end_id)
+    return session.read(contract.TOKENIZER, lambda path: Tokenizer(path, end_id))
 
 
 def _is_ours(session: Session) -> bool:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from bundle_spec.internal import log_softmax
-from mlprogram import Error, InputError
+from mlprogram import InputError
+from mlprogram.internal import NotFiniteError
 from mlprogram.types import Array
 from zenz_coreml.runtime.decoder import Decoder
 from zenz_coreml.runtime.stopping import Guard, StopReason, complete_characters
@@ -42,7 +43,7 @@ def log_probabilities(decoder: Decoder, ids: list[int], first: int) -> Array:
     """[len(ids) - first, vocabulary]."""
     logits = decoder.logits(ids, first)
     if not np.isfinite(logits).all():
-        raise Error(
+        raise NotFiniteError(
             "The model's logits are not finite. Try other compute units, or the 8-bit variant."
         )
     return log_softmax(logits)

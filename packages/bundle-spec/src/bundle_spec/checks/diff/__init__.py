@@ -6,6 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from bundle_spec.checks.diff import data, graphs, snapshot
+from bundle_spec.checks.diff.settings import Settings
 from bundle_spec.checks.diff.snapshot import Snapshot
 from bundle_spec.checks.lint import single_model
 from bundle_spec.errors import BundleError, HubError
@@ -53,8 +54,10 @@ def diff(old: StrPath, new: StrPath) -> Diff:
 
 
 def compare(old: Snapshot, new: Snapshot) -> list[Finding]:
-    checks = (data.check_files, graphs.check_graphs, data.check_contents, _check_settings)
-    return list(dict.fromkeys(finding for check in checks for finding in check(old, new)))
+    settings = Settings(old, new)
+    checks = (data.check_files, graphs.check_graphs, data.check_contents)
+    findings = [finding for check in checks for finding in check(old, new, settings)]
+    return list(dict.fromkeys([*findings, *_check_declarations(old, new)]))
 
 
 def _open_both(old: StrPath, new: StrPath, scratch: Path) -> tuple[Snapshot, Snapshot]:
@@ -92,7 +95,7 @@ def _download(old: Manifest, had: Collection[str], new: Manifest, wanted: Collec
     return sum(files[path]["size"] for path in wanted if (path, files[path]["sha256"]) not in held)
 
 
-def _check_settings(old: Snapshot, new: Snapshot) -> Iterator[Finding]:
+def _check_declarations(old: Snapshot, new: Snapshot) -> Iterator[Finding]:
     a, b = old.manifest, new.manifest
     for system, before in a["minimum_os"].items():
         after = b["minimum_os"].get(system, before)

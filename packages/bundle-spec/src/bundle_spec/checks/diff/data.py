@@ -4,6 +4,7 @@ from collections.abc import Iterator, Set
 from itertools import islice, takewhile
 from typing import Any
 
+from bundle_spec.checks.diff.settings import Settings
 from bundle_spec.checks.diff.snapshot import Snapshot
 from bundle_spec.errors import FileError
 from bundle_spec.spec import schema
@@ -18,35 +19,39 @@ _MOST_VALUES = 50  # named in one file; a voice or a table has thousands
 _JSON_TYPES = {dict: "an object", list: "an array", str: "a string", bool: "a boolean"}
 
 
-def _app_paths(manifest: Manifest, files: Set[str]) -> set[str]:
-    """What an app opens: a model as a whole, and no probe, schema or Python wheel."""
-    paths = {path for path in files if not path.endswith(".whl")} - probe_files(manifest)
-    for_tests = {"probes", "schemas", "test_vectors.json"}
-    return {model_folder(path) or path for path in paths if not is_under(path, for_tests)}
+def _app_paths(files: Set[str], *manifests: Manifest) -> set[str]:
+    """What an app opens: a model as a whole, and no probe, schema, measurement or Python wheel."""
+    unread = {"probes", "schemas", "test_vectors.json"}
+    for manifest in manifests:
+        unread |= {*manifest.get("unread", []), *probe_files(manifest)}
+        unread |= {path for path, entry in manifest["files"].items() if entry.get("measurement")}
+    paths = (path for path in files if not (path.endswith(".whl") or is_under(path, unread)))
+    return {model_folder(path) or path for path in paths}
 
 
-def check_files(old: Snapshot, new: Snapshot) -> Iterator[Finding]:
+def check_files(old: Snapshot, new: Snapshot, settings: Settings) -> Iterator[Finding]:
     a, b = old.manifest, new.manifest
-    remaining = _app_paths(b, b["files"].keys())
+    remaining = _app_paths(b["files"].keys(), a, b)
     arrivals = {entry["sha256"]: p for p, entry in b["files"].items() if p not in a["files"]}
-    for path in sorted(_app_paths(a, a["files"].keys()) - remaining):
-        moved = path in a["files"] and arrivals.get(a["files"][path]["sha256"])
-        found = f"its bytes at {moved}" if moved else "nothing"
-        yield broken("file-removed", path, "gone", expected=path, found=found)
+    for path in sorted(_app_paths(a["files"].keys(), a, b) - remaining):
+        if not settings.is_named(path):
+            moved = path in a["files"] and arrivals.get(a["files"][path]["sha256"])
+            found = f"its bytes at {moved}" if moved else "nothing"
+            yield broken("file-removed", path, "gone", expected=path, found=found)
     for name in a.get("variants", {}):
         if name not in b.get("variants", {}):
             yield broken("variant-removed", name, "gone", expected="a variant", found="nothing")
             continue
-        before, after = (_app_paths(each, variant_files(each, name)) for each in (a, b))
+        before, after = (_app_paths(variant_files(each, name), a, b) for each in (a, b))
         for path in sorted((before - after) & remaining):
             yield broken("variant-removed", name, "it lost a file", expected=path, found="nothing")
 
 
-def check_contents(old: Snapshot, new: Snapshot) -> Iterator[Finding]:
+def check_contents(old: Snapshot, new: Snapshot, settings: Settings) -> Iterator[Finding]:
     a, b = old.manifest["files"], new.manifest["files"]
-    for path in sorted(_app_paths(old.manifest, a.keys() & b.keys()) & a.keys()):
+    for path in sorted(_app_paths(a.keys() & b.keys(), old.manifest, new.manifest) & a.keys()):
         if path in old.manifest.get("sidecars", {}):
-            yield from _check_sidecar(old, new, path)
+            yield from _check_sidecar(old, new, path, settings)
         elif a[path]["sha256"] != b[path]["sha256"]:
             try:
                 yield from _check_changed(old, new, path)
@@ -134,12 +139,16 @@ def _check_keys(where: str, old: Any, new: Any) -> Iterator[Finding]:
             yield from _check_keys(f"{where}/{index}", first, second)
 
 
-def _check_sidecar(old: Snapshot, new: Snapshot, path: str) -> Iterator[Finding]:
+def _check_sidecar(
+    old: Snapshot, new: Snapshot, path: str, settings: Settings
+) -> Iterator[Finding]:
     before, after = old.manifest["sidecars"][path], new.manifest.get("sidecars", {}).get(path)
     known = old.declared and new.declared
     if after is not None:
         for key in ("dtype", "shape", "scales") if known else ("dtype", "shape"):
-            if before.get(key) != after.get(key):
+            if before.get(key) != after.get(key) and not settings.explain(
+                before.get(key), after.get(key)
+            ):
                 expected, found = (schema.brief(each.get(key)) for each in (before, after))
                 message = f"its {key} changed"
                 yield broken("sidecar-changed", path, message, expected=expected, found=found)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from bundle_spec.checks.diff.settings import Settings
 from bundle_spec.checks.diff.snapshot import Snapshot
 from bundle_spec.spec import signatures
 from bundle_spec.spec.manifest import Feature, Function, Graph, is_under, source_of
@@ -12,12 +13,17 @@ from mlprogram import Finding
 _OPAQUE_DTYPES = ("image", "dictionary", "sequence", "unknown")
 
 
-def check_graphs(old: Snapshot, new: Snapshot) -> Iterator[Finding]:
-    """An app loads a model by its path, so paths pair the graphs."""
+def check_graphs(old: Snapshot, new: Snapshot, settings: Settings) -> Iterator[Finding]:
+    """An app loads a model by its path, so paths pair the graphs, unless its config does."""
     graphs = new.manifest["graphs"]
     by_path = {path: graph for graph in graphs.values() for path in graph["formats"].values()}
     for name, before in old.manifest["graphs"].items():
-        if old.declared and new.declared and name not in graphs:
+        if (
+            old.declared
+            and new.declared
+            and name not in graphs
+            and not settings.is_named(source_of(before))
+        ):
             yield broken("graph-removed", name, expected="a graph", found="nothing")
         paths = [p for p in (source_of(before), *before["formats"].values()) if p in by_path]
         if not paths:
@@ -25,10 +31,16 @@ def check_graphs(old: Snapshot, new: Snapshot) -> Iterator[Finding]:
         path, after = paths[0], by_path[paths[0]]
         unread = {*paths, source_of(before), source_of(after)} & {*old.unread, *new.unread}
         if not unread:
-            yield from _check_graph(path, before, after)
+            yield from _check_graph(path, before, after, settings)
         if (unread or _is_opaque(before)) and _program(old, paths) != _program(new, paths):
             why = "cannot be read" if unread else "takes or gives something other than arrays"
             yield broken("not-comparable", path, f"the model changed, and it {why}")
+    earlier = {
+        p: graph for graph in old.manifest["graphs"].values() for p in graph["formats"].values()
+    }
+    for (path, name), (new_path, new_name) in settings.successors():
+        functions = earlier[path]["functions"][name], by_path[new_path]["functions"][new_name]
+        yield from _check_function(f"{path}:{name}", *functions, settings)
 
 
 def _is_opaque(graph: Graph) -> bool:
@@ -46,19 +58,24 @@ def _program(snapshot: Snapshot, models: list[str]) -> dict[str, str]:
     }
 
 
-def _check_graph(path: str, old: Graph, new: Graph) -> Iterator[Finding]:
-    if (before := old["default_function"]) != (after := new["default_function"]):
+def _check_graph(path: str, old: Graph, new: Graph, settings: Settings) -> Iterator[Finding]:
+    before, after = old["default_function"], new["default_function"]
+    if before != after and not settings.is_named(path, before):
         message = "the default function is another"
         yield broken("function-removed", path, message, expected=before, found=after)
     for name, function in old["functions"].items():
+        if settings.is_named(path, name):
+            continue  # it is compared with the one that the new config names
         if name in new["functions"]:
-            yield from _check_function(f"{path}:{name}", function, new["functions"][name])
+            yield from _check_function(f"{path}:{name}", function, new["functions"][name], settings)
         else:
             found = ", ".join(new["functions"])
             yield broken("function-removed", f"{path}:{name}", "gone", expected=name, found=found)
 
 
-def _check_function(where: str, old: Function, new: Function) -> Iterator[Finding]:
+def _check_function(
+    where: str, old: Function, new: Function, settings: Settings
+) -> Iterator[Finding]:
     def changed(
         rule: str, name: str, message: str, a: Feature | None, b: Feature | None
     ) -> Finding:
@@ -71,7 +88,7 @@ def _check_function(where: str, old: Function, new: Function) -> Iterator[Findin
             yield changed("feature-removed", name, f"the {noun} is gone", before, after)
         elif before["dtype"] != after["dtype"]:
             yield changed("dtype-changed", name, f"the {noun} has another dtype", before, after)
-        elif not _keeps_shape(kind, before, after):
+        elif not (_keeps_shape(kind, before, after) or _follows_config(before, after, settings)):
             yield changed("shape-changed", name, f"the {noun} has another shape", before, after)
     for name, after in new["inputs"].items():
         earlier = old["inputs"].get(name)
@@ -83,6 +100,11 @@ def _check_function(where: str, old: Function, new: Function) -> Iterator[Findin
     if lost := _lost_pairing(old, new):
         message = "enumerated shapes pair up by index, and one pairing is gone"
         yield broken("shape-changed", where, message, expected=lost, found="no such entry")
+
+
+def _follows_config(old: Feature, new: Feature, settings: Settings) -> bool:
+    is_fixed = not {"ranges", "enumerated"} & {*old, *new}
+    return is_fixed and settings.explain(old.get("shape"), new.get("shape"))
 
 
 def _keeps_shape(kind: signatures.Kind, old: Feature, new: Feature) -> bool:

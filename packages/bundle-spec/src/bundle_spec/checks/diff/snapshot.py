@@ -1,6 +1,6 @@
 """One side of a comparison: a manifest, and a way to read the files that it lists."""
 
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,14 +12,17 @@ from bundle_spec.spec.manifest import (
     MANIFEST,
     File,
     Manifest,
+    is_inside,
     is_under,
     new_manifest,
     path_in,
     read_manifest,
 )
 from bundle_spec.spec.models import describe
+from bundle_spec.spec.privacy import Privacy, why_private_by_name
 from bundle_spec.strict_json import read_json
-from bundle_spec.writing.init import Fetch, remeasure, survey
+from bundle_spec.writing.init import remeasure
+from bundle_spec.writing.survey import Fetch, survey
 from mlprogram.internal import is_compiled
 
 
@@ -29,6 +32,18 @@ class Snapshot:
     fetch: Fetch
     declared: bool = True  # else the manifest was made up from the files
     unread: Set[str] = frozenset()  # models and arrays that could not be read
+
+    def private(self, paths: Iterable[str]) -> set[str]:
+        """For a folder: those of `paths` that it does not list, since they look private."""
+        privacy, files = Privacy(self.fetch(MANIFEST).parent), self.manifest["files"]
+        unlisted = (path for path in paths if path not in files and is_inside(path))
+        # One that is gone from the folder may be missed by an app, whatever git is told.
+        return {
+            path
+            for path in unlisted
+            if why_private_by_name(path)
+            or (self.fetch(path).exists() and privacy.why_private(path))
+        }
 
     def manifest_file(self) -> File | None:
         if not self.declared:
@@ -40,7 +55,8 @@ def of_folder(root: Path) -> Snapshot:
     """The folder as it is, even if its manifest has fallen behind."""
     declared = (root / MANIFEST).exists()
     manifest = read_manifest(root) if declared else new_manifest(root.name, "0.0.0")
-    present = [p for p in list_files(root) if not declared or p in manifest["files"]]
+    listed = [path for path in list_files(root, manifest["files"]) if path in manifest["files"]]
+    present = listed if declared else Privacy(root).publishable()
     remeasure(root, manifest, present)
 
     def fetch(relative: str) -> Path:

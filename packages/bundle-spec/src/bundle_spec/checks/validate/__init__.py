@@ -10,8 +10,9 @@ from bundle_spec.hub.locate import locate, require_model
 from bundle_spec.spec import schema
 from bundle_spec.spec.files import hashing, measure_files
 from bundle_spec.spec.manifest import MANIFEST, File, model_folder, new_manifest, read_unchecked
+from bundle_spec.spec.privacy import Privacy
 from bundle_spec.spec.rules import broken
-from bundle_spec.writing.init import survey
+from bundle_spec.writing.survey import survey
 from mlprogram import Finding
 from mlprogram.types import StrPath
 
@@ -25,6 +26,7 @@ _CHECKS: dict[Callable[[Subject], Iterator[Finding]], str] = {
     relations.check_dimensions: "graphs files sidecars tokenizers dimensions buckets",
     relations.check_links: "graphs links",
     data.check_json: "files tokenizers probes",
+    data.check_indexes: "files indexes",
     data.check_sidecars: "sidecars",
     data.check_tokenizers: "tokenizers dimensions",
     probes.check_probes: "probes graphs links sidecars",
@@ -73,9 +75,9 @@ def _check_schema(manifest: Any) -> tuple[list[Finding], set[str]]:
 def _validate_undeclared(root: Path) -> list[Finding]:
     """Check a folder against the manifest that `init` would write for it."""
     manifest = new_manifest(root.name, "0.0.0")
-    subject = Subject(root, manifest)
-    for path in subject.present:
+    for path in Privacy(root).publishable():
         manifest["files"][path] = File(size=(root / path).lstat().st_size, sha256="")
+    subject = Subject(root, manifest)
     spoiled = {model_folder(fault.where) for fault in subject.unusable} - {None}
     usable = sorted(path for path in subject.readable if model_folder(path) not in spoiled)
     unread = survey(manifest, usable, lambda relative: root / relative)

@@ -9,7 +9,7 @@ from typing import Any
 from bundle_spec.checks.validate.subject import Subject, at, dangling
 from bundle_spec.errors import FileError
 from bundle_spec.spec import schema
-from bundle_spec.spec.manifest import Sidecar, model_folder
+from bundle_spec.spec.manifest import Sidecar, indexed_names, model_folder
 from bundle_spec.spec.rules import broken
 from bundle_spec.spec.sidecars import declared_layout, first_not_finite, npy_layout
 from mlprogram import Finding
@@ -41,6 +41,23 @@ def check_json(subject: Subject) -> Iterator[Finding]:
             yield from _apply_schema(subject, name, paths)
         except FileError as error:
             yield broken("schema-invalid", name, subject.explain(error, name))
+
+
+def check_indexes(subject: Subject) -> Iterator[Finding]:
+    for number, index in enumerate(subject.manifest.get("indexes", [])):
+        if index["file"] not in subject.manifest["files"]:
+            yield dangling(at("indexes", number, "file"), f"listed {index['file']}")
+        if index["file"] not in subject.readable:
+            continue
+        try:
+            listed = schema.follow_pointer(subject.json(index["file"]), index["pointer"])
+        except FileError:
+            listed = None
+        names = indexed_names(subject.manifest, index)
+        if not isinstance(listed, list) or sorted(map(str, listed)) != names:
+            where = f"{index['file']}#{index['pointer']}"
+            expected, found = schema.brief(names), schema.brief(listed)
+            yield broken("index-differs", where, expected=expected, found=found)
 
 
 def _apply_schema(subject: Subject, name: str, paths: list[str]) -> Iterator[Finding]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from bundle_spec.checks.validate.subject import Subject, at, dangling
 from bundle_spec.spec.files import is_listable
 from bundle_spec.spec.manifest import Manifest, fold, is_inside, model_folder, name_clashes
+from bundle_spec.spec.privacy import Privacy
 from bundle_spec.spec.rules import broken
 from mlprogram import Finding
 
@@ -31,6 +32,12 @@ def check_listing(subject: Subject) -> Iterator[Finding]:
     for path in sorted(present - files.keys() - renamed):
         yield broken("file-unlisted", path, expected="nothing", found="a file")
     yield from _clashes(present)
+    privacy = Privacy(subject.root)
+    for path, reason in privacy.listed_but_private(subject.manifest).items():
+        yield broken("file-private", path, f"it is listed, though {reason}")
+    others = (path for path in subject.others if not privacy.why_private(path))
+    for path in dict.fromkeys(model_folder(path) or path for path in others):
+        yield broken("file-not-published", path)
 
     for path in sorted(subject.readable & files.keys()):
         listed, found = files[path]["size"], (subject.root / path).stat().st_size

@@ -8,6 +8,7 @@ from bundle_spec.errors import FileError
 from bundle_spec.spec import signatures
 from bundle_spec.spec.digests import is_stale
 from bundle_spec.spec.manifest import (
+    MANIFEST,
     Feature,
     Function,
     Graph,
@@ -104,8 +105,11 @@ def _check_items(subject: Subject, path: str) -> Iterator[Finding]:
         return
     inside = (file for file in subject.present if file.startswith(f"{path}/"))
     for item in sorted(set(items).difference(*map(lineage, inside))):
-        message = "Manifest.json names an item that is absent, or empty and so lost in an upload"
-        yield broken("graph-damaged", path, message, expected=item, found="no file")
+        if not (subject.root / item).is_dir():
+            message = "Manifest.json names an item that is absent"
+            yield broken("graph-damaged", path, message, expected=item, found="no file")
+        elif (subject.root / MANIFEST).exists():
+            yield broken("graph-empty-folder", path, expected=f"a file in {item}", found="none")
 
 
 def _check_os(subject: Subject, path: str, description: mlprogram.Description) -> Iterator[Finding]:

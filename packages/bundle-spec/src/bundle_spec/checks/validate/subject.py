@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from bundle_spec.spec.files import is_saved_page, list_files
-from bundle_spec.spec.manifest import MANIFEST, Manifest, lineage
+from bundle_spec.spec.manifest import MANIFEST, Manifest, fold, is_under, lineage, model_folder
+from bundle_spec.spec.privacy import why_private_by_name
 from bundle_spec.spec.rules import broken
 from bundle_spec.spec.schema import Violation, faults_of, to_pointer
 from bundle_spec.spec.tokenizers import read_tokens
@@ -19,12 +20,15 @@ from mlprogram.internal import LFS_POINTER
 
 
 class Subject:
-    """Checks open only what is `readable`, so no path in a manifest can lead them elsewhere."""
+    """Checks open only what is `readable`, so no path in a manifest can lead them elsewhere.
+
+    `present` are the bundle's files on disk, and `others` a person's, which are not checked.
+    """
 
     def __init__(self, root: Path, manifest: Manifest) -> None:
         self.root = root
         self.manifest = manifest
-        self.present = list_files(root)
+        self.present, self.others = _sort_files(root, manifest)
         self.unusable = [fault for path in self.present for fault in _examine(root, path)]
         self.readable = set(self.present) - {fault.where for fault in self.unusable}
         self._id_ranges: dict[str, tuple[int, int]] = {}
@@ -62,6 +66,23 @@ class Subject:
         """An error's message, less the path that its finding already gives."""
         message = str(error).removeprefix(str(self.root / relative)).lstrip(",:/ ")
         return message.replace(f"{self.root}{os.sep}", "")
+
+
+def _sort_files(root: Path, manifest: Manifest) -> tuple[list[str], list[str]]:
+    """An unlisted file is the bundle's too where a runtime would read it: then the folder does
+    not behave as its upload would."""
+    files = manifest["files"] if isinstance(manifest.get("files"), dict) else {}
+    tokenizers = manifest.get("tokenizers")
+    taken = {fold(each) for path in files for each in lineage(path)}
+    read = {model_folder(path) or path for path in files}
+    read |= (
+        {path.rpartition("/")[0] for path in tokenizers} if isinstance(tokenizers, dict) else set()
+    )
+    present, others = list[str](), list[str]()
+    for path in list_files(root, files):
+        is_read = is_under(path, read) and not why_private_by_name(path)
+        (present if fold(path) in taken or is_read else others).append(path)
+    return present, others
 
 
 def at(*keys: str | int) -> str:

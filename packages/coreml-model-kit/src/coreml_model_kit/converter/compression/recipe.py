@@ -17,6 +17,7 @@ from coreml_model_kit.converter.compression.forms import (
 )
 from coreml_model_kit.converter.compression.rounding import compress
 from coreml_model_kit.defaults import COMPRESSION_RECORD, check_bits
+from coreml_model_kit.llm_names import CALIBRATION_IDS
 from mlprogram.types import Array, Shape
 
 WIDTHS = (4, 6, 8)  # those that have been seen to run on a Neural Engine
@@ -86,6 +87,7 @@ class Recipe:
         total = sum(self._stored[name]["bytes"] for name in counted)
         mean = 8 * total / sum(math.prod(self.shapes[name]) for name in counted)
         document = {"bits": float(self.bits), "stored_bits": round(mean, 4)}
+        draft.manifest["unread"] = [COMPRESSION_RECORD, CALIBRATION_IDS]
         draft.write_json(
             COMPRESSION_RECORD, document | {"calibration": calibration, "weights": self._stored}
         )

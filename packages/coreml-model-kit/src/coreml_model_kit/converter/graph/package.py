@@ -15,6 +15,7 @@ from coreml_model_kit.converter.graph.builder import ct, mil, writing_function
 from coreml_model_kit.converter.graph.state import State
 from coreml_model_kit.converter.graph.tensor import DType, Tensor
 from coreml_model_kit.defaults import CacheWrite
+from coreml_model_kit.scratch import as_temporary_folder
 from mlprogram.internal import keeping_interrupts
 from mlprogram.types import Shape
 
@@ -81,11 +82,11 @@ def save_package(
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         converted = Path(scratch, "model.mlpackage")
         try:
-            spec = _convert(program, converted, optimize=optimize)
+            with as_temporary_folder(Path(scratch)):  # coremltools writes the weights there first
+                spec = _convert(program, converted, optimize=optimize)
         except RuntimeError as error:  # how its native writers fail
             raise mlprogram.Error(
-                f"{path.name}: coremltools could not write it ({error}). "
-                f"Is that disk full, or the one with {tempfile.gettempdir()}?"
+                f"{path.name}: coremltools could not write it ({error}). Is that disk full?"
             ) from error
         _make_reproducible(converted, spec)
         _check_saved(converted, names)

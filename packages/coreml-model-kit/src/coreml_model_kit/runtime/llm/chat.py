@@ -2,12 +2,11 @@
 
 import json
 from collections.abc import Callable, Collection, Generator as Coroutine, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Unpack
 
 from bundle_spec import BundleError
 from coreml_model_kit.runtime.llm.decoder import Decoder
-from coreml_model_kit.runtime.llm.generate import Generator, Options, Reply, Stream
+from coreml_model_kit.runtime.llm.generate import Generator, Options, Reply, Stops, Stream
 from coreml_model_kit.runtime.llm.messages import (
     END_THINK,
     MISTRAL_CALLS,
@@ -17,7 +16,7 @@ from coreml_model_kit.runtime.llm.messages import (
     for_template,
     split_reply,
 )
-from coreml_model_kit.runtime.llm.schema import Schemas
+from coreml_model_kit.runtime.llm.schema import Schemas, Thoughts
 from coreml_model_kit.runtime.llm.template import Template
 from coreml_model_kit.runtime.llm.vocabulary import Vocabulary
 from mlprogram import InputError
@@ -38,7 +37,7 @@ class Chat:
         self._vocabulary, tokenizer = vocabulary, vocabulary.tokenizer
         shown = {tokenizer.added[tag]: tag.encode() for tag in vocabulary.tags}
         self._generator = Generator(decoder, tokenizer, stop_ids, sampling, shown)
-        self._schemas = Schemas(vocabulary.path, tokenizer.size, stop_ids)
+        self._schemas = Schemas(tokenizer, stop_ids)
 
     def chat(
         self,
@@ -87,13 +86,14 @@ class Chat:
         if schema is not None:
             if thinking or opened:
                 marker = self._vocabulary.tokenizer.marker
-                thoughts = (None if opened else marker(THINK), marker(END_THINK))
+                thoughts = Thoughts(marker(THINK), marker(END_THINK), is_open=bool(opened))
             constrain = self._schemas.constraint(schema, thoughts)
         elif tools:
             source = self._template(tools).source
             opener = next((tag for tag in (MISTRAL_CALLS, TOOL_CALL) if tag in source), "{")
+        stops = Stops(options.pop("stop", ()))
         raw = self._generator.generate(prompt, seed=seed, constrain=constrain, **options)
-        return Stream(self._parsed(raw, opened, opener, on_thinking))
+        return Stream(self._parsed(raw, len(prompt), opened, opener, stops, on_thinking))
 
     def prompt_ids(
         self, messages: Messages, *, tools: Tools = None, thinking: bool | None = None
@@ -102,7 +102,7 @@ class Chat:
         template = self._template(tools)
         if tools and "tools" not in template.source:
             raise InputError("This model's chat template has no place for tools.")
-        if thinking and "think" not in template.source:
+        if thinking and not template.can_think:
             raise InputError("This model's chat template has no place for thinking.")
         given = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         turns = for_template(given, template.source)
@@ -118,16 +118,30 @@ class Chat:
         return template
 
     def _parsed(
-        self, raw: Stream[Reply], text: str, opener: str | None, on_thinking: Callback
+        self,
+        raw: Stream[Reply],
+        prompt_tokens: int,
+        text: str,
+        opener: str | None,
+        stops: Stops,
+        on_thinking: Callback,
     ) -> Coroutine[str, None, ChatReply]:
-        thinking, answer, space = "", "", self._vocabulary.leading_space
-        while not raw.reply:
-            text += next(raw, "")
-            parts = split_reply(text.removeprefix(space), opener, is_whole=bool(raw.reply))
-            if on_thinking and parts[0] != thinking:
-                on_thinking(parts[0][len(thinking) :])
-            piece, (thinking, answer, calls) = parts[1][len(answer) :], parts
+        """`text` is what the template wrote of the reply."""
+        thinking, answer, shown, tokens = "", "", "", 0
+        while not (raw.reply or stops.is_met):
+            text, tokens = text + next(raw, ""), tokens + 1
+            reply = text.removeprefix(self._vocabulary.leading_space)
+            new_thinking, new_answer, calls = split_reply(reply, opener, is_whole=bool(raw.reply))
+            if on_thinking and new_thinking != thinking:
+                on_thinking(new_thinking[len(thinking) :])
+            piece = stops.let_through(new_answer[len(answer) :], is_last=bool(raw.reply))
+            thinking, answer, shown = new_thinking, new_answer, shown + piece
             yield piece
-        return replace(
-            ChatReply(**vars(raw.reply)), text=answer, thinking=thinking, tool_calls=calls
+        return ChatReply(
+            text=shown,
+            stop_reason=raw.reply.stop_reason if raw.reply and not stops.is_met else "stop",
+            prompt_tokens=prompt_tokens,
+            tokens=raw.reply.tokens if raw.reply else tokens,
+            thinking=thinking,
+            tool_calls=() if stops.is_met else calls,
         )

@@ -10,7 +10,8 @@ from coreml_model_kit.llm_names import Prefill
 from coreml_model_kit.runtime.llm.chain import Chain, read_chains
 from coreml_model_kit.runtime.llm.inputs import Host
 from coreml_model_kit.runtime.llm.spares import WORTH_A_COPY, Spares, shared_length
-from mlprogram import Error, InputError
+from mlprogram import InputError
+from mlprogram.internal import NotFiniteError
 from mlprogram.types import Array
 
 
@@ -146,7 +147,7 @@ class Decoder:
     def _capped(self, logits: Array) -> Array:
         if not np.isfinite(logits).all():
             self.reset()
-            raise Error("The model's logits are not finite. Try other --compute-units.")
+            raise NotFiniteError("The model's logits are not finite. Try other --compute-units.")
         cap = self.host.logit_cap
         return cap * np.tanh(logits / cap) if cap else logits
 

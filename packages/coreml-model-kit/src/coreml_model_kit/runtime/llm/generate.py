@@ -50,7 +50,8 @@ class Options(TypedDict, total=False):
 
     `repetition_penalty` divides the logit of each token of the prompt and the reply, as in
     transformers. The other two are OpenAI's: they are taken from the logits of the reply's tokens,
-    once and for each use. A `stop` string ends the reply, and is left out of it.
+    once and for each use. A `stop` string ends the answer, and is left out of it. Thoughts
+    and tool calls are not searched for one.
     """
 
     max_tokens: int | None
@@ -137,13 +138,15 @@ class Generator:
         **sampling: Any,
     ) -> Stream[Reply]:
         """The options are checked at once. `constrain` bans logits, given the reply so far."""
-        stops = [stop] if isinstance(stop, str) else list(stop)
+        stops = Stops(stop)
         if max_tokens is not None and max_tokens < 1:
             raise InputError(f"Expected a token limit of at least 1, found {max_tokens}.")
-        if not math.isfinite(presence_penalty + frequency_penalty) or not all(stops):
-            raise InputError("Expected finite penalties, and no empty stop string.")
+        if not math.isfinite(presence_penalty + frequency_penalty):
+            raise InputError("Expected finite penalties.")
         defaults = {name: self.sampling[name] for name in self.sampling.keys() & vars(Sampler())}
         given = {name: value for name, value in sampling.items() if value is not None}
+        if given.keys() & {"top_k", "top_p"} and defaults.get("temperature") == 0:
+            defaults["temperature"] = 1.0  # or they would do nothing
         sampler, random = Sampler(**defaults | given), seeded(seed)
 
         def choose(reply: list[int]) -> int:
@@ -158,10 +161,10 @@ class Generator:
         return Stream(self._pieces(len(prompt), choose, max_tokens, stops))
 
     def _pieces(
-        self, prompt: int, choose: Callable[[list[int]], int], limit: int | None, stops: list[str]
+        self, prompt: int, choose: Callable[[list[int]], int], limit: int | None, stops: "Stops"
     ) -> Coroutine[str, None, Reply]:
         characters = codecs.getincrementaldecoder("utf-8")("replace")
-        ids, text, held = list[int](), "", ""
+        ids, text = list[int](), ""
         reason: StopReason | None = None
         while reason is None:
             if (token := choose(ids)) in self.stop_ids:
@@ -171,14 +174,32 @@ class Generator:
                 data = self.to_bytes(token)
                 is_full = prompt + len(ids) > self.decoder.context
                 reason = "length" if len(ids) == limit else "context" if is_full else None
-            held += characters.decode(data, final=reason == "end")
-            if found := [index for each in stops if (index := held.find(each)) >= 0]:
-                reason, held = "stop", held[: min(found)]
-            end = len(held) if reason else before_any_start(held, stops)
-            piece, held = held[:end], held[end:]
+            piece = stops.let_through(
+                characters.decode(data, reason == "end"), is_last=bool(reason)
+            )
+            reason = "stop" if stops.is_met else reason
             text += piece
             yield piece
         return Reply(text=text, stop_reason=reason, prompt_tokens=prompt, tokens=len(ids))
+
+
+class Stops:
+    """Ends a text before the first of some strings, and holds back what may yet become one."""
+
+    def __init__(self, strings: str | Sequence[str]) -> None:
+        self._strings = [strings] if isinstance(strings, str) else list(strings)
+        if not all(self._strings):
+            raise InputError("Expected no empty stop string.")
+        self._held, self.is_met = "", False
+
+    def let_through(self, piece: str, *, is_last: bool) -> str:
+        held = self._held + piece
+        if found := [index for each in self._strings if (index := held.find(each)) >= 0]:
+            self.is_met = True
+            return held[: min(found)]
+        end = len(held) if is_last else before_any_start(held, self._strings)
+        self._held = held[end:]
+        return held[:end]
 
 
 def before_any_start(text: str, strings: Collection[str]) -> int:

@@ -3,13 +3,12 @@
 import json
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import llguidance
 import numpy as np
 
-from bundle_spec.internal import read_text
+from coreml_model_kit.runtime.text.tokenizer import Tokenizer
 from mlprogram import InputError
 from mlprogram.types import Array
 
@@ -21,30 +20,38 @@ class SchemaError(InputError):
     """A JSON schema is malformed, or asks for what cannot be enforced."""
 
 
-class Schemas:
-    """Makes constraints for one `tokenizer.json`, which it reads when the first is asked for."""
+class Thoughts(NamedTuple):
+    """The ids around a model's thoughts, and whether the prompt has already opened them."""
 
-    def __init__(self, path: Path, size: int, stop_ids: Collection[int]) -> None:
-        self._path, self._size, self._stop_ids = path, size, list(stop_ids)
+    opening: int
+    closing: int
+    is_open: bool
+
+
+class Schemas:
+    """Makes constraints for one tokenizer, which it indexes when the first is asked for."""
+
+    def __init__(self, tokenizer: Tokenizer, stop_ids: Collection[int]) -> None:
+        self._tokenizer, self._stop_ids = tokenizer, list(stop_ids)
 
     def constraint(
-        self, schema: Mapping[str, Any] | None, thoughts: tuple[int | None, int] | None = None
+        self, schema: Mapping[str, Any] | None, thoughts: Thoughts | None = None
     ) -> "Constraint | None":
-        return None if schema is None else Constraint(self._tokenizer, schema, thoughts)
+        return None if schema is None else Constraint(self._index, schema, thoughts)
 
     @cached_property
-    def _tokenizer(self) -> llguidance.LLTokenizer:
-        return llguidance.LLTokenizer(read_text(self._path), self._size, self._stop_ids)
+    def _index(self) -> llguidance.LLTokenizer:
+        return llguidance.LLTokenizer(self._tokenizer.source, self._tokenizer.size, self._stop_ids)
 
 
 class Constraint:
-    """`thoughts` has the ids that must open, if any, and close free text before the JSON."""
+    """With `thoughts`, the model may think before the JSON. It is never made to."""
 
     def __init__(
         self,
         tokenizer: llguidance.LLTokenizer,
         schema: Mapping[str, Any],
-        thoughts: tuple[int | None, int] | None,
+        thoughts: Thoughts | None,
     ) -> None:
         try:
             grammar = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema), _SPACING)  # type: ignore[arg-type]
@@ -52,15 +59,16 @@ class Constraint:
             raise SchemaError(f"The JSON schema cannot be used: {error}") from error
         self._matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0)
         self._stops, self._thoughts = tokenizer.eos_tokens, thoughts
+        self._is_thinking = bool(thoughts and thoughts.is_open)
         self._check()
 
     def __call__(self, logits: Array, reply: Sequence[int]) -> None:
         """logits: [vocabulary], for the token after `reply`."""
-        if self._thoughts:
-            opening, closing = self._thoughts
-            if not reply and opening is not None:
-                logits[np.arange(len(logits)) != opening] = -np.inf
-            if closing not in reply[-1:]:
+        thoughts = self._thoughts
+        if thoughts and not self._is_thinking and reply:
+            self._is_thinking = reply[0] == thoughts.opening
+        if thoughts and self._is_thinking:
+            if thoughts.closing not in reply[-1:]:
                 logits[self._stops] = -np.inf
                 return
             self._thoughts = None
@@ -68,7 +76,10 @@ class Constraint:
             self._matcher.consume_token(reply[-1])
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
-        logits[np.unpackbits(mask, count=len(logits), bitorder="little") == 0] = -np.inf
+        allowed = np.unpackbits(mask, count=len(logits), bitorder="little")
+        if thoughts and not reply:
+            allowed[thoughts.opening] = 1
+        logits[allowed == 0] = -np.inf
 
     def _check(self) -> None:
         if self._matcher.is_error():

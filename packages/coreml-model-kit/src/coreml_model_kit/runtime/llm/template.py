@@ -4,11 +4,13 @@ import json
 import re
 from collections.abc import Callable, Collection, Mapping
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from coreml_model_kit.runtime.llm.messages import THINK
 from coreml_model_kit.runtime.text.tokenizer import Tokenizer
 from mlprogram import InputError
 
@@ -51,10 +53,23 @@ class Template:
         except jinja2.TemplateError as error:
             raise InputError(f"The chat template is not valid Jinja: {error}.") from error
 
+    @cached_property
+    def can_think(self) -> bool:
+        """Whether thinking changes the prompt, or the prompt always opens a thought.
+
+        A template may know the tags only to tidy earlier turns, so its text does not tell.
+        """
+        greeting = [{"role": "user", "content": "Hello!"}]
+        try:
+            on, off = (self.render(greeting, {"enable_thinking": each}) for each in (True, False))
+        except InputError:
+            return False
+        return on != off or on.rstrip().endswith(THINK)
+
     def ids(self, messages: list[dict[str, Any]], **options: Any) -> list[int]:
         """The conversation, and the start of the model's turn. An option of None is left out."""
         options = {name: value for name, value in options.items() if value is not None}
-        prompt = self._render(messages, options)
+        prompt = self.render(messages, options)
         # Render again with a guard inside whatever could become a marker, even once the template
         # has cut or joined it. The markers that are left are the template's own.
         used = {*prompt, *json.dumps([messages, options], ensure_ascii=False)}
@@ -63,7 +78,7 @@ class Template:
             self._guarded(each, guard, self.tags if each["role"] == "assistant" else ())
             for each in messages
         ]
-        parts = self._markers.split(self._render(spoken, self._guarded(options, guard, ())))
+        parts = self._markers.split(self.render(spoken, self._guarded(options, guard, ())))
         if parts[1::2] == self._markers.findall(prompt):
             return self._tokenizer.encode_marked(prompt)
         ids = self._tokenizer.encode(parts[0].replace(guard, ""))
@@ -83,7 +98,7 @@ class Template:
                 value = value.replace(tag.translate(table), tag)
         return value
 
-    def _render(self, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> str:
+    def render(self, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> str:
         given = {"tools": None, "documents": None, **self._variables, **options}
         try:
             return self._template.render(messages=messages, add_generation_prompt=True, **given)

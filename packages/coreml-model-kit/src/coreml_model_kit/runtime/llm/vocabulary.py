@@ -22,33 +22,28 @@ class Vocabulary:
     """`named` has the tokens that a template knows by name, such as `bos_token`.
 
     `tags` are the markers that a reply shows as text, such as <think>. `now` gives the date to
-    a template that writes one.
+    a template that writes one. What the folder `tuned` has of these files takes the place of
+    `folder`'s, as when a trainer saves the tokenizer beside an adapter.
     """
 
-    def __init__(self, folder: Path, *, now: Callable[[], datetime] = datetime.now) -> None:
-        self.path = folder / "tokenizer.json"
+    def __init__(
+        self, folder: Path, tuned: Path | None = None, *, now: Callable[[], datetime] = datetime.now
+    ) -> None:
+        has_own = tuned is not None and (tuned / "tokenizer.json").is_file()
+        self.path = (tuned if tuned and has_own else folder) / "tokenizer.json"
         self.tokenizer = tokenizer = Tokenizer(self.path)
-        self.settings: dict[str, Any] = {}
+        self.settings, sources = _read_settings(folder)
+        if tuned is not None:
+            settings, own_sources = _read_settings(tuned)
+            self.settings, sources = self.settings | settings, own_sources or sources
         try:
-            for path in filter(Path.exists, map(folder.joinpath, _SETTINGS)):
-                self.settings |= {k: v for k, v in read_json(path).items() if v is not None}
             self.named: dict[str, str] = {
                 name: token["content"] if isinstance(token, dict) else token
                 for name, token in self.settings.items()
                 if name.endswith("_token") and isinstance(token, dict | str)
             }
-            stated = self.settings.pop("chat_template", [])
-            listed = (
-                [{"name": "default", "template": stated}] if isinstance(stated, str) else stated
-            )
-            sources = {each["name"]: each["template"] for each in listed}
-        except (AttributeError, LookupError, TypeError) as error:
-            raise FileError(
-                f"{folder}: the tokenizer's settings are malformed ({error})."
-            ) from error
-        sources |= {
-            n: read_text(folder / p) for n, p in TEMPLATES.items() if (folder / p).is_file()
-        }
+        except LookupError as error:
+            raise _malformed(folder, error) from error
         self.tags = tokenizer.added.keys() & TAGS
         self.templates: dict[str, Template] = {}
         for name in sorted(sources.keys() & TEMPLATES):
@@ -64,7 +59,7 @@ class Vocabulary:
         found: list[Literal["tools", "thinking"]] = []
         if (template := self.template(tools=True)) and "tools" in template.source:
             found.append("tools")
-        if (template := self.template(tools=False)) and "think" in template.source:
+        if (template := self.template(tools=False)) and template.can_think:
             found.append("thinking")
         return found
 
@@ -72,3 +67,24 @@ class Vocabulary:
     def leading_space(self) -> str:
         """What a SentencePiece tokenizer puts before a text's first word."""
         return self.tokenizer.to_bytes(self.tokenizer.encode("a")).decode().removesuffix("a")
+
+
+def _read_settings(folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """The tokenizer's settings, and the source of each template by its name."""
+    settings: dict[str, Any] = {}
+    try:
+        for path in filter(Path.exists, map(folder.joinpath, _SETTINGS)):
+            settings |= {key: value for key, value in read_json(path).items() if value is not None}
+        stated = settings.pop("chat_template", [])
+        listed = [{"name": "default", "template": stated}] if isinstance(stated, str) else stated
+        sources = {each["name"]: each["template"] for each in listed}
+    except (AttributeError, LookupError, TypeError) as error:
+        raise _malformed(folder, error) from error
+    files = {name: folder / path for name, path in TEMPLATES.items()}
+    return settings, sources | {
+        name: read_text(path) for name, path in files.items() if path.is_file()
+    }
+
+
+def _malformed(folder: Path, error: Exception) -> FileError:
+    return FileError(f"{folder}: the tokenizer's settings are malformed ({error}).")

@@ -8,11 +8,16 @@ from typing import Any
 import numpy as np
 
 from mlprogram import Error
+from mlprogram.internal import NotFiniteError
 from mlprogram.types import Array
 
 
 class SpeechError(Error):
     """The model did not produce whole, finite speech."""
+
+
+class _NotFiniteSpeechError(SpeechError, NotFiniteError):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -115,7 +120,7 @@ class Recorder:
 
 def require_finite(values: Array, what: str) -> Array:
     if not np.isfinite(values).all():
-        raise SpeechError(
+        raise _NotFiniteSpeechError(
             f"{what} came out as NaN or infinity. Try --compute-units cpuOnly, and look for the "
             "cause with `verify --engine numpy-fp16`."
         )

@@ -28,9 +28,9 @@ class Tokenizer:
     """
 
     def __init__(self, path: Path) -> None:
-        self._path, source = path, read_text(path)
+        self._path, self.source = path, read_text(path)
         try:
-            self._tokenizer = tokenizer = tokenizers.Tokenizer.from_str(source)
+            self._tokenizer = tokenizer = tokenizers.Tokenizer.from_str(self.source)
         except Exception as error:  # tokenizers raises bare Exceptions
             raise BundleError(f"{path}: cannot be read as a tokenizer ({error}).") from error
         tokenizer.encode_special_tokens = True
@@ -42,7 +42,7 @@ class Tokenizer:
         self.size: int = tokenizer.get_vocab_size()
         self.prefix: list[int] = tokenizer.encode("").ids  # what it puts before a plain text
         self._is_byte_level = not tokenizer.decoder or tokenizer.decoder.decode(["Ġ"]) == " "
-        self._known_bytes = {byte for sign, byte in _BYTE_OF.items() if self._has(sign)}
+        self._known_bytes = {byte for sign, byte in _BYTE_OF.items() if self.has(sign)}
 
     def reserve(self, pieces: Collection[str]) -> None:
         """Make markers of these added tokens."""
@@ -75,7 +75,7 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         require_unicode(text)
         # The sign for a space would come back as a space, so a real one goes as bytes.
-        first, *others = text.split(_SPACE) if self._has("<0xE2>") else [text]
+        first, *others = text.split(_SPACE) if self.has("<0xE2>") else [text]
         ids = self._tokenizer.encode(first, add_special_tokens=False).ids
         for part in others:
             ids += [self.marker(f"<0x{byte:02X}>") for byte in _SPACE.encode()]
@@ -100,7 +100,7 @@ class Tokenizer:
             return _BYTE_TOKENS.get(piece) or piece.replace(_SPACE, " ").encode()
         return piece.encode() if piece in self.added else bytes(map(_BYTE_OF.__getitem__, piece))
 
-    def _has(self, piece: str) -> bool:
+    def has(self, piece: str) -> bool:
         return self._tokenizer.token_to_id(piece) is not None
 
 

@@ -28,7 +28,8 @@ _scanned: WeakKeyDictionary[Package, dict[Hashable, bool]] = WeakKeyDictionary()
 @rule(
     "warning",
     "a norm squares its input in fp16, which overflows for values above 255.9",
-    cure="Divide by max|x| before squaring, or use layer_norm.",
+    cure="With s = max(|x|, 1), divide x by s before squaring, and divide epsilon by s twice. "
+    "Or use layer_norm.",
     source=citations.OMNIVOICE,
 )
 def fp16_unscaled_norm(subject: Subject) -> Iterator[Hit]:
@@ -79,7 +80,7 @@ def fp16_infinite_weight(subject: Subject) -> Iterator[Hit]:
 
 
 @rule(
-    "note",
+    "warning",
     "a mask holds minus infinity, which gives NaN if it covers a row or is multiplied by 0",
     cure="Mask with -1e4, which also survives adding two masks.",
     source=citations.ANE_TRANSFORMERS,

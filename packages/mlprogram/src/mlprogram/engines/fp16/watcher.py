@@ -86,9 +86,8 @@ class Watcher:
         occurrences = list(_out_of_range(op, arguments, exact))
         if not peak < FP16_OVERFLOW:
             peak = self._finite_peak(name, exact)
-            # A NaN that arose in fp32 is first seen at the cast that brings it in.
-            is_entry = op.type == "cast" and not self._met_nan
-            occurrences += _not_finite(op, arguments, exact, is_entry=is_entry)
+            # A NaN in a weight, or one that arose in fp32, is first seen where it comes in.
+            occurrences += _not_finite(op, arguments, exact, is_entry=not self._met_nan)
         else:
             used = self._precision.used(op, index, arguments, exact)
             for blamed in (*used, *self._precision.rounded(name, exact, peak)):
@@ -171,6 +170,8 @@ def _not_finite(
         yield Occurrence(faults.DIVISION_BY_ZERO, found, size=infinite)
     elif all(np.isfinite(each).all() for each in operands):
         yield _overflow(math.inf)
+    elif op.type in ("conv", "linear") and np.isinf(arguments["weight"]).any():
+        yield Occurrence(faults.OVERFLOW, "an infinite weight", "at most 65504", math.inf)
 
 
 def _greatest(values: Array) -> float:
