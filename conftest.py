@@ -11,6 +11,8 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
+from mlprogram.engines.native import kernels
+
 pytest_plugins = ["hub_fixtures", "pytester", "skip_policy"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
@@ -25,6 +27,7 @@ def _own_caches(tmp_path_factory):
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", f"{cache}/huggingface"))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("MLPROGRAM_CACHE", str(tmp_path_factory.mktemp("compiled")))
+        kernels.library()  # so that no test sees the notice of the first compile
         yield
 
 

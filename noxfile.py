@@ -104,12 +104,12 @@ def conformance(session: nox.Session) -> None:
 
 @task
 def sanitize(session: nox.Session) -> None:
-    """Run the tests of the onnx engine's kernels under the address sanitizer. Needs GCC."""
-    install(session, "--group=test", editable("mlprogram[onnx]"), editable("bundle-spec"))
+    """Run the tests of the native engine's kernels under the address sanitizer. Needs GCC."""
+    install(session, "--group=test", editable("mlprogram"), editable("bundle-spec"))
     library = session.run("gcc", "-print-file-name=libasan.so", external=True, silent=True)
     session.env["CC"] = "gcc -g -fsanitize=address"
     session.env.update(LD_PRELOAD=str(library).strip(), ASAN_OPTIONS="detect_leaks=0")
-    session.run("pytest", "--capture=sys", "packages/mlprogram/tests/test_onnx_kernels.py")
+    session.run("pytest", "--capture=sys", "packages/mlprogram/tests/test_native_kernels.py")
 
 
 @nox.session(name="mlx-audio", python=choose_python())

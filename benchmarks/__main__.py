@@ -21,9 +21,9 @@ from benchmarks.workers import in_new_process, take_samples
 from benchmarks.workspace import ROOT, Workspace
 from coreml_model_kit.jobs.benchmark import describe_machine
 from mlprogram import Engine
-from mlprogram.engines.onnx.runtime import thread_count
+from mlprogram.engines.native.kernels import thread_count
 
-_LIBRARIES = {"coremltools", "numpy", "omnivoice", "onnxruntime", "torch", "transformers"}
+_LIBRARIES = {"coremltools", "numpy", "omnivoice", "torch", "transformers"}
 
 
 def parse() -> argparse.Namespace:
@@ -39,7 +39,7 @@ def parse() -> argparse.Namespace:
     add("--out", type=Path, default=out, help="where results.json and chart.svg go")
     add("--rounds", type=positive, help="rounds for every row (default: fewer for longer rows)")
     add("--threads", type=positive, default=thread_count(), help="for every side")
-    add("--engine", default="onnx", choices=get_args(Engine))
+    add("--engine", default="native", choices=get_args(Engine))
     add("--prose", type=Path, metavar="FILE", help="a text for the quality rows, beside their chat")
     add("--profile", action="store_true", help="show where our side's time goes, with no peer")
     options = parser.parse_args()

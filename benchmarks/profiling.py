@@ -1,4 +1,4 @@
-"""Where our side of a row spends its time: each kernel of the `onnx` engine, and all the rest."""
+"""Where our side of a row spends its time: each kernel of the `native` engine, and all the rest."""
 
 import time
 from collections import Counter
@@ -8,8 +8,8 @@ from unittest import mock
 from benchmarks.rows import Figure
 from benchmarks.workers import prepare_quietly
 from benchmarks.workspace import Workspace
-from mlprogram.engines.onnx.kernels import NUMBERS
-from mlprogram.engines.onnx.tape import Tape
+from mlprogram.engines.native.kernels import NUMBERS
+from mlprogram.engines.native.tape.player import Tape
 
 _NAMES = {
     "MULTIPLY": "products",

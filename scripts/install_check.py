@@ -122,8 +122,7 @@ class Checker:
         environment = self.runtime("mlprogram")
         package = next((self.folder / "zenz").rglob("*stateless-fp16*"))
         environment.run("python", "-c", PREDICT, package, "auto")
-        environment.install("mlprogram", "onnx", "image")
-        environment.run("python", "-c", PREDICT, package, "onnx")
+        environment.install("mlprogram", "image")
         environment.run("python", "-c", IMAGE_OUTPUT)
 
     def bundle_spec(self) -> None:

@@ -4,6 +4,7 @@ Libraries are imported inside each side's function, so that no side pays for ano
 """
 
 from benchmarks.suites import (
+    converted,
     gemma,
     gpt2,
     moss,
@@ -20,5 +21,6 @@ SUITES = [
     smollm2.SMALL_ROWS,
     smollm2.LARGE_ROWS,
     smollm2.PROMPT_ROWS,
+    converted.ROWS,
     *(s.ROWS for s in (gpt2, zenz, moss, omnivoice, gemma, serving, palette, start_up, scaling)),
 ]

@@ -267,8 +267,8 @@ def test_a_verification_replaces_only_its_own_engine(bundle):
         return [each["engine"] for each in load(bundle)["verification"]["comparisons"]]
 
     digest = Session(bundle).digest
-    assert verify(digest, "onnx") == verify(digest, "onnx") == ["numpy", "onnx"]
-    assert verify("0" * 64, "onnx") == ["onnx"]
+    assert verify(digest, "native") == verify(digest, "native") == ["numpy", "native"]
+    assert verify("0" * 64, "native") == ["native"]
 
 
 def test_a_file_system_with_no_hard_links_gets_copies(root, monkeypatch):

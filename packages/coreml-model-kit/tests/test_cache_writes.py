@@ -87,7 +87,7 @@ def test_a_slice_is_written_as_apples_torch_route_writes_it(shape, tmp_path):
 )
 def test_rows_land_where_they_are_sent_and_the_rest_stays(form, shape, time, tmp_path):
     path, random = ours(tmp_path / "a.mlpackage", shape, time, form), np.random.default_rng(0)
-    for engine in ("numpy", "numpy-fp16", "onnx"):
+    for engine in ("numpy", "numpy-fp16", "native"):
         model = mlprogram.load(path, engine=engine)
         state, expected = model.make_state(), np.zeros(SHAPES[0], np.float32)
         for position, length in ((0, 4), (4, 1), (12, 4), (2, 3)):  # the last one rewinds

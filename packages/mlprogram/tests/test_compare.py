@@ -138,13 +138,13 @@ def test_two_engines_differ_first_where_fp16_overflows(tmp_path):
     assert {op.type: op.accumulated_error for op in others} == {"relu": 0, "sqrt": math.inf}
 
 
-def test_the_onnx_engine_really_runs_its_side(sound, monkeypatch):
-    from mlprogram.engines.onnx import OnnxModel
+def test_the_native_engine_really_runs_its_side(sound, monkeypatch):
+    from mlprogram.engines.native.model import NativeModel
 
-    assert blamed(mlprogram.compare(sound, sound, X, engine="onnx")) == []
-    run = OnnxModel.evaluate
-    monkeypatch.setattr(OnnxModel, "evaluate", lambda *given: [2 * y for y in run(*given)])
-    assert mlprogram.compare(sound, sound, X, engine="onnx").ops[0].own_error == pytest.approx(1)
+    assert blamed(mlprogram.compare(sound, sound, X, engine="native")) == []
+    run = NativeModel.evaluate
+    monkeypatch.setattr(NativeModel, "evaluate", lambda *given: [2 * y for y in run(*given)])
+    assert mlprogram.compare(sound, sound, X, engine="native").ops[0].own_error == pytest.approx(1)
 
 
 def test_masks_of_different_depths_are_alike_and_hide_no_error(tmp_path):

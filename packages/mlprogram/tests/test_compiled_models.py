@@ -124,7 +124,7 @@ def rewrite(compiled, old, new):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_it_is_its_package_to_every_engine_and_analysis(pairs, name):
     package, compiled = pairs[name]
-    for engine in ("numpy", "numpy-fp16", "onnx"):
+    for engine in ("numpy", "numpy-fp16", "native"):
         assert_same_bits(package, compiled, engine)
     assert mlprogram.describe(compiled, check=True) == mlprogram.describe(package)
     assert mlprogram.count_cost(compiled) == mlprogram.count_cost(package)

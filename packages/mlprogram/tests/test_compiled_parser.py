@@ -43,7 +43,7 @@ def test_both_styles_print_back_however_they_were_saved(model, text):
         assert reprinted(ProgramText.read(model(saved) / "model.mil")) == text
 
 
-@pytest.mark.parametrize("engine", ["numpy", "numpy-fp16", "onnx"])
+@pytest.mark.parametrize("engine", ["numpy", "numpy-fp16", "native"])
 def test_blocks_states_ranges_and_defaults_mean_what_they_say(model, engine):
     path, x = model(NEW_STYLE), np.ones((2, 2), np.float32)
     grown = mlprogram.load(path, engine=engine).predict({"x": x})["grown"]

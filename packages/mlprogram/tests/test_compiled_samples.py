@@ -76,7 +76,7 @@ def test_another_compression_of_the_same_network_is_another_program(sample):
     assert "constexpr_lut_to_dense" in found
 
 
-@pytest.mark.parametrize("engine", ["numpy", "numpy-fp16", "onnx"])
+@pytest.mark.parametrize("engine", ["numpy", "numpy-fp16", "native"])
 @pytest.mark.parametrize("folder", ALONE)
 def test_a_model_with_no_package_runs(sample, folder, engine):
     model = mlprogram.load(sample(folder), engine=engine)

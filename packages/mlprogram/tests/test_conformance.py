@@ -40,9 +40,9 @@ def test_the_sample_passes_at_every_opset_but_for_known_causes(sample):
     assert re.findall(r"^\| iOS(\d+) ", result.stdout, re.M) == ["15", "16", "17", "18", "26"]
 
 
-def test_the_onnx_engine_passes_as_many(sample):
+def test_the_native_engine_passes_as_many(sample):
     cache, _, reference = sample
-    result = conformance(cache, "--engine", "onnx")
+    result = conformance(cache, "--engine", "native")
     assert result.returncode == 0, result.stdout + result.stderr
     counts = {re.search(r"\*\*\d+ of \d+", each.stdout)[0] for each in (reference, result)}
     assert len(counts) == 1

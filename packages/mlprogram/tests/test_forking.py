@@ -63,7 +63,7 @@ def package(tmp_path_factory):
     sys.platform != "linux", reason="platform: a Mac's own libraries do not survive a fork"
 )
 @pytest.mark.parametrize(
-    ("engine", "child"), [*(("onnx", name) for name in CHILDREN), ("numpy", "carries on")]
+    ("engine", "child"), [*(("native", name) for name in CHILDREN), ("numpy", "carries on")]
 )
 def test_a_forked_child_works_and_leaves_its_parent_as_it_was(package, engine, child):
     program = f"{PARENT}\n{CHILDREN[child]}\nassert predict(state) == second"

@@ -7,7 +7,7 @@ from tiny_programs import mb, save, state, tensor
 import mlprogram
 from mlprogram.engines.numpy import model as interpreter
 
-each_engine = pytest.mark.parametrize("engine", ["numpy", "numpy-fp16", "onnx"])
+each_engine = pytest.mark.parametrize("engine", ["numpy", "numpy-fp16", "native"])
 
 
 def loop(body, *variables, name="loop"):

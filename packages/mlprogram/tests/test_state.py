@@ -13,7 +13,7 @@ from mlprogram import InputError
 ROWS, WIDTH = 512, 512
 
 
-@pytest.fixture(scope="module", params=["numpy", "onnx"])
+@pytest.fixture(scope="module", params=["numpy", "native"])
 def engine(request):
     return request.param
 

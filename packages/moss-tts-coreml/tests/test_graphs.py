@@ -12,7 +12,7 @@ from moss_tts_coreml.verify import NEAR_TIE, code_figures
 
 LATE = 470  # through all the small windows, frame 498 still depends on no frame before this
 
-portable = pytest.mark.parametrize("engine", ["numpy", "numpy-fp16", "onnx"])
+portable = pytest.mark.parametrize("engine", ["numpy", "numpy-fp16", "native"])
 
 
 def hidden_after(graph, rows, ends):
@@ -66,7 +66,7 @@ def test_streamed_audio_equals_upstreams_whole_decoding(small, golden, engine):
     assert snr_db(found, frames_of(golden["codec_audio_out"])) > 47
 
 
-@pytest.mark.parametrize("engine", ["numpy", "onnx"])
+@pytest.mark.parametrize("engine", ["numpy", "native"])
 def test_the_real_windows(wide, golden, engine):
     tail = decode(wide.graphs, golden["realwin_decode_codes"], engine)[-2:]
     assert worst_cosine(tail, frames_of(golden["realwin_audio_tail"])) >= PARITY

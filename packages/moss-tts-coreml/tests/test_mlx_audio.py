@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 import moss_tts_coreml
 from mlprogram.reader.mlpackage.package import Package
 
-portable = pytest.mark.parametrize("engine", ["numpy", "numpy-fp16", "onnx"])
+portable = pytest.mark.parametrize("engine", ["numpy", "numpy-fp16", "native"])
 
 
 @pytest.fixture(scope="module")

@@ -42,7 +42,7 @@ def test_it_records_what_it_prints_and_the_bundle_stays_verified(bundle, record)
 
 def test_a_second_run_replaces_only_its_own_row_and_keeps_a_persons_notes(bundle, record):
     record()
-    _, (_, other) = record("--engine", "onnx")
+    _, (_, other) = record("--engine", "native")
     page = bundle / "docs/performance.md"
     page.write_bytes(page.read_bytes().replace(b"\n", b"\r\n") + b"\r\nOn battery.\r\n")
     timings, rows = record()

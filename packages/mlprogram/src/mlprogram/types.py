@@ -13,6 +13,6 @@ else:
 Shape = tuple[int, ...]
 StrPath = str | os.PathLike[str]
 
-Engine = Literal["auto", "coreml", "numpy", "numpy-fp16", "onnx"]
+Engine = Literal["auto", "coreml", "numpy", "numpy-fp16", "native"]
 Chip = Literal["M1", "M2", "M3", "M4", "M5", "M6", "A13", "A14", "A15", "A16", "A17", "A18", "A19"]
 ComputeUnits = Literal["all", "cpuOnly", "cpuAndGPU", "cpuAndNeuralEngine"]

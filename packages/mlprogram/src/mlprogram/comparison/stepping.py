@@ -27,7 +27,7 @@ from mlprogram.types import Array, Engine, StrPath
 Values = dict[str, Any]
 """A call's live values by name, its states among them. Only a state's array is ever changed."""
 
-_ENGINES = ("numpy", "numpy-fp16", "onnx")
+_ENGINES = ("numpy", "numpy-fp16", "native")
 
 
 def detached(value: Any, *buffers: Array) -> Any:

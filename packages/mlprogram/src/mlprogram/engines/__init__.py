@@ -24,8 +24,8 @@ def load(
 ) -> Model:
     """Load one function of a `.mlpackage` or a `.mlmodelc`.
 
-    `auto` is Core ML on a Mac. Elsewhere it is `onnx` if ONNX Runtime is installed, else `numpy`;
-    the two run the same programs. With a `trace` it is `numpy-fp16`, the one engine that fills it.
+    `auto` is Core ML on a Mac. Elsewhere it is `native`, which gives way to `numpy` on a machine
+    that cannot have its kernels. With a `trace` it is `numpy-fp16`, the one engine that fills it.
     `compute_units` matters to Core ML alone, where None means all of them.
     """
     path = Path(path)
@@ -59,10 +59,11 @@ def portable(package: Package, name: str, engine: Engine, trace: Trace | None) -
 
         return Fp16Model(package, name, trace)
     if engine != "numpy":
-        from mlprogram.engines.onnx import OnnxModel, runtime
+        from mlprogram.engines.native import kernels
+        from mlprogram.engines.native.model import NativeModel
 
-        if engine == "onnx" or runtime.is_available():
-            return OnnxModel(package, name)
+        if library := kernels.library():
+            return NativeModel(package, name, library)
     return NumpyModel(package, name)
 
 

@@ -57,14 +57,12 @@ class NumpyModel(Model):
             call.roll_back()
             raise
 
-    def evaluate(
-        self, values: dict[str, Any], buffers: dict[str, Array], plan: Plan | None = None
-    ) -> list[Any]:
+    def evaluate(self, values: dict[str, Any], buffers: dict[str, Array]) -> list[Any]:
         """Run on values as the engine holds them, with no check or rounding at either end."""
         call = _Call(self, buffers)
         call.values.update(values)
         with np.errstate(all="ignore"):
-            return call.run(plan or self._plan)
+            return call.run(self._plan)
 
 
 class _Call:
