@@ -20,7 +20,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mlprogram
-from bundle_spec.checks.metrics import kl_divergence
+from bundle_spec.metrics import kl_divergence
 from mlprogram.internal import import_coremltools
 from mlprogram.types import Array
 

@@ -84,7 +84,7 @@ def load_library() -> tuple[ModuleType, str]:
     return library, f"llama-cpp-python {library.__version__} with {' '.join(features)}"
 
 
-class Decoder:
+class LlamaCpp:
     """A model on the CPU, with its cache. The `Llama` class would copy every row of logits."""
 
     def __init__(self, library: ModuleType, path: Path, threads: int, settings: Settings) -> None:
@@ -128,18 +128,18 @@ def at_its_best(
     build: str,
     path: Path,
     threads: int,
-    prepare: Callable[[Decoder], Callable[[], Sample]],
+    prepare: Callable[[LlamaCpp], Callable[[], Sample]],
     trials: int = 3,
 ) -> Callable[[], Sample]:
     """The job that `prepare` makes of a decoder, with the settings that prove fastest for it."""
 
     def trial(settings: Settings) -> float:
-        with closing(Decoder(library, path, threads, settings)) as decoder:
+        with closing(LlamaCpp(library, path, threads, settings)) as decoder:
             run = prepare(decoder)
             return min(run().measures["seconds"] for _ in range(trials))
 
     best = min(SETTINGS, key=trial)
-    run = prepare(Decoder(library, path, threads, best))
+    run = prepare(LlamaCpp(library, path, threads, best))
     return lambda: replace(run(), setup=f"{build}; {best}")
 
 

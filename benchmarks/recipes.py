@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from bundle_spec.internal import cosine, kl_divergence, snr_db
+from bundle_spec.metrics import cosine, kl_divergence, snr_db
 from coreml_model_kit.converter import (
     Matrix,
     PlainRecipe,

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import soundfile
-from released_surface import surface
+from shown_names import shown
 
 RELEASES = Path(__file__).parent / "released"
 TEXT = "The ferry leaves at dawn."
@@ -121,8 +121,7 @@ def _write_bundles(out, scratch):
 def main(version):
     release = RELEASES / version
     release.mkdir(parents=True, exist_ok=True)
-    lines = (f"{name}: {' '.join(words)}".strip() for name, words in surface().items())
-    (release / "surface.txt").write_text("\n".join(lines) + "\n")
+    (release / "names.txt").write_text("\n".join(shown()) + "\n")
     with tempfile.TemporaryDirectory() as scratch:
         (out := Path(scratch, "bundles")).mkdir()
         _write_bundles(out, Path(scratch))

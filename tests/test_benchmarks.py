@@ -97,7 +97,7 @@ def test_llama_cpp_runs_with_its_fastest_settings_and_the_result_names_them(benc
 
     monkeypatch.setattr(bench.llama_cpp, "load_library", lambda: (None, "built with AVX2"))
     monkeypatch.setattr(bench.llama_cpp, "write_gpt2", lambda workspace, kind: None)
-    monkeypatch.setattr(bench.llama_cpp, "Decoder", decoder)
+    monkeypatch.setattr(bench.llama_cpp, "LlamaCpp", decoder)
     monkeypatch.setattr(gpt2, "timed", lambda job: (job(), 1 if now[-1] == fastest else 2))
     sample = gpt2.llama(SimpleNamespace(threads=2), "F16", "prefill")["prefill"]()
     sample.measures["peak_mib"] = 1

@@ -33,7 +33,7 @@ FILES = {
     "corrected.txt": "Зачем нам столько хлеба?\n",
 }
 # These need a download or minutes. Each package's own tests run them, on a smaller scale.
-ONLY_PARSED = re.compile(r"benchmark|evaluate dist/(moss|omni)|^train|lora/")
+ONLY_PARSED = re.compile(r"benchmark|evaluate dist/(moss|omni)|^train|\blora\b")
 
 
 def page_of(reader, model):

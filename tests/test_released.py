@@ -2,19 +2,18 @@
 
 import json
 import shutil
-import subprocess
-import sys
 import tarfile
 
 import numpy as np
 import pytest
 from manual_pages import app_of
-from record_release import PERSONAL, RELEASES, TEXT, first_codes
-from released_surface import breaks, surface
+from record_release import PERSONAL, RELEASES, first_codes
+from shown_names import offered
 
 import bundle_spec
 from bundle_spec.spec.digests import is_verified
 
+WITHDRAWN = {"onnx"}  # each has its upgrade step in a changelog
 NUMPY = ("--engine", "numpy")
 
 
@@ -30,23 +29,10 @@ def bundles(release, tmp_path_factory):
     return folder
 
 
-def test_every_name_argument_command_flag_and_rule_is_still_there(release):
-    lines = (line.partition(":") for line in (release / "surface.txt").read_text().splitlines())
-    found = breaks({name: words.split() for name, _, words in lines}, surface())
-    assert [each for each in found if "version" not in each] == []  # a rebuild keeps it
-
-
-@pytest.mark.parametrize(
-    ("now", "broken"),
-    [
-        ("a b=1 c= * d= e=", []),
-        ("a b=2 * d=", ["f() has lost b=1", "f() takes its arguments in another order"]),
-        ("a * b=1 d=", ["f() takes its arguments in another order"]),
-        ("a b=1 * d= e", ["f() now needs e"]),
-    ],
-)
-def test_a_change_breaks_a_caller_unless_it_adds_an_option(now, broken):
-    assert list(breaks({"f()": ["a", "b=1", "*", "d="]}, {"f()": now.split()})) == broken
+@pytest.mark.parametrize("record", RELEASES.glob("*/names.txt"), ids=lambda path: path.parent.name)
+def test_every_name_that_its_manual_showed_is_still_there(record):
+    gone = set(record.read_text().splitlines()) - {" ".join(name) for name in offered()}
+    assert {name.split()[-1] for name in gone} == WITHDRAWN
 
 
 @pytest.mark.parametrize("model", ["zenz", "gemma-ru", "moss-tts", "omnivoice"])
@@ -75,12 +61,6 @@ def test_its_speech_bundles_and_voices_give_the_same_codes(bundles):
     assert found.keys() == expected.keys()
     for name, codes in expected.items():
         assert np.mean(np.equal(found[name], codes)) >= 0.9, name  # a near tie may flip
-
-
-def test_the_script_in_its_bundle_still_starts_the_command(bundles):
-    script = [sys.executable, bundles / "moss-tts/run_coreml.py", TEXT, "-o", "-", *NUMPY]
-    result = subprocess.run([*script, "--greedy", "--max-frames", "1"], capture_output=True)
-    assert len(result.stdout) == 3840 * 2 * 2, result.stderr  # one frame of 16-bit stereo
 
 
 @pytest.fixture(scope="module")

@@ -105,18 +105,16 @@ def theirs(subject: Subject, kind: str, texts_of: Path) -> Figures:
 def head_alone(subject: Subject, is_calibrated: bool, texts_of: Path) -> Figures:
     """An int4 head, as Gemma's bundle has one, on upstream's hidden states."""
     import mlprogram
-    from coreml_model_kit.converter import head_function, head_weight, save_package
+    from coreml_model_kit.converter import Forward, head_function, head_weight, save_package
     from llm_coreml.converter.config import Config
-    from llm_coreml.converter.forward import Forward
+    from llm_coreml.converter.llama import Llama, Scales
 
     config, hidden = Config(subject.checkpoint), None
     weights = config.open_weights(subject.checkpoint, None)
     if is_calibrated:
-        network = Forward(config, weights)
-        h = network.embed(np.load(texts_of / CALIBRATION_IDS))
-        for block in network.blocks:
-            h = network.run(block, h, lambda name, x: x @ weights.read(name).T)
-        hidden = network.finish(h)
+        hidden = Forward(Llama(config, weights, Scales())).hidden(
+            np.load(texts_of / CALIBRATION_IDS)
+        )
     head = head_weight(weights.rows(LM_HEAD, np.arange(config.vocab_size)), 4, hidden)
     given = {
         ids.tobytes(): rows

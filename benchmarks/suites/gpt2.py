@@ -27,11 +27,11 @@ def bundle(workspace: Workspace, variant: str = VARIANT) -> Path:
 
 def ours(workspace: Workspace, bits: int) -> Jobs:
     from zenz_coreml.contract import VARIANTS
-    from zenz_coreml.runtime.decoder import open_decoder
+    from zenz_coreml.runtime.scorer import open_scorer
 
     variant = VARIANT if bits == 16 else "stateful-8bit"
     package = bundle(workspace, variant) / VARIANTS[variant].path
-    decoder = open_decoder(mlprogram.load(package, engine=workspace.engine))
+    decoder = open_scorer(mlprogram.load(package, engine=workspace.engine))
     return _jobs(lambda start, end: decoder.logits(_IDS[:end], start), weight_bytes(package))
 
 
@@ -74,7 +74,7 @@ def llama(workspace: Workspace, kind: str, job: str) -> Jobs:
     library, build = llama_cpp.load_library()
     model = llama_cpp.write_gpt2(workspace, kind)
 
-    def prepared(decoder: llama_cpp.Decoder) -> Callable[[], Sample]:
+    def prepared(decoder: llama_cpp.LlamaCpp) -> Callable[[], Sample]:
         def logits(start: int, end: int) -> Array:
             return decoder.logits(_IDS[start:end], start)[-_COMPARED:].copy()
 

@@ -75,7 +75,7 @@ def llama(workspace: Workspace, size: str, kind: str, job: str) -> Jobs:
         with appearing_whole(model) as partial:
             in_new_process(llama_cpp.quantize, dense, partial, kind)
 
-    def prepare(decoder: llama_cpp.Decoder) -> Callable[[], Sample]:
+    def prepare(decoder: llama_cpp.LlamaCpp) -> Callable[[], Sample]:
         def logits(start: int, end: int) -> Array:
             return decoder.logits(_IDS[start:end], start, last_only=True)[0].copy()
 

@@ -31,16 +31,16 @@ def keystrokes() -> list[tuple[str, str]]:
 def typist(workspace: Workspace, can_rewind: bool) -> Jobs:
     """The same graph and engine either way. The published port cannot rewind."""
     from zenz_coreml.runtime.bundle import open_bundle
-    from zenz_coreml.runtime.decoder import open_decoder
     from zenz_coreml.runtime.drafts import check_draft
     from zenz_coreml.runtime.pipeline import open_tokenizer
     from zenz_coreml.runtime.prompt import build_prompt
+    from zenz_coreml.runtime.scorer import open_scorer
 
     checkpoint = workspace.random_checkpoint("zenz", "zenz-coreml")
     options = ("--checkpoint", checkpoint, "--only", "stateful-fp16")
     session = open_bundle(workspace.bundle("zenz", "zenz-coreml", *options), workspace.engine, None)
     model, tokenizer = session.model("stateful-fp16"), open_tokenizer(session)
-    decoder, keys = open_decoder(model, can_rewind=can_rewind), keystrokes()
+    decoder, keys = open_scorer(model, can_rewind=can_rewind), keystrokes()
     read = weight_bytes(model.path)
 
     def check(reading: str, draft: str) -> float:

@@ -13,8 +13,8 @@ import pytest
 
 import mlprogram
 from bundle_spec import BundleError, console
-from bundle_spec.checks.metrics import agreement, cosine, kl_divergence, max_error, snr_db
 from bundle_spec.console.options import parse_compute_units, parse_encoding
+from bundle_spec.metrics import agreement, cosine, kl_divergence, max_error, snr_db
 
 MAIN = [sys.executable, "-c", "from bundle_spec.cli import app; app()"]
 

@@ -3,8 +3,8 @@ import pytest
 import soundfile
 from bundle_edits import LFS_POINTER
 
-from bundle_spec.checks.metrics import cosine
 from bundle_spec.errors import FileError
+from bundle_spec.metrics import cosine
 from coreml_model_kit.runtime import replacing
 from coreml_model_kit.runtime.speech.audio import AudioError, pcm16, read_audio, write_audio
 

@@ -24,8 +24,8 @@ from coreml_model_kit.converter import (
     save_package,
     to_dense,
 )
-from coreml_model_kit.converter.compression.feedback import round_to
 from coreml_model_kit.converter.compression.forms import stored_bytes
+from coreml_model_kit.converter.compression.gptq import round_to
 from coreml_model_kit.converter.compression.rotation import Rotation
 from coreml_model_kit.errors import CheckpointError
 
@@ -49,7 +49,7 @@ def test_feedback_lowers_the_error_on_inputs_it_has_not_seen(bits, options):
 
 def test_feedback_is_gptq_as_its_paper_gives_it():
     levels, inputs = np.linspace(-0.5, 0.5, 16), Inputs(SEEN)
-    feedback = inputs.feedback(None)
+    feedback = inputs.hessian(None)
     order = feedback.order
     inverse = np.linalg.inv(inputs._covariance(None).astype(float)[order][:, order])
     rest, expected = WEIGHT[:, order].astype(float), np.empty(WEIGHT.shape, int)

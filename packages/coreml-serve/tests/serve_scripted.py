@@ -14,7 +14,7 @@ from llm_coreml.runtime.served import Served
 
 
 class Scripted(Served):
-    def __init__(self, folder, checkpoint, **options):
+    def __init__(self, folder, check_cancelled, **options):
         def gated(chain, chunks, ids, start):
             with (folder / "calls").open("a") as calls:
                 print(len(ids), file=calls)
@@ -25,7 +25,7 @@ class Scripted(Served):
             return run(chain, chunks, ids, start)
 
         run, Chain.run = Chain.run, gated
-        super().__init__(folder, checkpoint, **options)
+        super().__init__(folder, check_cancelled, **options)
         self._logits = self._decoder.logits
 
     def stream(self, messages, **options):

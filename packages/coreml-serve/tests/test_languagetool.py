@@ -67,7 +67,7 @@ def test_as_one_types_only_the_changed_sentence_reaches_the_model():
         ({"language": "ru"}, 400, "text:"),
         ({"language": "ru", "text": "a", "data": "{}"}, 400, "text:"),
         ({"language": "ru", "data": "{"}, 400, "data:"),
-        ({"language": "ru", "data": '{"annotation": [{}]}'}, 400, "data.annotation[0].text:"),
+        ({"language": "ru", "data": '{"annotation": [{}]}'}, 400, "data.annotation[0]:"),
         ({"language": "ru", "data": '{"text": "\\ud800"}'}, 400, "data.text:"),
         ({"language": "ru", "text": "a" * 100_001}, 413, "text:"),
     ],

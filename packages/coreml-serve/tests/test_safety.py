@@ -75,9 +75,10 @@ def test_a_key_guards_every_route_but_a_preflight(bundles, tmp_path):
             assert server.http.post("/v2/check", data=form).status_code == status
         asked = "authorization, content-type, x-stainless-os"
         headers = {"origin": "http://localhost", "access-control-request-headers": asked}
+        headers["access-control-request-method"] = "POST"
         preflight = server.http.options(OPENAI, headers=headers)
         assert (preflight.status_code, preflight.headers["access-control-allow-headers"]) == (
-            204,
+            200,
             asked,
         )
         assert "secret" not in server.log.read_text()

@@ -12,13 +12,13 @@ OPEN = {"llm": open_llm, "gemma": open_gemma}
 
 @pytest.mark.parametrize("model", OPEN)
 def test_interleaved_and_abandoned_sequences_spoil_no_cache(bundles, model):
-    def checkpoint():
+    def check_cancelled():
         if random.random() < 0.05:
             raise InterruptedError
 
     random = np.random.default_rng(0)
     shared, fresh = (OPEN[model](Session(bundles / model, engine="numpy"), "always") for _ in "ab")
-    shared.share(checkpoint)
+    shared.share(check_cancelled)
     chats = random.integers(200, size=(3, min(shared.context, 200))).tolist()
     asked = abandoned = 0
     for _ in range(24):
@@ -42,6 +42,6 @@ def test_the_spare_caches_are_bounded(bundles):
     decoder.share(lambda: None)
     for first, length in [*((n, 40) for n in range(6)), *((n, 400) for n in range(6, 10))]:
         decoder.logits([first] * length)
-        kept = [len(spare.ids) for spare in decoder._spares._spares]
+        kept = [len(spare.ids) for spare in decoder._prefixes._saved]
         assert (len(kept) <= 4, sum(kept) <= 2 * decoder.context) == (True, True)
     assert kept == [400, 400]

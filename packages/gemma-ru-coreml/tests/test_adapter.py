@@ -8,13 +8,14 @@ import numpy as np
 import peft
 import pytest
 import torch
-from gemma_support import change_json, script
+from gemma_support import change_json
 from safetensors.numpy import load_file, save_file
 
 import gemma_ru_coreml
 from bundle_spec.spec.manifest import read_manifest
 from coreml_model_kit.errors import CheckpointError
 from gemma_ru_coreml import contract
+from gemma_ru_coreml.cli import app
 from gemma_ru_coreml.converter import checkpoint as text_model
 from gemma_ru_coreml.converter.config import Config
 from gemma_ru_coreml.reference import Reference
@@ -128,18 +129,21 @@ def test_a_variant_that_is_not_implemented_is_refused(random, adapter, setting):
         open_weights(random.checkpoint, adapter)
 
 
-def test_the_script_teaches_the_stand_in_a_new_word_under_a_new_prompt(pipeline, tmp_path):
+def test_training_teaches_the_stand_in_a_new_word_under_a_new_prompt(pipeline, run_cli, tmp_path):
     typed, corrected = "Кошка купила пирок.", "Кошка купила пирог."
     files = {"typed": typed, "corrected": corrected, "prompt": "Исправь: «{text}»"}
     for name, text in files.items():
         (tmp_path / name).write_text(f"{text}\r\n", "utf-16")
-    script("train_adapter").main(
-        [
-            *(str(tmp_path / name) for name in ("typed", "corrected")),
-            *("--prompt-file", str(tmp_path / "prompt"), "--out", str(tmp_path / "lora")),
-            *("--stand-in", "--epochs", "30", "--learning-rate", "0.005"),
-        ]
+    trained = run_cli(
+        app,
+        "train",
+        "--held-out",
+        0,
+        *(str(tmp_path / name) for name in ("typed", "corrected")),
+        *("--prompt-file", str(tmp_path / "prompt"), "--out", str(tmp_path / "lora")),
+        *("--stand-in", "--epochs", "30", "--learning-rate", "0.005"),
     )
+    assert trained.code == 0, trained
     bundle = gemma_ru_coreml.build(
         tmp_path / "bundle",
         stand_in=True,

@@ -33,7 +33,7 @@ def open_weights(folder):
 
 def test_the_default_layout_has_the_published_paths():
     layout = contract.Layout(
-        context=2048, prefill_length=512, prefill_chunks="all", compression="pal8", head="int4"
+        context=2048, prefill_length=512, prefill_chunks="all", bits=None, head="int4"
     )
     assert layout.chunk_path("decode", 0) == "decode_dec1_s2048_v2_pal8.mlpackage"
     assert layout.chunk_path("prefill", 3) == "prefill_pre4_s2048_t512_v2_pal8.mlpackage"

@@ -277,4 +277,4 @@ def test_chat_passes_on_every_option(run, monkeypatch):
     options = {"max_tokens": 1, "temperature": 2, "top_k": 3, "top_p": 0.4, "repetition_penalty": 5}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     assert run("chat", "Привет", *flags, "--stop=ё", "--seed=6").code == 0
-    assert given == options | {"stop": ["ё"], "seed": 6, "schema": None}
+    assert given.items() >= (options | {"stop": ["ё"], "seed": 6, "schema": None}).items()

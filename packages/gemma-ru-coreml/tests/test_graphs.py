@@ -7,7 +7,7 @@ import pytest
 from gemma_support import BLOCK, CONTEXT, WINDOW, change_json, open_decoder, upstream_logits
 
 from bundle_spec import Session
-from bundle_spec.checks.metrics import cosine
+from bundle_spec.metrics import cosine
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.verify import HIDDEN_THRESHOLDS
 from mlprogram import InputError

@@ -9,10 +9,11 @@ from gemma_support import CONTEXT, load_upstream, open_decoder, small_config, wr
 from safetensors.numpy import load_file, save_file
 
 import gemma_ru_coreml
-from bundle_spec.internal import cosine
+from bundle_spec.metrics import cosine
 from coreml_model_kit import converter
+from coreml_model_kit.converter.llm import calibration
 from gemma_ru_coreml import stand_in
-from gemma_ru_coreml.converter.calibration import Calibration
+from gemma_ru_coreml.reference import Reference
 
 OPTIONS = {"context": CONTEXT, "prefill_length": 4, "prefill_chunks": "stateful"}
 
@@ -42,28 +43,27 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="module")
 def built(checkpoint):
     """The default bundle, with the texts and the hidden states that its head was calibrated on."""
-    seen, start = {}, Calibration.__init__
+    seen, calibrate = {}, converter.Compressor.calibrate
 
-    def watched(self, *arguments):
-        start(self, *arguments)
-        seen.update(calibration=self, texts=arguments[-1])
+    def watched(self, ids, *arguments, **options):
+        calibrate(self, ids, *arguments, **options)
+        seen.update(texts=ids.tolist(), hidden=np.concatenate(self._hidden))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Calibration, "__init__", watched)
+        patch.setattr(converter.Compressor, "calibrate", watched)
         bundle = gemma_ru_coreml.build(checkpoint.with_name("b"), checkpoint=checkpoint, **OPTIONS)
-    return bundle, seen["texts"], seen["calibration"].hidden
+    return bundle, seen["texts"], seen["hidden"]
 
 
 def verify(bundle, **options):
     return gemma_ru_coreml.verify(bundle, positions=8, engine="numpy", record=False, **options)
 
 
-def test_it_is_calibrated_on_the_bundles_own_hidden_states(built):
+def test_it_is_calibrated_on_upstreams_hidden_states(built, checkpoint):
     bundle, texts, hidden = built
-    decoder, text = open_decoder(bundle, "never"), texts[1]
-    for position in (0, 5, CONTEXT - 1):
-        found = decoder.hidden(text[: position + 1])
-        assert cosine(hidden[len(text) + position], found) > 0.99999
+    kept = np.load(bundle / "pruned_vocab/new2old.npy")
+    expected = Reference(checkpoint, kept).run(texts[1]).hidden
+    assert min(map(cosine, hidden[len(expected) :], expected)) > 0.99999
     record = json.loads((bundle / "compression.json").read_bytes())
     assert record["calibration"]["tokens"] == len(hidden)
     assert record["weights"].pop("lm_head.weight")["form"] == "int4"
@@ -82,7 +82,7 @@ def test_its_logits_are_upstreams_with_no_offset_that_a_cap_would_bend(built, ch
 
 def test_a_simply_rounded_head_is_blamed(checkpoint, tmp_path, monkeypatch):
     calibrated = converter.head_weight
-    monkeypatch.setattr(converter, "head_weight", lambda rows, bits, _: calibrated(rows, bits))
+    monkeypatch.setattr(calibration, "head_weight", lambda rows, bits, _: calibrated(rows, bits))
     result = verify(gemma_ru_coreml.build(tmp_path / "b", checkpoint=checkpoint, **OPTIONS))
     assert not result.passed
     assert [(f.rule, f.cure) for f in result.findings] == [

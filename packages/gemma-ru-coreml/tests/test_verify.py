@@ -22,7 +22,7 @@ def test_an_uncompressed_bundle_passes_and_its_probes_replay(random, tmp_path):
     result = gemma_ru_coreml.verify(bundle, positions=6, engine="numpy")
     assert result.passed
     bounds = {name: figure["minimum"] for name, figure in figures(result, "logit_cosine").items()}
-    assert bounds == {"prefill chain": 0.9999, "steps": 0.9999, "prefill, then steps": 0.9999}
+    assert bounds == dict.fromkeys(("prefill", "steps", "prefill, then steps", "rewind"), 0.9999)
     assert bundle_spec.validate(bundle) == []
 
     session = bundle_spec.Session(bundle, engine="numpy-fp16")

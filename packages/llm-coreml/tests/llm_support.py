@@ -6,7 +6,7 @@ import numpy as np
 import tokenizers
 
 import llm_coreml
-from bundle_spec.checks.metrics import kl_divergence
+from bundle_spec.metrics import kl_divergence
 from llm_coreml import stand_in
 
 CONTEXTS, BLOCK, VOCABULARY = (19, 45), 7, 275

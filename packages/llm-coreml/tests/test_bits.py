@@ -14,14 +14,14 @@ from test_families import CASES, GEMMA, large_gains, large_stream
 import bundle_spec
 import llm_coreml
 import mlprogram
-from bundle_spec.checks.metrics import kl_divergence
-from coreml_model_kit.converter import Past
+from bundle_spec.metrics import kl_divergence
+from coreml_model_kit.converter import Forward, Past
 from coreml_model_kit.jobs import cut_texts, open_texts
 from coreml_model_kit.runtime import Vocabulary
 from llm_coreml import Pipeline, samples
 from llm_coreml.cli import app
 from llm_coreml.converter.config import Config
-from llm_coreml.converter.forward import Forward, rotate
+from llm_coreml.converter.llama import Llama, Scales, rotate
 from llm_coreml.runtime.bundle import open_decoder
 
 SIZES = {"hidden_size": 96, "num_attention_heads": 3, "num_key_value_heads": 1}
@@ -54,20 +54,15 @@ def test_the_rotated_model_in_numpy_is_upstreams_with_and_without_a_cache(case, 
     model_type, settings = CASES[case]
     expected = upstream_logits(write_checkpoint(tmp_path / "c", model_type, **settings), IDS)
     config = Config(tmp_path / "c")
-    network = Forward(config, rotate(config, config.open_weights(tmp_path / "c", None)))
-
-    def multiply(name, x):
-        return x @ network.weights.read(name).T
+    weights = rotate(config, config.open_weights(tmp_path / "c", None))
+    forward = Forward(Llama(config, weights, Scales()))
 
     def logits(ids, past=None):
-        h = network.embed(np.array([ids, ids[::-1]]))
-        for block in network.blocks:
-            h = network.run(block, h, multiply, past)
-        return network.cap(multiply("lm_head.weight", network.finish(h)[0]))
+        hidden = forward.hidden(np.array([ids, ids[::-1]]), past=past)[0]
+        return forward.cap(hidden @ weights.read("lm_head.weight").T)
 
     np.testing.assert_allclose(logits(IDS), expected, atol=2e-3)
     logits(IDS[:40], past := Past(len(IDS)))
-    past.count = 40
     np.testing.assert_allclose(logits(IDS[40:], past), expected[40:], atol=2e-3)
 
 
@@ -123,9 +118,9 @@ def test_a_matrix_that_does_no_harm_is_not_widened(tmp_path):
 
 
 def test_a_model_that_is_cut_up_is_no_worse(biased, monkeypatch):
-    monkeypatch.setattr("coreml_model_kit.converter.llm.packages.CHUNK_BYTES", 60_000)
-    monkeypatch.setattr("coreml_model_kit.converter.llm.packages.MAX_AXIS", 100)
-    monkeypatch.setattr("llm_coreml.converter.network.MAX_AXIS", 32)
+    monkeypatch.setattr("llm_coreml.converter.layout.CHUNK_BYTES", 60_000)
+    monkeypatch.setattr("llm_coreml.converter.layout.MAX_AXIS", 100)
+    monkeypatch.setattr("coreml_model_kit.converter.llm.chunks.MAX_AXIS", 32)
     bundle = small(biased.checkpoint, "cut", bits=6)
     assert (bundle / "chunk2.mlpackage").exists()
     assert mean_kl(bundle, biased.logits) < 2 * mean_kl(biased.at[6], biased.logits)
@@ -164,7 +159,7 @@ class TestCalibration:
 
     def test_a_long_file_is_sampled_to_its_end(self, biased):
         vocabulary = Vocabulary(biased.checkpoint)
-        ids = cut_texts(vocabulary, "a" * 10**7 + "b" * 10**7, "long")
+        ids = cut_texts(vocabulary.tokenizer, "a" * 10**7 + "b" * 10**7, "long", [])
         a, b = vocabulary.tokenizer.encode("ab")
         assert (ids.shape, (ids == a).mean(), ids[-1, -1]) == ((48, 128), 0.5, b)
 

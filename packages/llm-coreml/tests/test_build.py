@@ -204,7 +204,7 @@ class TestVerify:
         bundle = shutil.copytree(random.bundle, tmp_path / "bundle")
         result = llm_coreml.verify(bundle, positions=8, engine="numpy")
         assert result.passed
-        routes = ["steps", "prefill, then steps", "change of context", "rewind", "prefill"]
+        routes = ["prefill", "steps", "prefill, then steps", "change of context", "rewind"]
         subjects = [row["subject"] for row in result.comparisons]
         assert subjects == ["tokenizer", "config", "head", *routes]
         assert bundle_spec.validate(bundle) == []

@@ -95,9 +95,9 @@ def test_a_setting_that_is_slightly_off_does_not_match(random, tmp_path, change)
 
 def test_a_model_past_the_neural_engines_limits_is_cut_up(tmp_path, monkeypatch):
     """Into chunks, its head into slices, and each MLP into parts."""
-    monkeypatch.setattr("coreml_model_kit.converter.llm.packages.CHUNK_BYTES", 110_000)
-    monkeypatch.setattr("coreml_model_kit.converter.llm.packages.MAX_AXIS", 100)
-    monkeypatch.setattr("llm_coreml.converter.network.MAX_AXIS", 30)
+    monkeypatch.setattr("llm_coreml.converter.layout.CHUNK_BYTES", 110_000)
+    monkeypatch.setattr("llm_coreml.converter.layout.MAX_AXIS", 100)
+    monkeypatch.setattr("coreml_model_kit.converter.llm.chunks.MAX_AXIS", 30)
     expected = upstream_logits(write_checkpoint(tmp_path / "checkpoint", mlp_bias=True), IDS)
     session = bundle_spec.Session(bundle := build(tmp_path / "checkpoint"), engine="numpy")
     graphs = session.manifest["graphs"]

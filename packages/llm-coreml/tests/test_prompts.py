@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, strategies as st
 from llm_support import write_sentencepiece
 
-from coreml_model_kit.runtime import Chat, Vocabulary
+from coreml_model_kit.runtime import TemplateChat, Vocabulary
 from llm_coreml import stand_in
 from mlprogram import InputError
 
@@ -65,7 +65,7 @@ def model(request, tmp_path_factory):
             messages, add_generation_prompt=True, return_dict=False, **options
         )
 
-    chat = Chat(SimpleNamespace(context=4096), vocabulary, [], {})
+    chat = TemplateChat(SimpleNamespace(context=4096), vocabulary, [], {})
     source = vocabulary.templates["default"].source
     return SimpleNamespace(
         ids=chat.prompt_ids, upstream=upstream, tokenizer=vocabulary.tokenizer, source=source
@@ -164,7 +164,7 @@ def test_a_template_file_comes_before_the_settings_and_one_for_tools_is_used_wit
         [{"name": "default", "template": "old"}, {"name": "tool_use", "template": "tools"}],
     )
     (tmp_path / "chat_template.jinja").write_text("new")
-    chat = Chat(SimpleNamespace(context=99), vocabulary := Vocabulary(tmp_path), [], {})
+    chat = TemplateChat(SimpleNamespace(context=99), vocabulary := Vocabulary(tmp_path), [], {})
     found = [
         vocabulary.tokenizer.to_bytes(chat.prompt_ids("Hi", tools=tools)) for tools in (None, TOOLS)
     ]

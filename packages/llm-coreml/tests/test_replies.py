@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, strategies as st
 from llm_support import write_sentencepiece
 
-from coreml_model_kit.runtime import Chat, Vocabulary
+from coreml_model_kit.runtime import TemplateChat, Vocabulary
 from coreml_model_kit.runtime.llm.messages import split_reply
 from llm_coreml import Pipeline, stand_in
 from llm_coreml.cli import app
@@ -41,7 +41,9 @@ def scripted(folder, raw, **options):
         prompts.append(len(ids))
         return np.eye(tokenizer.size)[script[len(ids) - prompts[0]]]
 
-    chat = Chat(SimpleNamespace(context=999, logits=logits), vocabulary, [end], {"temperature": 0})
+    chat = TemplateChat(
+        SimpleNamespace(context=999, logits=logits), vocabulary, [end], {"temperature": 0}
+    )
     texts, thoughts = [], []
     reply = chat.chat("Hi", on_text=texts.append, on_thinking=thoughts.append, **options)
     assert ("".join(texts), "".join(thoughts)) == (reply.text, reply.thinking)
@@ -195,7 +197,7 @@ class TestCommands:
         assert chat("More", "--messages", turns)["prompt_tokens"] > expected["prompt_tokens"]
 
     def test_a_terminal_holds_a_conversation(self, toy, run_cli, monkeypatch):
-        monkeypatch.setattr("coreml_model_kit.cli.chat.is_conversation", lambda *_: True)
+        monkeypatch.setattr("coreml_model_kit.cli.chat._is_typed", lambda: True)
         result = run_cli(app, "chat", toy, "--json", "--max-tokens", 1, stdin=b"Hi\n\nHi\n")
         first, second = (json.loads(line)["prompt_tokens"] for line in result.out.splitlines())
         assert second > 1.5 * first

@@ -7,7 +7,7 @@ from llm_support import upstream_logits
 
 import bundle_spec
 import mlprogram
-from bundle_spec.checks.metrics import kl_divergence
+from bundle_spec.metrics import kl_divergence
 from llm_coreml import Pipeline, samples, upstream
 from llm_coreml.runtime.bundle import open_decoder
 

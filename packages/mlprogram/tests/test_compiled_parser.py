@@ -14,7 +14,7 @@ import mlprogram
 from mlprogram.dtypes import SUB_BYTE_BITS, storage_dtype
 from mlprogram.reader.mlmodelc import parser
 from mlprogram.reader.mlmodelc.parser import ProgramText
-from mlprogram.reader.mlpackage.decode import Decoder
+from mlprogram.reader.mlpackage.decode import ProtoReader
 
 DTYPES = [*SUB_BYTE_BITS, "bool", "float16", "float32", "int8", "int16", "int32", "uint32"]
 
@@ -80,7 +80,7 @@ def test_any_tensor_keeps_its_bits_through_parsing_and_printing(tensor):
     type = f"tensor<{dtype.replace('float', 'fp')}, {list(values.shape)}>"
     text = program(f"{type} y = const()[val = {type}({literal(values.tolist())})];")
     for each in (text, parse(text)):
-        function = Decoder("", None).function("main", ProgramText(each, "").function("main"))
+        function = ProtoReader("", None).function("main", ProgramText(each, "").function("main"))
         found = function.body.ops[0].inputs["val"][0].read()
         known = values == values  # a NaN keeps no payload
         assert (found.dtype, found.shape) == (values.dtype, values.shape)

@@ -17,7 +17,7 @@ from mlx_audio.codec.models.moss_audio_tokenizer import MossAudioTokenizer
 from mlx_audio.tts.models.moss_tts_nano import Model
 from mlx_audio.tts.models.moss_tts_nano.text import load_tokenizer
 
-from bundle_spec.checks.metrics import max_error
+from bundle_spec.metrics import max_error
 from moss_tts_coreml import reference, stand_in
 from moss_tts_coreml.contract import Token
 from moss_tts_coreml.reference.codec import Codec

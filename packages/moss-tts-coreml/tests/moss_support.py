@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 
 import mlprogram
-from bundle_spec.checks.metrics import cosine
+from bundle_spec.metrics import cosine
 
 PARITY = 0.99999
 REAL_WINDOWS_S = (4.0, 6.0, 8.0, 10.0)

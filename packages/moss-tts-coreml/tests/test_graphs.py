@@ -5,7 +5,7 @@ import pytest
 from moss_support import PARITY, Graph, decode, encode, frames_of, worst_cosine
 
 import mlprogram
-from bundle_spec.checks.metrics import cosine, snr_db
+from bundle_spec.metrics import cosine, snr_db
 from mlprogram.reader.mlpackage.package import Package
 from moss_tts_coreml import Pipeline, reference
 from moss_tts_coreml.verify import NEAR_TIE, code_figures

@@ -7,7 +7,7 @@ import soundfile
 from moss_support import Graph, copy, decode, edit_json, frames_of
 
 import mlprogram
-from bundle_spec.checks.metrics import agreement
+from bundle_spec.metrics import agreement
 from mlprogram import InputError
 from moss_tts_coreml import LimitError, Pipeline
 from moss_tts_coreml.contract import Sizes

@@ -94,7 +94,7 @@ def test_progress_counts_a_part_as_soon_as_it_is_made(bundle, run_cli, tmp_path,
     monkeypatch.setattr("rich.progress.Progress.update", lambda *_, **to: shown.append(to))
     run_cli(app, "speak", bundle, 9 * "One more line. ", "-o", tmp_path / "a.wav", *QUICK)
     assert len(shown) > 1
-    assert shown == [{"completed": n + 1, "total": len(shown)} for n in range(len(shown))]
+    assert shown == [{"advance": 1, "total": len(shown)}] * len(shown)
 
 
 def test_a_failure_in_a_later_part_leaves_the_old_file(bundle, run_cli, tmp_path, monkeypatch):

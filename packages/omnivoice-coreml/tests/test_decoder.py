@@ -9,7 +9,7 @@ from omnivoice_support import HOP, MASK, random_codes, rules, save_graph
 
 import mlprogram
 from bundle_spec import Session
-from bundle_spec.checks.metrics import snr_db
+from bundle_spec.metrics import snr_db
 from coreml_model_kit.converter.graph.tensor import constant, op
 from omnivoice_coreml.converter.decoder import Conv, Snake, Upsample
 from omnivoice_coreml.runtime.graphs import Graphs, decoder_inputs

@@ -11,7 +11,7 @@ from hypothesis import given, strategies as st
 from omnivoice_support import HOP, MASK, RATE, bursts, voice_document
 
 from bundle_spec import Session
-from bundle_spec.checks.metrics import snr_db
+from bundle_spec.metrics import snr_db
 from coreml_model_kit.runtime.sampling import seeded
 from mlprogram import InputError
 from omnivoice_coreml.reference.torchaudio_double import resample

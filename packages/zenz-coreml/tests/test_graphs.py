@@ -7,7 +7,7 @@ from zenz_support import CONTEXT, VOCABULARY, random_ids, upstream_logits
 
 from bundle_spec import Session
 from mlprogram import InputError
-from zenz_coreml.runtime.decoder import open_decoder
+from zenz_coreml.runtime.scorer import open_scorer
 
 # Logits reach about 8, where fp16 steps by 0.008.
 TOLERANCE = 0.02
@@ -128,9 +128,9 @@ def test_a_call_past_the_context_is_refused_and_changes_nothing(random, expected
 
 
 @pytest.fixture(scope="module")
-def decoders(random, fixed):
+def scorers(random, fixed):
     models = [load(random.bundle, "stateless-fp16"), load(random.bundle), load(fixed)]
-    return [open_decoder(model) for model in models]
+    return [open_scorer(model) for model in models]
 
 
 @given(
@@ -138,11 +138,11 @@ def decoders(random, fixed):
         st.tuples(st.integers(0, 8), st.integers(0, VOCABULARY - 1), st.integers(0, 8)), max_size=4
     )
 )
-def test_cached_decoding_equals_stateless_decoding_after_any_edits(decoders, edits):
-    stateless, *cached = decoders
+def test_cached_decoding_equals_stateless_decoding_after_any_edits(scorers, edits):
+    stateless, *cached = scorers
     ids = IDS[:6]
     for kept, token, first in edits:
         ids = [*ids[:kept], token]
         first = min(first, len(ids) - 1)
-        for decoder in cached:
-            assert_close(decoder.logits(ids, first), stateless.logits(ids, first))
+        for scorer in cached:
+            assert_close(scorer.logits(ids, first), stateless.logits(ids, first))

@@ -53,7 +53,7 @@ def test_candidates_are_distinct_and_ranked_after_the_greedy_one(pipeline):
     ],
 )
 def test_a_draft_is_checked_in_one_call(pipeline, monkeypatch, reading, draft, outcome, prefix):
-    model, calls = pipeline._decoder._model, []
+    model, calls = pipeline._scorer._model, []
     predict = model.predict
     monkeypatch.setattr(model, "predict", lambda *a, **k: calls.append(1) or predict(*a, **k))
     result = pipeline.check(reading, draft)
@@ -107,7 +107,7 @@ def test_a_reading_too_long_for_the_context_is_an_error_not_a_cut_text(pipeline,
 
 
 def test_logits_that_are_not_finite_are_an_error(pipeline):
-    pipeline._decoder._rows = lambda ids, first: np.full((1, 9), np.nan)
+    pipeline._scorer._rows = lambda ids, first: np.full((1, 9), np.nan)
     with pytest.raises(Error, match="not finite"):
         pipeline.convert("あ")
 

@@ -7,7 +7,7 @@ from vector_checks import assert_sound, failed_steps, miswrite
 import bundle_spec
 import zenz_coreml
 from zenz_coreml import vectors
-from zenz_coreml.runtime import decoder, drafts, prompt, search, stopping, tokenizer
+from zenz_coreml.runtime import drafts, prompt, scorer, search, stopping, tokenizer
 
 
 def test_the_vectors_are_sound(toy):
@@ -22,7 +22,7 @@ def test_the_vectors_are_sound(toy):
         ("prompt", prompt.build_prompt, "[-limit:]", "[:limit]"),
         ("prompt", prompt.build_prompt, r"\X", "(?s)."),
         ("prompt", prompt.build_prompt, "_PARTS.items()", "reversed(_PARTS.items())"),
-        ("calls", decoder.call_inputs, "start + len(block)", "len(block)"),
+        ("calls", scorer.call_inputs, "start + len(block)", "len(block)"),
         ("convert", search.Search._stop, "== self._tokenizer.end_id", "== 2"),
         ("convert", stopping.Guard.cut, "isdecimal()", "isspace()"),
         ("check_draft", drafts.check_draft, "[*tokens[:position], chosen]", "tokens[:position]"),

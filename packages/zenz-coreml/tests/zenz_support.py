@@ -62,5 +62,5 @@ def script(pipeline, output):
             logits[row, wanted[position + 1 - start]] = 9
         return logits
 
-    pipeline._decoder._rows = rows
+    pipeline._scorer._rows = rows
     return pipeline

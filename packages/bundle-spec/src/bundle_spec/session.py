@@ -25,8 +25,7 @@ from bundle_spec.spec.manifest import (
 )
 from bundle_spec.strict_json import read_json
 from bundle_spec.writing.draft import Draft
-from mlprogram import ComputeUnits, Engine
-from mlprogram.internal import uses_core_ml
+from mlprogram import ComputeUnits, Engine, uses_core_ml
 from mlprogram.types import Array, StrPath
 
 _log = logging.getLogger(__name__)

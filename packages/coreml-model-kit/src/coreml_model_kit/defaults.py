@@ -7,6 +7,7 @@ from mlprogram import InputError
 
 DEFAULT_WHISPER = "openai/whisper-tiny"
 COMPRESSION_RECORD = "compression.json"
+OWN_TEXTS, NO_CALIBRATION = "self", "none"  # what `--calibration` takes, besides a file
 
 CacheWrite = Literal["slice", "blend"]
 

@@ -10,13 +10,13 @@ import secrets
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from fnmatch import translate
 
 from coreml_serve.errors import RequestError
 from mlprogram import InputError
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]*?)\.?)(?::\d*)?")
-_LOCAL_ORIGIN = re.compile(
+_LOCAL_ORIGIN = (
     r"https?://(?:localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])(?::\d+)?"
     r"|(?:app|file|tauri|vscode-webview|vscode-file)://.*"
 )
@@ -28,6 +28,11 @@ class Access:
 
     api_key: str | None = None
     origins: Sequence[str] = ()
+
+    @property
+    def origin_pattern(self) -> str:
+        """A regular expression for every allowed origin."""
+        return "|".join([_LOCAL_ORIGIN, *map(translate, self.origins)])
 
     def require_safe(self, host: str, *, is_waived: bool) -> None:
         """Of the address to bind to. No name is resolved: of names, only `localhost` is safe."""
@@ -50,8 +55,7 @@ class Access:
         if (origin := headers.get("origin")) is None:
             is_allowed = headers.get("sec-fetch-site") != "cross-site"  # such as a page's image
         else:
-            is_listed = any(fnmatchcase(origin, pattern) for pattern in self.origins)
-            is_allowed = is_listed or bool(_LOCAL_ORIGIN.fullmatch(origin))
+            is_allowed = bool(re.fullmatch(self.origin_pattern, origin))
         if not is_allowed:
             message = "another site may call this server only if --allow-origin names it."
             raise RequestError(message, "Origin", 403, "forbidden")

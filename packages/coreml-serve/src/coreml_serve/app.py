@@ -5,11 +5,12 @@ import logging
 import traceback
 from contextlib import ExitStack
 
-from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import PlainTextResponse, Response, StreamingResponse
-from starlette.routing import compile_path
-from starlette.types import Receive, Scope, Send
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Router
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from coreml_serve.access import Access
 from coreml_serve.errors import RequestError
@@ -19,32 +20,41 @@ from coreml_serve.protocols.exchange import Exchange, Service, json_response
 MAX_BODY = 4 * 2**20
 
 _BODY_SECONDS = 60
-_ROUTES = [
-    (method, compile_path(path)[0], handler)
-    for protocol in (ollama, ollama_models, openai, speech, languagetool)
-    for (method, path), handler in protocol.ROUTES.items()
-]
+_PROTOCOLS = (ollama, ollama_models, openai, speech, languagetool)
+_ROUTER = Router(
+    [each for protocol in _PROTOCOLS for each in protocol.ROUTES], redirect_slashes=False
+)
 
 _log = logging.getLogger(__name__)
 
 
-class App:
+def make_app(service: Service, access: Access) -> ASGIApp:
+    return CORSMiddleware(
+        _Gate(service, access),
+        allow_origin_regex=access.origin_pattern,
+        allow_methods=["GET", "HEAD", "POST"],
+        allow_headers=["*"],
+        expose_headers=["*"],
+    )
+
+
+class _Gate:
     def __init__(self, service: Service, access: Access) -> None:
         self._service, self._access = service, access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, shared = Request(scope, receive), dict[str, str]()
+        request = Request(
+            {**scope, "app": self}, receive
+        )  # under an app, the router raises its 404
         with ExitStack() as cleanup:
             try:
-                self._access.check_source(request.headers)
-                shared = _sharing(request.headers)
-                exchange = await self._admit(request, cleanup)
+                request.state.exchange = await self._admit(request, cleanup)
             except RequestError as error:
-                return await _send(_refusal(request, error), shared, scope, send)
+                return await _refusal(request, error)(scope, receive, _Sender(send))
             except ClientDisconnect:
                 return None
             # Once the body is read, all that can still come is word that the client has left.
-            answer = asyncio.ensure_future(_answer(exchange, shared, send))
+            answer = asyncio.ensure_future(self._answer(request, _Sender(send)))
             departure = asyncio.ensure_future(receive())
             try:
                 await asyncio.wait([answer, departure], return_when=asyncio.FIRST_COMPLETED)
@@ -54,15 +64,41 @@ class App:
                 await asyncio.wait([answer, departure])
 
     async def _admit(self, request: Request, cleanup: ExitStack) -> Exchange:
+        self._access.check_source(request.headers)
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         key = key.strip() if scheme.lower() == "bearer" else ""
         is_in_form = not key and request.scope["path"].startswith("/v2/")  # as editors send it
-        if request.method != "OPTIONS" and not is_in_form:
+        if not is_in_form:
             self._access.check_key(key)
         exchange = Exchange(self._service, request, await _body(request), cleanup)
-        if request.method != "OPTIONS" and is_in_form:
+        if is_in_form:
             self._access.check_key(languagetool.form(exchange).get("apiKey", ""))
         return exchange
+
+    async def _answer(self, request: Request, send: "_Sender") -> None:
+        silence = asyncio.Queue[Message]().get  # the client is being watched already
+        try:
+            # Shielded, or a client that leaves could keep an old model in memory.
+            await asyncio.shield(self._service.follow_changes())
+            await _ROUTER(request.scope, silence, send)
+        except Exception as error:
+            refused = _named(request, error)
+            if send.has_begun:
+                # Audio has no place for an error. It stays unfinished, which a client notices.
+                _log.warning("An answer was broken off: %s.", refused.code)
+            else:
+                await _refusal(request, refused)(request.scope, silence, send)
+
+
+class _Sender:
+    def __init__(self, send: Send) -> None:
+        self._send, self.has_begun = send, False
+
+    async def __call__(self, message: Message) -> None:
+        if not self.has_begun:
+            message["headers"] = [*message["headers"], (b"x-content-type-options", b"nosniff")]
+            self.has_begun = True
+        await self._send(message)
 
 
 async def _body(request: Request) -> bytes:
@@ -81,41 +117,15 @@ async def _body(request: Request) -> bytes:
     return bytes(body)
 
 
-async def _answer(exchange: Exchange, shared: dict[str, str], send: Send) -> None:
-    request = exchange.request
-    try:
-        response = await _route(exchange)
-    except Exception as error:
-        response = _refusal(request, _named(error))
-    try:
-        await _send(response, shared, request.scope, send)
-    except Exception as error:
-        # Audio has no place for an error. The answer stays unfinished, which a client notices.
-        _log.warning("An answer was broken off: %s.", _named(error).code)
-
-
-async def _route(exchange: Exchange) -> Response:
-    request = exchange.request
-    if request.method == "OPTIONS":
-        return Response(status_code=204)
-    # Shielded, or a client that leaves could keep an old model in memory.
-    await asyncio.shield(exchange.service.follow_changes())
-    path, methods = request.scope["path"], []
-    for method, pattern, handler in _ROUTES:
-        if found := pattern.match(path):
-            if method == request.method.replace("HEAD", "GET"):
-                request.scope["path_params"] = found.groupdict()
-                return await handler(exchange)
-            methods.append(method)
-    if methods:
-        message = f"{path[:200]} takes {' or '.join(methods)}."
-        raise RequestError(message, status=405, code="method_not_allowed")
-    raise RequestError(f"This server does not have {path[:200]}.", status=404, code="unknown_url")
-
-
-def _named(error: Exception) -> RequestError:
+def _named(request: Request, error: Exception) -> RequestError:
     if isinstance(error, RequestError):
         return error
+    if isinstance(error, HTTPException):
+        path = request.scope["path"][:200]
+        if error.status_code == 405 and error.headers:
+            message = f"{path} takes {error.headers['Allow']}."
+            return RequestError(message, status=405, code="method_not_allowed")
+        return RequestError(f"This server does not have {path}.", status=404, code="unknown_url")
     traceback.print_tb(error.__traceback__)  # not its message, which may quote a prompt
     message = f"The server failed with {type(error).__name__}."
     return RequestError(message, status=500, code="server_failed")
@@ -132,24 +142,3 @@ def _refusal(request: Request, error: RequestError) -> Response:
     if error.code == "model_failed":  # OpenAI's client would meet the same failure twice more
         response.headers["x-should-retry"] = "false"
     return response
-
-
-def _sharing(headers: Headers) -> dict[str, str]:
-    """The headers that let an allowed origin send its request, and read the answer."""
-    if "origin" not in headers:
-        return {}
-    return {
-        "access-control-allow-origin": headers["origin"],
-        "access-control-allow-methods": "GET, HEAD, POST",
-        "access-control-allow-headers": headers.get("access-control-request-headers", "*"),
-        "access-control-expose-headers": "*",
-        "vary": "Origin",
-    }
-
-
-async def _send(response: Response, shared: dict[str, str], scope: Scope, send: Send) -> None:
-    response.headers.update(shared | {"x-content-type-options": "nosniff"})
-    if isinstance(response, StreamingResponse):
-        await response.stream_response(send)  # without a second watch on the client
-    else:
-        await response(scope, asyncio.Queue().get, send)

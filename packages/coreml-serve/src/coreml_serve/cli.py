@@ -89,7 +89,7 @@ def serve(
 
 
 def _voice(argument: str) -> tuple[str, Path]:
-    from bundle_spec.internal import user_path
+    from bundle_spec.paths import user_path
 
     name, _, file = argument.partition("=")
     if not name or not user_path(file).is_file():

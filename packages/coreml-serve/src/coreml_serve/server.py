@@ -6,7 +6,7 @@ import socket
 import uvicorn
 
 from coreml_serve.access import Access
-from coreml_serve.app import App
+from coreml_serve.app import make_app
 from coreml_serve.core.pool import Pool
 from coreml_serve.protocols.exchange import Service
 from mlprogram import InputError
@@ -34,7 +34,7 @@ async def serve(
     """Until SIGINT or SIGTERM."""
     await service.catalog.add(bundles)
     config = uvicorn.Config(
-        App(service, access),
+        make_app(service, access),
         lifespan="off",
         ws="none",
         log_level="warning",

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from bundle_spec.internal import ComputeUnitsChoice
+from bundle_spec import ComputeUnitsChoice
 from coreml_model_kit.jobs import Benchmark, benchmark_decoder
 from coreml_model_kit.runtime import Decoder
 from gemma_ru_coreml.runtime.bundle import open_bundle, open_decoder

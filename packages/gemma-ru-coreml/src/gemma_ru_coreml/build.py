@@ -1,15 +1,26 @@
 """Checkpoint to bundle."""
 
 import logging
+import math
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
+import numpy as np
+
 from bundle_spec import Draft
-from bundle_spec.internal import user_path
-from coreml_model_kit.defaults import CacheWrite, check_cache_write
-from coreml_model_kit.jobs import new_bundle, require_converter, write_vectors
-from coreml_model_kit.llm_names import HEAD, LM_HEAD, MAX_AXIS, Role
+from bundle_spec.paths import user_path
+from coreml_model_kit.defaults import OWN_TEXTS, CacheWrite, check_bits, check_cache_write
+from coreml_model_kit.jobs import (
+    cut_texts,
+    new_bundle,
+    read_calibration,
+    require_converter,
+    to_be_continued,
+    write_vectors,
+)
+from coreml_model_kit.llm_names import MAX_AXIS
 from coreml_model_kit.runtime import Tokenizer
 from gemma_ru_coreml import contract, samples, vectors
 from gemma_ru_coreml.contract import Compression, HeadWeights, Layout, PrefillChunks
@@ -20,9 +31,11 @@ from mlprogram import InputError
 from mlprogram.types import StrPath
 
 if TYPE_CHECKING:
-    from coreml_model_kit.checkpoint import Weights
+    from coreml_model_kit.converter import Compressor
     from gemma_ru_coreml.converter.app_files import Contents
-    from gemma_ru_coreml.converter.calibration import Calibration
+
+_LONGEST_TEXT = 512  # for the head
+_SAMPLES_PER_INPUT = 2
 
 _log = logging.getLogger(__name__)
 
@@ -42,23 +55,27 @@ def build(
     prefill_length: int | None = None,
     prefill_chunks: PrefillChunks = "all",
     compression: Compression = "pal8",
+    bits: float | None = None,
+    calibration: StrPath = OWN_TEXTS,
     head: HeadWeights | None = None,
     cache_write: CacheWrite = "slice",
     version: str | None = None,
 ) -> Path:
     """Write the bundle to `out`.
 
-    By default it keeps 49,344 tokens and prefills 512 at a time, or all that there are. The head
-    is int4, or fp16 with `compression="none"`.
+    By default it keeps 49,344 tokens and prefills 512 at a time, or all that there are. Its layers
+    have the card's 8-bit palettes, and its head is int4. With `bits`, the layers are calibrated and
+    rounded as a chat model's are, and the head is int8. `compression="none"` is 16 bits for all.
     """
     if prefill_length is None:
         prefill_length = min(context, contract.DEFAULT_PREFILL_LENGTH)
+    bits = _choose_bits(compression, bits, calibration)
     layout = Layout(
         context=context,
         prefill_length=prefill_length,
         prefill_chunks=prefill_chunks,
-        compression=compression,
-        head=head or ("fp16" if compression == "none" else "int4"),
+        bits=bits,
+        head=head or ("int4" if bits is None else "fp16" if bits == 16 else "int8"),
     )
     _check_layout(layout)
     if keep_ids is not None and (vocab_size is not None or corpus is not None):
@@ -67,13 +84,15 @@ def build(
         raise InputError(f"--vocab-size: expected a number or full, found {vocab_size!r}.")
     prompt = read_prompt(prompt_file, encoding)
     lines = read_corpus(Path(corpus), encoding) if corpus else ()
+    text = read_calibration(calibration, bits or 8, encoding)
     check_cache_write(cache_write)
     require_converter(contract.NAME)
 
-    from gemma_ru_coreml.converter import prune, sidecars
+    from gemma_ru_coreml.converter import packages, prune
     from gemma_ru_coreml.converter.app_files import Contents, write_app_files
-    from gemma_ru_coreml.converter.checkpoint import open_weights
+    from gemma_ru_coreml.converter.checkpoint import Pruned, open_weights
     from gemma_ru_coreml.converter.config import Config
+    from gemma_ru_coreml.converter.gemma4 import Gemma4
     from gemma_ru_coreml.converter.relations import declare_relations
     from gemma_ru_coreml.converter.tokenizer import Vocabulary
     from gemma_ru_coreml.converter.tuning import require_gemmas_format
@@ -106,19 +125,35 @@ def build(
         with new_bundle(out, contract.NAME, version, sources) as draft:
             _log.info("Writing the tokenizer and the tables, for %d tokens", len(kept))
             vocabulary.write_pruned(draft, kept.tolist())
-            sidecars.write_id_maps(draft, kept, config.vocab_size)
-            sidecars.write_tables(draft, weights, config, kept, layout)
-            _write_graphs(draft, weights, contents, cache_write)
+            model = Gemma4(config, Pruned(weights, kept))
+            packages.write_tables(draft, model, contents)
+            calibrate = partial(_calibrate, draft, contents, calibration, text)
+            packages.write_graphs(draft, model, contents, calibrate, cache_write)
             write_app_files(draft, contents)
             declare_relations(draft, contents)
             write_vectors(draft, "gemma_ru_coreml", vectors.compute)
     return user_path(out)
 
 
+def _choose_bits(
+    compression: Compression, bits: float | None, calibration: StrPath
+) -> float | None:
+    if compression not in get_args(Compression):
+        raise InputError(f"--compression: expected pal8 or none, found {compression!r}.")
+    if compression == "none":
+        if bits not in (None, 16):
+            raise InputError("Give --bits or --compression none, not both.")
+        return 16
+    if bits is not None:
+        check_bits(bits)
+    elif calibration != OWN_TEXTS:
+        raise InputError("--calibration needs --bits: the default palettes are not calibrated.")
+    return bits
+
+
 def _check_layout(layout: Layout) -> None:
     for flag, value, kind in (
         ("prefill-chunks", layout.prefill_chunks, PrefillChunks),
-        ("compression", layout.compression, Compression),
         ("head", layout.head, HeadWeights),
     ):
         if value not in get_args(kind):
@@ -146,62 +181,19 @@ def _give_notices(contents: "Contents", *, is_tuned: bool) -> None:
         check_head_size(width)
 
 
-def _write_graphs(
-    draft: Draft, weights: "Weights", contents: "Contents", cache_write: CacheWrite
+def _calibrate(
+    draft: Draft, contents: "Contents", choice: StrPath, text: str | None, compressor: "Compressor"
 ) -> None:
-    from coreml_model_kit.converter import PlainRecipe, head_function, head_weight, save_package
-    from gemma_ru_coreml.converter.checkpoint import chunk_weights
-    from gemma_ru_coreml.converter.chunk import Chunk
-    from gemma_ru_coreml.converter.gemma4 import Gemma4
-
-    config, layout = contents.config, contents.layout
-    recipe = PlainRecipe(8 if layout.compression == "pal8" else 16, palettes=True)
-    calibration = _start_calibration(draft, contents) if layout.head == "int4" else None
-    for index, span in enumerate(config.chunks()):
-        _log.info("Writing chunk %d: layers %d to %d", index + 1, span[0], span[-1])
-        chunk = Chunk(config, span, layout.context)
-        # Its weights are compressed once for both packages, and are all that is in memory.
-        model = Gemma4(config, chunk_weights(weights, config, span, recipe))
-        roles: list[Role] = ["decode"]
-        if chunk.is_stateful or layout.prefill_chunks == "all":
-            roles.append("prefill")
-        for role in roles:
-            path, function = (
-                layout.chunk_path(role, index),
-                chunk.function(model, layout.tokens(role)),
-            )
-            # The passes would only merge a few index vectors, and would take most of the time.
-            save_package(draft.path(path), function, optimize=False, cache_write=cache_write)
-            _declare(draft, contract.graph_name(role, index), path, role, recipe.label)
-        if calibration:
-            calibration.run(chunk, model)
-        del model, function
-
-    _log.info("Writing the head")
-    bits = {"int4": 4, "int8": 8, "fp16": 16}[layout.head]
-    rows = weights.rows(LM_HEAD, contents.kept)
-    head = recipe.note(
-        LM_HEAD, head_weight(rows, bits, calibration.hidden if calibration else None)
-    )
-    save_package(draft.path(layout.head_path), head_function(head), optimize=False)
-    _declare(draft, HEAD, layout.head_path, HEAD, "none" if bits == 16 else layout.head)
-    recipe.record(draft, calibration.record if calibration else None)
-
-
-def _start_calibration(draft: Draft, contents: "Contents") -> "Calibration":
-    from gemma_ru_coreml.converter.calibration import Calibration, text_shape
-
-    tokenizer = Tokenizer(draft.path(contract.TOKENIZER))
-    texts = samples.for_calibration(tokenizer, contents.prompt, *text_shape(contents.config))
-    return Calibration(draft, contents.config, contents.layout, texts)
-
-
-def _declare(draft: Draft, name: str, path: str, role: str, compression: str) -> None:
-    draft.add_graph(
-        name,
-        path,
-        role=role,
-        compute_units=contract.COMPUTE_UNITS,
-        precision="float16",
-        compression=compression,
-    )
+    """`text` is that of `choice`, if it names a file. The draft must have its tokenizer."""
+    layout, tokenizer = contents.layout, Tokenizer(draft.path(contract.TOKENIZER))
+    if text is not None:
+        start = [tokenizer.marker(contract.BEGIN)]
+        compressor.calibrate(cut_texts(tokenizer, text, choice, start), "file")
+    elif choice == OWN_TEXTS and layout.bits not in (None, 16):
+        prompts = to_be_continued(samples.prompts(tokenizer, contents.prompt))
+        compressor.calibrate_on_own_texts(prompts, tokenizer.size)
+    elif layout.head == "int4":
+        length = min(_LONGEST_TEXT, contents.config.max_position_embeddings)
+        count = max(2, math.ceil(_SAMPLES_PER_INPUT * contents.config.hidden_size / length))
+        texts = samples.for_calibration(tokenizer, contents.prompt, count, length)
+        compressor.calibrate(np.array(texts), "built-in", head_only=True)

@@ -2,8 +2,6 @@
 
 import logging
 import sys
-from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -19,6 +17,7 @@ from bundle_spec.console import (
     JsonOption,
 )
 from coreml_model_kit.cli import chat as chatting, choose_input, commands
+from coreml_model_kit.defaults import OWN_TEXTS
 from coreml_model_kit.llm_names import Prefill
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.contract import Compression, Flagger, HeadWeights, PrefillChunks, Schedule
@@ -74,8 +73,13 @@ def build(
     compression: Annotated[
         Compression, typer.Option(help="none: fp16 weights and tables, too large for a phone.")
     ] = "pal8",
+    bits: Annotated[
+        float | None,
+        typer.Option(help="Mean bits for each weight, calibrated: 4 to 8, or 16. Default: pal8."),
+    ] = None,
+    calibration: chatting.CalibrationOption = OWN_TEXTS,
     head: Annotated[
-        HeadWeights | None, typer.Option(help="Default: int4, or fp16 without compression.")
+        HeadWeights | None, typer.Option(help="Default: int4; int8 with --bits; fp16 at 16 bits.")
     ] = None,
     checkpoint: commands.CheckpointOption = None,
     stand_in: commands.StandInOption = False,
@@ -84,7 +88,27 @@ def build(
     as_json: JsonOption = False,
 ) -> None:
     """Convert a checkpoint into a bundle."""
-    commands.run_build(gemma_ru_coreml.build, **locals() | {"vocab_size": _parse_size(vocab_size)})
+    bundle = gemma_ru_coreml.build(
+        out,
+        adapter=adapter,
+        prompt_file=prompt_file,
+        vocab_size=_parse_size(vocab_size),
+        corpus=corpus,
+        encoding=encoding,
+        keep_ids=keep_ids,
+        context=context,
+        prefill_length=prefill_length,
+        prefill_chunks=prefill_chunks,
+        compression=compression,
+        bits=bits,
+        calibration=calibration,
+        head=head,
+        checkpoint=checkpoint,
+        stand_in=stand_in,
+        cache_write=cache_write,
+        version=version,
+    )
+    commands.print_build(bundle, as_json=as_json)
 
 
 @app.command()
@@ -93,7 +117,7 @@ def verify(
     adapter: commands.SourceOption = None,
     text: Annotated[Path | None, typer.Option(metavar="FILE", help="Compare on this text.")] = None,
     positions: Annotated[
-        int, typer.Option(help="Single steps to compare.")
+        int, typer.Option(help="Tokens to compare in each check.")
     ] = contract.DEFAULT_POSITIONS,
     encoding: EncodingOption = None,
     checkpoint: commands.SourceOption = None,
@@ -104,7 +128,19 @@ def verify(
     as_json: JsonOption = False,
 ) -> None:
     """Compare every package with transformers."""
-    commands.run_verify(gemma_ru_coreml.verify, **locals())
+    result = gemma_ru_coreml.verify(
+        bundle,
+        adapter=adapter,
+        text=text,
+        positions=positions,
+        encoding=encoding,
+        checkpoint=checkpoint,
+        record=record,
+        report=report,
+        engine=engine,
+        compute_units=compute_units,
+    )
+    commands.print_verification(result, as_json=as_json)
 
 
 @app.command()
@@ -158,35 +194,7 @@ def proofread(
         sys.stdout.buffer.write(document.encode(result.text))
 
 
-@app.command()
-def chat(
-    bundle: BundleArgument,
-    text: chatting.TextArgument = None,
-    file: chatting.FileOption = None,
-    system: chatting.SystemOption = None,
-    max_tokens: chatting.MaxTokensOption = None,
-    temperature: chatting.TemperatureOption = None,
-    top_k: chatting.TopKOption = None,
-    top_p: chatting.TopPOption = None,
-    repetition_penalty: chatting.PenaltyOption = None,
-    stop: chatting.StopOption = None,
-    seed: chatting.SeedOption = 0,
-    encoding: EncodingOption = None,
-    prefill: chatting.PrefillOption = "auto",
-    engine: EngineOption = "auto",
-    compute_units: ComputeUnitsOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Talk to the model, and stream its reply."""
-    from coreml_model_kit.runtime import Options
-
-    options = commands.pick(Options, locals() | {"stop": stop or ()})
-    reply = partial(_open(bundle, prefill, engine, compute_units).chat, seed=seed, **options)
-    messages = [{"role": "system", "content": system}] if system else []
-    is_typed = chatting.is_conversation(text, file)
-    for said in chatting.typed_lines() if is_typed else [_read(text, file, encoding).normalized]:
-        messages.append({"role": "user", "content": said})
-        chatting.answer(reply, messages, as_json=as_json)
+chatting.add_chat(app, gemma_ru_coreml, contract.LEGACY_ENCODINGS)
 
 
 @app.command()
@@ -246,12 +254,24 @@ def train(
     as_json: JsonOption = False,
 ) -> None:
     """Train a proofreading adapter, and score the model before and after."""
-    options = dict(locals())
     from gemma_ru_coreml.train import train
 
-    schedule = Schedule(**{name: options.pop(name) for name in asdict(Schedule())})
-    del options["as_json"]
-    result = train(schedule=schedule, **options)
+    schedule = Schedule(
+        rank=rank, epochs=epochs, batch=batch, learning_rate=learning_rate, seed=seed
+    )
+    result = train(
+        out=out,
+        sources=sources,
+        corrections=corrections,
+        clean=clean,
+        prompt_file=prompt_file,
+        held_out=held_out,
+        flagger=flagger,
+        schedule=schedule,
+        encoding=encoding,
+        checkpoint=checkpoint,
+        stand_in=stand_in,
+    )
     if as_json:
         console.print_json(result)
         return

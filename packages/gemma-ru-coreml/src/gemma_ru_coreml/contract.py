@@ -32,6 +32,8 @@ BYTE_TOKENS = tuple(f"<0x{byte:02X}>" for byte in range(256))
 ROLES = {"system": "system", "user": "user", "assistant": "model"}
 """How a turn names each role."""
 
+LEGACY_ENCODINGS = ("cp1251", "koi8-r")  # to suggest, for a file that is not Unicode
+
 NOT_FINE_TUNED = "base model, not fine-tuned"
 ADAPTER_PROMPT = "prompt.txt"  # beside an adapter, the instruction that it was trained on
 TEXT_SLOT = "{text}"
@@ -53,6 +55,8 @@ PrefillChunks = Literal["all", "stateful"]
 Flagger = Literal["dictionary", "oracle"]
 Example = tuple[list[int], list[int]]  # a request's ids, and its answer's
 
+_FORMS: dict[float | None, str] = {None: "pal8", 4: "pal4", 8: "int8", 16: "fp16"}
+
 
 def graph_name(role: Role, index: int) -> str:
     return f"{role}{index + 1}"
@@ -60,12 +64,15 @@ def graph_name(role: Role, index: int) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """The choices of one build, and the paths that follow from them."""
+    """The choices of one build, and the paths that follow from them.
+
+    `bits` is the layers' mean width, or None for the card's own 8-bit palettes.
+    """
 
     context: int
     prefill_length: int
     prefill_chunks: PrefillChunks
-    compression: Compression
+    bits: float | None
     head: HeadWeights
 
     def tokens(self, role: Role) -> int:
@@ -74,7 +81,7 @@ class Layout:
 
     def chunk_path(self, role: Role, index: int) -> str:
         block = f"_t{self.prefill_length}" if role == "prefill" else ""
-        weights = "fp16" if self.compression == "none" else self.compression
+        weights = _FORMS.get(self.bits, "mixed")
         return f"{role}_{role[:3]}{index + 1}_s{self.context}{block}_v2_{weights}.mlpackage"
 
     @property
@@ -84,7 +91,7 @@ class Layout:
     def table_paths(self, tensor: str) -> dict[str, str]:
         """The files for one of `TABLES`: its `values` and, if they are int8, its `scales`."""
         stem = f"pruned_vocab/sidecars/{TABLES[tensor]}"
-        if self.compression == "none":
+        if self.bits == 16:
             return {"values": f"{stem}_fp16.bin"}
         return {"values": f"{stem}_q8.bin", "scales": f"{stem}_scales.bin"}
 

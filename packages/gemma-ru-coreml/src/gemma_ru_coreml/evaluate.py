@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from bundle_spec.progress import tracked
 from gemma_ru_coreml.contract import Flagger
 from gemma_ru_coreml.runtime.document import read_pairs
 from gemma_ru_coreml.runtime.flags import Flag
@@ -58,7 +59,7 @@ def score(
 ) -> Evaluation:
     """The oracle flags what the corrected line changes, which measures the model alone."""
     refused = needed = made = correct = 0
-    for number, (typed, corrected) in enumerate(pairs, 1):
+    for number, (typed, corrected) in enumerate(tracked(pairs, "Scoring"), 1):
         wanted, words = find_corrections(typed, corrected), find_words(typed)
         oracle = [(words[i].start, words[end - 1].end) for i, end, _ in wanted if end > i]
         try:
@@ -70,8 +71,6 @@ def score(
         needed += len(wanted)
         made += len(found)
         correct += len(found & wanted)
-        if number % 100 == 0:
-            _log.info("%d of %d", number, len(pairs))
     return Evaluation(
         lines=len(pairs),
         refused=refused,

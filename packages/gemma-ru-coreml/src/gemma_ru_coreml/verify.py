@@ -1,51 +1,42 @@
 """Compares the chain with transformers, token by token, on text that neither of them chose."""
 
-import gc
 import itertools
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bundle_spec import Session
-from bundle_spec.internal import ComputeUnitsChoice, cosine, locate
-from bundle_spec.spec import Comparison, Manifest, read_manifest
+from bundle_spec import ComputeUnitsChoice, Session
+from bundle_spec.metrics import cosine
+from coreml_model_kit.checkpoint import Checkpoint
 from coreml_model_kit.jobs import (
     OTHER_CAUSES,
-    PROBE_TOKENS,
     Bound,
-    Evidence,
-    LogitParity,
+    Expected,
+    Fixes,
+    Judgement,
     Verification,
-    after_prefill,
-    by_blocks,
-    by_steps,
-    compare,
-    failed_figures,
-    fault_in,
+    Verifier,
+    all_must_hold,
+    build_with,
     least_share,
-    make_probes,
+    logit_bounds,
+    logit_figures,
     precision_of,
-    require_extra,
-    run_verification,
     stated_stops,
     stop_agreement,
-    with_blame,
+    verify_language_model,
+    wider_calibrated_bits,
 )
-from coreml_model_kit.llm_names import HEAD
-from coreml_model_kit.runtime import LONGEST_TOKEN, Decoder, Tokenizer
+from coreml_model_kit.llm_names import HEAD, Prefill
+from coreml_model_kit.runtime import Decoder, Tokenizer
 from gemma_ru_coreml import contract, stand_in, upstream
-from gemma_ru_coreml.contract import graph_name
 from gemma_ru_coreml.runtime.bundle import open_decoder, read_config
-from gemma_ru_coreml.runtime.document import read_document
 from gemma_ru_coreml.runtime.prompt import answer_ids, request_ids
-from gemma_ru_coreml.upstream import ADAPTER, CHECKPOINT
-from mlprogram import Engine, Finding, InputError
+from mlprogram import Engine
 from mlprogram.types import Array, StrPath
 
 # Cosines with upstream, by compression: over all compared positions, and at the worst of them.
@@ -64,31 +55,14 @@ LAYERS_KL = {"none": 0.002, "palette8": 0.02}
 HEAD_KL = {"none": 0.001, "int8": 0.015, "int4": 0.12}
 FIRST_CHOICES = {"none": 0.95, "int8": 0.95, "int4": 0.85}
 
-_HEAD_POSITIONS = 128
-_HEAD_CURES = {
+_HEAD_FIXES = {
     "int4": "Build with --head int8.",
     "int8": "Build with --head fp16.",
     "none": OTHER_CAUSES,
 }
-_AROUND_A_BORDER = 2
 _GOLDEN_TIE = 1.0  # in logits: compression may swap two tokens that upstream rates this close
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Expected:
-    """All that is wanted of upstream, so that it can be unloaded before the bundle is loaded."""
-
-    name: str
-    hidden: Array  # [positions, hidden]
-    logits: Array  # [positions, vocabulary]
-    uncapped: Array  # the same, for the probes' positions
-    head: Array  # [vocabulary, hidden]
-    tokenizer: dict[str, float]
-    ends: dict[str, float]
-    golden: list[int] | None  # the golden ids as the bundle numbers them, where they apply
-    golden_logits: Array
 
 
 def verify(
@@ -104,148 +78,155 @@ def verify(
     record: bool = True,
     report: Path | None = None,
 ) -> Verification:
-    """Compare `positions` single steps, then prefills that end around each window and block."""
-    require_extra(contract.NAME, "verify")
-    if positions < 1:
-        raise InputError(f"--positions: expected at least 1, found {positions}.")
-    sample = None if text is None else read_document(text, encoding).normalized.strip()
-    if sample == "":
-        raise InputError(f"{text}: it holds no text to compare on.")
-    job = partial(_compare, checkpoint=checkpoint, adapter=adapter, text=None, positions=positions)
-    result = run_verification(
+    """Compare about `positions` tokens on each route, of proofreading or of the file `text`."""
+    return verify_language_model(
+        _GemmaVerifier,
         bundle,
-        job,
-        on_your_text=partial(job, text=sample) if sample else None,
+        checkpoint=checkpoint,
+        adapter=adapter,
+        text=text,
+        encoding=encoding,
+        positions=positions,
         engine=engine,
         compute_units=compute_units,
         record=record,
         report=report,
     )
-    return with_blame(result, partial(_blame, bundle))
 
 
-def _compare(
-    session: Session,
-    *,
-    checkpoint: StrPath | None,
-    adapter: StrPath | None,
-    text: str | None,
-    positions: int,
-) -> Evidence:
-    config = read_config(session)
-    tokenizer = session.read(contract.TOKENIZER, Tokenizer)
-    window, block = config["sliding_window"], config["prefill"]["length"]
-    borders = (window, 2 * window, block)
-    length = max(positions, PROBE_TOKENS, max(borders) + 2 * _AROUND_A_BORDER)
-    ids = _sample(tokenizer, config, text, min(length, config["context_length"]))
-    _log.info("Running upstream on %d tokens", len(ids))
-    expected = _run_upstream(session, tokenizer, ids, checkpoint, adapter)
-    gc.collect()  # peft's wrappers refer to each other, and would keep upstream in memory
+class _GemmaVerifier(Verifier):
+    package, checkpoint, adapter = contract.NAME, upstream.CHECKPOINT, upstream.ADAPTER
+    fewest_positions, likely_encodings = 1, contract.LEGACY_ENCODINGS
 
-    decoder = open_decoder(session, "never")
-    judge = partial(_judge, session, decoder, expected)
-    comparisons, blocks = [], decoder.blocks
-    if blocks and len(blocks.chunks) == contract.CHUNKS and blocks.is_on_disk(blocks.chunks):
-        _log.info("Comparing the prefill chain")
-        spread = np.linspace(0, len(ids) - 1, positions).astype(int).tolist()
-        comparisons.append(judge("prefill chain", by_blocks(blocks, ids, spread)))
-        for stage in set(blocks.chunks) - set(blocks.stateful):  # nothing runs them again
-            session.release(stage.graph)
+    _exact_head: Array  # upstream's: [vocabulary, hidden]
+    _golden: tuple[list[int], Array] | None = None  # the recorded ids, and upstream's logits
 
-    _log.info("Comparing single steps")
-    comparisons.append(judge("steps", by_steps(decoder, ids, range(positions))))
-    if blocks:
-        _log.info("Comparing steps after prefill")
-        rows = after_prefill(open_decoder(session, "always"), ids, borders, _AROUND_A_BORDER)
-        comparisons.append(judge("prefill, then steps", rows))
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._config = read_config(session)
+        self._tokenizer = session.read(contract.TOKENIZER, Tokenizer)
+        graphs = session.manifest["graphs"]
+        self._layers = graphs[contract.graph_name("decode", 0)]["compression"]
+        self._head = graphs[HEAD]["compression"]
 
-    record = partial(compare, reference=expected.name, engine=session.model(HEAD).engine)
-    comparisons.append(record(HEAD, *_head_alone(session, decoder, expected)))
-    exact = Bound(minimum=1)
-    bounds = {"same_tokens": exact, "round_trip": exact}
-    comparisons.append(record("tokenizer", expected.tokenizer, bounds))
-    comparisons.append(record("config", expected.ends, dict.fromkeys(expected.ends, exact)))
-    if expected.golden is not None:
-        figures = _golden_figures(decoder, expected.golden, expected.golden_logits)
-        comparisons.append(record("recorded ids", figures, dict.fromkeys(figures, exact)))
-    return comparisons, make_probes(decoder, ids, expected.hidden, expected.uncapped)
+    def open_decoder(self, prefill: Prefill, at_least: int = 0) -> Decoder:
+        return open_decoder(self.session, prefill)
 
+    def sample(self, text: str | None, count: int) -> list[int]:
+        """A short text repeats. Without one, it is a long proofreading conversation."""
+        tokenizer, prompt = self._tokenizer, self._config["proofreading"]["prompt"]
+        body = tokenizer.encode(text or "")
+        for each in stand_in.sentences() if text is None else ():
+            body += request_ids(tokenizer, prompt, each.typed)[1:]
+            body += answer_ids(tokenizer, each.corrected) + tokenizer.encode("\n")
+        return [self._config["bos_token_id"], *itertools.islice(itertools.cycle(body), count - 1)]
 
-def _sample(tokenizer: Tokenizer, config: Mapping[str, Any], text: str | None, n: int) -> list[int]:
-    """`n` ids: a file's text, repeated if it is short, or a long proofreading conversation."""
-    if text is None:
-        prompt = config["proofreading"]["prompt"]
-        turns = (
-            [*request_ids(tokenizer, prompt, s.typed)[1:], *answer_ids(tokenizer, s.corrected)]
-            for s in stand_in.sentences()
+    def run_upstream(
+        self, source: Checkpoint, adapter: Path | None, ids: list[int], positions: list[int]
+    ) -> Expected:
+        from gemma_ru_coreml import reference
+
+        kept = np.array(self.session.sidecar(contract.NEW_TO_OLD))
+        model = reference.Reference(source.folder, kept, adapter)
+        checks = {
+            "tokenizer": self._judge_tokenizer(reference.load_tokenizer(source.folder), kept),
+            "config": self._judge_config(stated_stops(source.folder), kept),
+        }
+        if upstream.is_pinned(source) and not adapter and (golden := _golden_ids(self.session)):
+            self._golden = golden, model.run(golden).logits
+        outputs, self._exact_head = model.run(ids), model.head
+        return Expected(
+            name=reference.NAME + (", with peft" if adapter else ""),
+            hidden=outputs.hidden[positions],
+            uncapped=model.uncapped(outputs.hidden[positions]),
+            logits=outputs.logits[positions],
+            checks=checks,
         )
-        body = [id for turn in turns for id in (*turn, *tokenizer.encode("\n"))]
-    else:
-        body = tokenizer.encode(text[: n * LONGEST_TOKEN])
-    return [config["bos_token_id"], *itertools.islice(itertools.cycle(body), n - 1)]
 
+    def judge_head(self, logits: Array, expected: Array) -> Judgement:
+        bounds = {
+            "mean_kl": _most_kl(HEAD_KL[self._head], len(logits)),
+            "top1_or_tie": least_share(FIRST_CHOICES[self._head], len(logits)),
+        }
+        return Judgement(logit_figures(logits, expected), bounds)
 
-def _run_upstream(
-    session: Session,
-    tokenizer: Tokenizer,
-    ids: list[int],
-    checkpoint: StrPath | None,
-    adapter: StrPath | None,
-) -> _Expected:
-    is_tuned = adapter is not None or ADAPTER.role in session.manifest.get("sources", {})
-    if is_tuned:
-        require_extra(contract.NAME, "verify", "peft")
-    from gemma_ru_coreml import reference
+    def judge_route(
+        self, hidden: Array, logits: Array, expected_hidden: Array, expected_logits: Array
+    ) -> Judgement:
+        """`layers_kl` is that of the bundle's hidden states under upstream's head."""
+        figures, count = logit_figures(logits, expected_logits), len(logits)
+        exact, cap = hidden @ self._exact_head.T, self._config["final_logit_softcapping"]
+        exact = cap * np.tanh(exact / cap) if cap else exact
+        figures["layers_kl"] = logit_figures(exact, expected_logits)["mean_kl"]
 
-    kept = np.array(session.sidecar(contract.NEW_TO_OLD))
-    with (
-        ADAPTER.reopen(session.manifest, adapter) if is_tuned else nullcontext() as tuning,
-        CHECKPOINT.reopen(session.manifest, checkpoint) as source,
-    ):
-        model = reference.Reference(source.folder, kept, tuning.folder if tuning else None)
-        figures = _tokenizer_figures(tokenizer, reference.load_tokenizer(source.folder), kept)
-        ends = _config_figures(read_config(session), tokenizer, stated_stops(source.folder), kept)
-        golden = _golden_ids(session) if upstream.is_pinned(source) and not is_tuned else None
-    outputs = model.run(ids)
-    return _Expected(
-        name=reference.NAME + (", with peft" if is_tuned else ""),
-        hidden=outputs.hidden,
-        logits=outputs.logits,
-        uncapped=model.uncapped(outputs.hidden[:PROBE_TOKENS]),
-        head=model.head,
-        tokenizer=figures,
-        ends=ends,
-        golden=golden,
-        golden_logits=model.run(golden).logits if golden else np.zeros(0),
-    )
+        layers_kl, first_choices = LAYERS_KL.get(self._layers), FIRST_CHOICES[self._head]
+        if layers_kl is None:  # built with --bits, so it keeps a chat model's bounds
+            most, least = logit_bounds(self.compression["bits"]).values()
+            layers_kl, first_choices = most.maximum or 0, min(first_choices, least.minimum or 1)
+        bounds = {
+            "mean_kl": _most_kl(layers_kl + HEAD_KL[self._head], count),
+            "layers_kl": _most_kl(layers_kl, count),
+            "top1_or_tie": least_share(first_choices, count),
+        }
+        is_rounded = self._layers == "none" and precision_of(self.session.engine) == "fp16"
+        thresholds = HIDDEN_THRESHOLDS.get("rounded" if is_rounded else self._layers, ())
+        for name, found, wanted, allowance in (
+            ("hidden", hidden, expected_hidden, 0.0),
+            ("logit", logits, expected_logits, HEAD_ALLOWANCE[self._head]),
+        ):
+            overall, worst = f"{name}_cosine", f"worst_{name}_cosine"
+            figures[overall] = cosine(found, wanted)
+            figures[worst] = float(np.min(list(map(cosine, found, wanted))))
+            for figure, least_cosine in zip((overall, worst), thresholds, strict=False):
+                bounds[figure] = Bound(minimum=round(least_cosine - allowance, 6))
+        return Judgement(figures, bounds)
 
+    def judge_more(self, decoder: Decoder) -> Mapping[str, Judgement]:
+        """Whether upstream and the bundle would each write the recorded answer."""
+        if self._golden is None:
+            return {}
+        (ids, logits), theirs, ours = self._golden, [], []
+        for position in range(len(upstream.GOLDEN_PROMPT), len(ids)):
+            row, recorded = logits[position - 1], ids[position]
+            theirs.append(row.argmax() == recorded)
+            chosen = decoder.logits(ids[:position]).argmax()
+            ours.append(abs(row[recorded] - row[chosen]) <= _GOLDEN_TIE)
+        shares = {"upstream": float(np.mean(theirs)), "bundle": float(np.mean(ours))}
+        return {"recorded ids": all_must_hold(**shares)}
 
-def _tokenizer_figures(ours: Tokenizer, theirs: Any, kept: Array) -> dict[str, float]:
-    """A small vocabulary may split words otherwise, so `same_split` has no bound."""
-    texts = [text for each in stand_in.sentences() for text in (each.typed, each.corrected)]
-    pieces = theirs.convert_ids_to_tokens(kept.tolist())
-    split = partial(theirs.encode, add_special_tokens=False)
-    figures = {
-        "same_tokens": [ours.piece(new) == piece for new, piece in enumerate(pieces)],
-        "same_split": [kept[ours.encode(text)].tolist() == split(text) for text in texts],
-        "round_trip": [
-            ours.to_bytes(ours.encode(text)) == text.encode()
-            for text in (*texts, "日本語 👩‍🔬\tи\u0306▁<turn|>\r\n")
-        ],
-    }
-    return {name: float(np.mean(values)) for name, values in figures.items()}
+    def fixes(self) -> Fixes:
+        if self._layers in LAYERS_KL:
+            layers = OTHER_CAUSES if self._layers == "none" else build_with("--compression none")
+        else:
+            layers = wider_calibrated_bits(self.compression)
+        cache = "Try other --compute-units, or build with --cache-write blend."
+        return Fixes(head=_HEAD_FIXES[self._head], layers=layers, cache=cache)
 
+    def _judge_tokenizer(self, theirs: Any, kept: Array) -> Judgement:
+        ours, pieces = self._tokenizer, theirs.convert_ids_to_tokens(kept.tolist())
+        texts = [text for each in stand_in.sentences() for text in (each.typed, each.corrected)]
+        split = partial(theirs.encode, add_special_tokens=False)
+        agreements = {
+            "same_tokens": [ours.piece(new) == piece for new, piece in enumerate(pieces)],
+            "same_split": [kept[ours.encode(text)].tolist() == split(text) for text in texts],
+            "round_trip": [
+                ours.to_bytes(ours.encode(text)) == text.encode()
+                for text in (*texts, "日本語 👩‍🔬\tи\u0306▁<turn|>\r\n")
+            ],
+        }
+        judgement = all_must_hold(**{n: float(np.mean(each)) for n, each in agreements.items()})
+        del judgement.bounds["same_split"]  # a small vocabulary may split words otherwise
+        return judgement
 
-def _config_figures(
-    config: Mapping[str, Any], tokenizer: Tokenizer, stops: set[int], kept: Array
-) -> dict[str, float]:
-    """`stops` are in upstream's numbering."""
-    wanted = {*np.flatnonzero(np.isin(kept, list(stops))).tolist()}
-    wanted.add(tokenizer.marker(contract.TURN_END))
-    return {
-        "same_start": float(config["bos_token_id"] == tokenizer.marker(contract.BEGIN)),
-        "same_stops": stop_agreement(config["stop_token_ids"], wanted, tokenizer.added.values()),
-    }
+    def _judge_config(self, stops: set[int], kept: Array) -> Judgement:
+        """`stops` are in upstream's numbering."""
+        config, tokenizer = self._config, self._tokenizer
+        wanted = {*np.flatnonzero(np.isin(kept, list(stops))).tolist()}
+        wanted.add(tokenizer.marker(contract.TURN_END))
+        return all_must_hold(
+            same_start=float(config["bos_token_id"] == tokenizer.marker(contract.BEGIN)),
+            same_stops=stop_agreement(config["stop_token_ids"], wanted, tokenizer.added.values()),
+        )
 
 
 def _golden_ids(session: Session) -> list[int] | None:
@@ -257,92 +238,6 @@ def _golden_ids(session: Session) -> list[int] | None:
     return ids
 
 
-def _golden_figures(decoder: Decoder, ids: list[int], logits: Array) -> dict[str, float]:
-    """Whether each of the two would write the recorded answer. `logits` are upstream's."""
-    theirs, ours = [], []
-    for position in range(len(upstream.GOLDEN_PROMPT), len(ids)):
-        row, recorded = logits[position - 1], ids[position]
-        theirs.append(row.argmax() == recorded)
-        chosen = decoder.logits(ids[:position]).argmax()
-        ours.append(abs(row[recorded] - row[chosen]) <= _GOLDEN_TIE)
-    return {"upstream": float(np.mean(theirs)), "bundle": float(np.mean(ours))}
-
-
-def _judge(
-    session: Session, decoder: Decoder, expected: _Expected, subject: str, rows: dict[int, Array]
-) -> Comparison:
-    """`rows` has the bundle's hidden states, by position."""
-    hidden = np.stack(list(rows.values()))
-    logits = np.stack([decoder.head(row) for row in hidden])
-    # Nothing is ever drawn after the start token alone, where rounding can move logits far.
-    drawn = [index for index, position in enumerate(rows) if position] or [0]
-    wanted_logits = expected.logits[list(rows)][drawn]
-    figures = _parity(logits[drawn], wanted_logits)
-    exact, cap = hidden[drawn] @ expected.head.T, decoder.host.logit_cap
-    exact = cap * np.tanh(exact / cap) if cap else exact
-    figures["layers_kl"] = _parity(exact, wanted_logits)["mean_kl"]
-
-    (compression, head), engine = _compressions(session.manifest), session.model(HEAD).engine
-    bounds = {
-        "mean_kl": _most_kl(LAYERS_KL[compression] + HEAD_KL[head], len(drawn)),
-        "layers_kl": _most_kl(LAYERS_KL[compression], len(drawn)),
-        "top1_or_tie": least_share(FIRST_CHOICES[head], len(drawn)),
-    }
-    is_rounded = compression == "none" and precision_of(engine) == "fp16"
-    overall, worst = HIDDEN_THRESHOLDS["rounded" if is_rounded else compression]
-    for name, found, wanted, allowance in (
-        ("hidden", hidden, expected.hidden[list(rows)], 0.0),
-        ("logit", logits, expected.logits[list(rows)], HEAD_ALLOWANCE[head]),
-    ):
-        figures[f"{name}_cosine"] = cosine(found, wanted)
-        figures[f"worst_{name}_cosine"] = float(np.min(list(map(cosine, found, wanted))))
-        bounds[f"{name}_cosine"] = Bound(minimum=round(overall - allowance, 6))
-        bounds[f"worst_{name}_cosine"] = Bound(minimum=round(worst - allowance, 6))
-    return compare(subject, figures, bounds, reference=expected.name, engine=engine)
-
-
-def _head_alone(
-    session: Session, decoder: Decoder, expected: _Expected
-) -> tuple[dict[str, float], dict[str, Bound]]:
-    """Figures and bounds for the bundle's head on upstream's hidden states."""
-    rows = np.unique(np.linspace(0, len(expected.hidden) - 1, _HEAD_POSITIONS).astype(int))
-    logits = np.stack([decoder.head(row) for row in expected.hidden[rows]])
-    _, head = _compressions(session.manifest)
-    return _parity(logits, expected.logits[rows]), {
-        "mean_kl": _most_kl(HEAD_KL[head], len(rows)),
-        "top1_or_tie": least_share(FIRST_CHOICES[head], len(rows)),
-    }
-
-
-def _parity(found: Array, expected: Array) -> dict[str, float]:
-    parity = LogitParity()
-    parity.add(found, expected)
-    return parity.figures()
-
-
 def _most_kl(bound: float, count: int) -> Bound:
     """The mean of fewer positions than usual varies more."""
     return Bound(maximum=round(bound * max(contract.DEFAULT_POSITIONS / count, 1) ** 0.5, 4))
-
-
-def _compressions(manifest: Manifest) -> tuple[str, str]:
-    """Of the layers, and of the head."""
-    graphs = manifest["graphs"]
-    return graphs[graph_name("decode", 0)]["compression"], graphs[HEAD]["compression"]
-
-
-def _blame(bundle: StrPath, failed: list[Comparison]) -> Iterator[Finding]:
-    layers, head = _compressions(read_manifest(locate(bundle)))
-    head_cure = _HEAD_CURES[head]
-    layers_cure = OTHER_CAUSES
-    if layers != "none":
-        layers_cure = "Build with --compression none. If that fails too: " + OTHER_CAUSES
-    is_head_wrong = any(row["subject"] == HEAD for row in failed)
-    for row in failed:
-        of_layers = [name for name in failed_figures(row) if "layers" in name or "hidden" in name]
-        if row["subject"] == HEAD:
-            yield fault_in("head", row, head_cure)
-        elif of_layers:
-            yield fault_in("layers", row, layers_cure, *of_layers)
-        elif "layers_kl" in row["figures"] and not is_head_wrong:
-            yield fault_in("head", row, head_cure)  # since the layers keep their bounds

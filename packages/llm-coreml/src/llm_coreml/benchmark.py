@@ -2,8 +2,7 @@
 
 from functools import partial
 
-from bundle_spec import Session
-from bundle_spec.internal import ComputeUnitsChoice
+from bundle_spec import ComputeUnitsChoice, Session
 from coreml_model_kit.jobs import Benchmark, benchmark_decoder
 from coreml_model_kit.runtime import Decoder
 from llm_coreml.runtime.bundle import open_decoder

@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 
-from bundle_spec.internal import read_text, user_path
+from bundle_spec.paths import user_path
 from bundle_spec.spec import read_manifest
-from coreml_model_kit.defaults import CacheWrite, check_bits, check_cache_write
-from coreml_model_kit.jobs import new_bundle, require_converter, write_vectors
+from bundle_spec.text_files import read_text
+from coreml_model_kit.defaults import OWN_TEXTS, CacheWrite, check_bits, check_cache_write
+from coreml_model_kit.jobs import new_bundle, read_calibration, require_converter, write_vectors
 from coreml_model_kit.llm_names import MAX_AXIS
 from llm_coreml import contract, samples, vectors
 from llm_coreml.upstream import ADAPTER, CHECKPOINT
@@ -26,7 +26,7 @@ def build(
     stand_in: bool = False,
     adapter: StrPath | None = None,
     bits: float = 8,
-    calibration: StrPath = contract.OWN_TEXTS,
+    calibration: StrPath = OWN_TEXTS,
     context: int | Sequence[int] | None = None,
     prefill_length: int | None = None,
     separate: bool = False,
@@ -44,10 +44,7 @@ def build(
     the model writes ("self"), on a text file, or not at all ("none").
     """
     check_bits(bits)
-    is_file = calibration not in (contract.OWN_TEXTS, contract.NO_CALIBRATION)
-    if is_file and bits == 16:
-        raise InputError("--calibration: 16 bits need none. Leave it out, or lower --bits.")
-    text = read_text(user_path(calibration), encoding=encoding) if is_file else None
+    text = read_calibration(calibration, bits, encoding)
     terms = read_text(user_path(license_file), encoding=encoding) if license_file else None
     if terms is not None and not terms.strip():
         raise InputError(f"{license_file}: expected the text of a licence, found nothing.")
@@ -58,9 +55,9 @@ def build(
     from coreml_model_kit.jobs import cut_texts, open_texts
     from llm_coreml.converter import app_files
     from llm_coreml.converter.config import Config
-    from llm_coreml.converter.forward import Forward, rotate
     from llm_coreml.converter.headroom import measure_scales
-    from llm_coreml.converter.network import Chunk, input_block
+    from llm_coreml.converter.layout import Layout
+    from llm_coreml.converter.llama import Llama, rotate
 
     with (
         ADAPTER.open(adapter) if adapter is not None else nullcontext() as tuning,
@@ -68,36 +65,28 @@ def build(
     ):
         config, tuned = Config(source.folder), tuning.folder if tuning else None
         contexts, block = _sizes(context, prefill_length, config.max_position_embeddings)
-        layout = converter.Layout(
-            contexts=contexts,
-            prefill_length=block,
-            bits=bits,
-            separate=separate,
-            cache_write=cache_write,
-        )
+        layout = Layout(contexts=contexts, prefill_length=block, bits=bits, separate=separate)
         stated = config.open_weights(source.folder, tuned)
         weights = stated if bits == 16 else rotate(config, stated)
         vocabulary = app_files.read_vocabulary(source.folder, tuned, config)
-        texts = None if text is None else cut_texts(vocabulary, text, calibration)
+        tokenizer = vocabulary.tokenizer
+        texts = None if text is None else cut_texts(tokenizer, text, calibration, tokenizer.prefix)
         converter.check_head_size(config.head_dim)
         sources = {CHECKPOINT.role: source} | ({ADAPTER.role: tuning} if tuning else {})
         name = "-".join(each.source["location"].rpartition("/")[2] for each in sources.values())
-        with (
-            new_bundle(out, contract.NAME, version, sources, name=name) as draft,
-            converter.temporary_shelf(draft) as shelf,
-        ):
+        with new_bundle(out, contract.NAME, version, sources, name=name) as draft:
             _log.info("Measuring how large the activations grow")
-            block_of = partial(input_block, config, bits)
-            scales = measure_scales(config, weights, samples.for_scales(vocabulary), block_of)
-            compressor = converter.Compressor(
-                Forward(config, weights), bits, shelf, factor=scales.of_matrix, block=block_of
-            )
-            if texts is not None:
-                compressor.calibrate(texts, "file")
-            elif calibration == contract.OWN_TEXTS and bits < 16:
-                compressor.calibrate_on_own_texts(open_texts(vocabulary), vocabulary.tokenizer.size)
-            chunk = partial(Chunk, config, compressor, scales)
-            chains = converter.write_packages(draft, compressor, layout, chunk)
+            scales = measure_scales(config, weights, samples.for_scales(vocabulary), bits)
+            model = Llama(config, weights, scales)
+            recipe = converter.Recipe(bits, model.matrices)
+            with converter.compressing(draft, model, recipe) as compressor:
+                if texts is not None:
+                    compressor.calibrate(texts, "file")
+                elif calibration == OWN_TEXTS and bits < 16:
+                    compressor.calibrate_on_own_texts(open_texts(vocabulary), tokenizer.size)
+                chunks, head = layout.chunks(recipe), layout.head(config.vocab_size)
+                converter.write_packages(draft, compressor, chunks, head, cache_write)
+            layout.declare(draft, chains := layout.chains(len(chunks)))
             app_files.write_tokenizer(draft, vocabulary, config)
             app_files.write_config(
                 draft, source.folder, tuned, config, weights, vocabulary, layout, chains

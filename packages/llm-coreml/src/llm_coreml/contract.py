@@ -9,7 +9,6 @@ CONFIG_SCHEMA = resources.files("llm_coreml") / "schemas/model_config.schema.jso
 TOKENIZER_FOLDER = "tokenizer"
 TOKEN_EMBEDDING = "token_embedding"
 
-OWN_TEXTS, NO_CALIBRATION = "self", "none"  # what `--calibration` takes, besides a file
 # transformers' own, for a checkpoint that samples and says no more.
 DEFAULT_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.0}
 DEFAULT_CONTEXTS = (512, 2048)

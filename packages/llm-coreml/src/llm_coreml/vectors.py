@@ -8,7 +8,7 @@ from typing import Any
 
 from bundle_spec import BundleError
 from coreml_model_kit.jobs import TEXTS, DryRun, Steps, Vector, decoder_vectors, token_vectors
-from coreml_model_kit.runtime import Chat, Vocabulary, split_reply
+from coreml_model_kit.runtime import TemplateChat, Vocabulary, split_reply
 from llm_coreml.contract import TOKENIZER_FOLDER
 from llm_coreml.runtime.bundle import open_decoder, read_config
 from mlprogram import InputError
@@ -32,7 +32,7 @@ def compute(session: DryRun) -> Steps:
     vocabulary = Vocabulary(session.file(TOKENIZER_FOLDER), now=lambda: _TODAY)
     tokenizer, stop_ids = vocabulary.tokenizer, config["stop_token_ids"]
     marker = "".join(tokenizer.piece(id) for id in stop_ids[:1] if id in tokenizer.markers)
-    chat = Chat(open_decoder(session), vocabulary, stop_ids, config["sampling"])
+    chat = TemplateChat(open_decoder(session), vocabulary, stop_ids, config["sampling"])
     return {
         "tokenize": token_vectors(tokenizer.encode, TEXTS | {"a typed marker": f"Hi{marker}"}),
         "chat_prompt": list(_prompts(chat, marker)),
@@ -41,7 +41,7 @@ def compute(session: DryRun) -> Steps:
     }
 
 
-def _prompts(chat: Chat, marker: str) -> Iterator[Vector]:
+def _prompts(chat: TemplateChat, marker: str) -> Iterator[Vector]:
     def turns(*contents: str) -> list[dict[str, str]]:
         roles = ("user", "assistant")
         return [{"role": roles[n % 2], "content": each} for n, each in enumerate(contents)]

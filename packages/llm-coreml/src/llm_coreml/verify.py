@@ -1,45 +1,33 @@
 """Compares the packages with transformers, on each route that a token can take to the cache."""
 
-import gc
-import logging
-from collections.abc import Mapping
-from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from bundle_spec import Session
-from bundle_spec.internal import ComputeUnitsChoice, locate, read_json, read_text
-from coreml_model_kit.defaults import COMPRESSION_RECORD
+from bundle_spec import ComputeUnitsChoice
+from coreml_model_kit.checkpoint import Checkpoint
 from coreml_model_kit.errors import CheckpointError
 from coreml_model_kit.jobs import (
-    PROBE_TOKENS,
-    Bound,
-    Evidence,
-    LogitParity,
+    Expected,
+    Fixes,
+    Judgement,
     Verification,
-    blame,
-    compare,
+    Verifier,
+    all_must_hold,
     logit_bounds,
-    make_probes,
-    plan_routes,
-    require_extra,
-    run_verification,
+    logit_figures,
     stated_stops,
     stop_agreement,
-    take_route,
-    with_blame,
+    verify_language_model,
+    wider_calibrated_bits,
 )
-from coreml_model_kit.llm_names import HEAD
-from coreml_model_kit.runtime import LONGEST_TOKEN, Vocabulary
+from coreml_model_kit.llm_names import Prefill
+from coreml_model_kit.runtime import Decoder, Vocabulary
 from llm_coreml import contract, samples
 from llm_coreml.runtime.bundle import open_decoder, read_config
 from llm_coreml.upstream import ADAPTER, CHECKPOINT
-from mlprogram import Engine, InputError
+from mlprogram import Engine
 from mlprogram.types import Array, StrPath
-
-_log = logging.getLogger(__name__)
 
 
 def verify(
@@ -56,97 +44,78 @@ def verify(
     report: Path | None = None,
 ) -> Verification:
     """Compare about `positions` tokens on each route, of a conversation or of the file `text`."""
-    require_extra(contract.NAME, "verify")
-    if positions < 8:
-        raise InputError(f"--positions: expected at least 8, found {positions}.")
-    words = None if text is None else read_text(Path(text), encoding=encoding).strip()
-    if words == "":
-        raise InputError(f"{text}: it holds no text to compare on.")
-    job = partial(_compare, checkpoint=checkpoint, adapter=adapter, text=None, count=positions)
-    result = run_verification(
+    return verify_language_model(
+        _ChatVerifier,
         bundle,
-        job,
-        on_your_text=partial(job, text=words) if words else None,
+        checkpoint=checkpoint,
+        adapter=adapter,
+        text=text,
+        encoding=encoding,
+        positions=positions,
         engine=engine,
         compute_units=compute_units,
         record=record,
         report=report,
     )
-    return with_blame(
-        result, lambda failed: blame(failed, read_json(locate(bundle) / COMPRESSION_RECORD))
-    )
 
 
-def _compare(
-    session: Session,
-    *,
-    checkpoint: StrPath | None,
-    adapter: StrPath | None,
-    text: str | None,
-    count: int,
-) -> Evidence:
-    from llm_coreml.reference import Reference
+class _ChatVerifier(Verifier):
+    package, checkpoint, adapter = contract.NAME, CHECKPOINT, ADAPTER
+    fewest_positions = 8
 
-    config, steps = read_config(session), open_decoder(session, "never")
-    bits = session.read_json(COMPRESSION_RECORD)["bits"]
-    routes = plan_routes(steps, count)
-    wanted = sorted({*range(PROBE_TOKENS)}.union(*routes.values()))
-    vocabulary = session.read(contract.TOKENIZER_FOLDER, Vocabulary)
-    tokenizer, template = vocabulary.tokenizer, vocabulary.templates.get("default")
-    text = text and text[: steps.context * LONGEST_TOKEN]
-    ids = samples.for_verify(vocabulary, text, wanted[-1] + 1)
+    def open_decoder(self, prefill: Prefill, at_least: int = 0) -> Decoder:
+        return open_decoder(self.session, prefill, at_least)
 
-    is_tuned = adapter is not None or ADAPTER.role in session.manifest.get("sources", {})
-    if is_tuned:
-        require_extra(contract.NAME, "verify", "peft")
-    _log.info("Running upstream on %d tokens", len(ids))
-    with (
-        ADAPTER.reopen(session.manifest, adapter) if is_tuned else nullcontext() as tuning,
-        CHECKPOINT.reopen(session.manifest, checkpoint) as source,
-    ):
-        upstream = Reference(source.folder, tuning.folder if tuning else None)
-        stops = stated_stops(source.folder) | (stated_stops(tuning.folder) if tuning else set())
-    stops |= {upstream.tokenizer.eos_token_id} - {None}
-    if upstream.vocab_size != config["vocab_size"]:
-        raise CheckpointError(f"{source.folder}: the bundle is from another checkpoint.")
-    name, (hidden, uncapped, logits) = upstream.name, upstream.run(ids, wanted)
-    turns = samples.messages()
-    same = [
-        tokenizer.prefix + tokenizer.encode(t["content"]) == upstream.tokenizer.encode(t["content"])
-        for t in turns
-    ]
-    if template or upstream.tokenizer.chat_template:
-        theirs = upstream.prompt_ids(turns) if upstream.tokenizer.chat_template else None
-        same.append(template is not None and template.ids(turns) == theirs)
-    ends = {
-        "same_prefix": float(config["prefix_token_ids"] == upstream.tokenizer.encode("")),
-        "same_stops": stop_agreement(config["stop_token_ids"], stops, tokenizer.added.values()),
-    }
-    del upstream
-    gc.collect()  # before the bundle is loaded
+    def sample(self, text: str | None, count: int) -> list[int]:
+        return samples.for_verify(self._vocabulary, text, count)
 
-    record = partial(compare, reference=name, engine=session.model(HEAD).engine)
-    comparisons = [
-        record("tokenizer", {"same_ids": float(np.mean(same))}, {"same_ids": Bound(minimum=1)}),
-        record("config", ends, dict.fromkeys(ends, Bound(minimum=1))),
-    ]
-    decoder = open_decoder(session, "always" if steps.blocks else "never")
+    def run_upstream(
+        self, source: Checkpoint, adapter: Path | None, ids: list[int], positions: list[int]
+    ) -> Expected:
+        from llm_coreml.reference import Reference
 
-    def compare_rows(subject: str, rows: Mapping[int, Array], width: float) -> None:
-        parity, found = LogitParity(), np.stack([decoder.head(row) for row in rows.values()])
-        parity.add(found, logits[np.searchsorted(wanted, list(rows))])
-        comparisons.append(record(subject, parity.figures(), logit_bounds(width)))
-
-    compare_rows(HEAD, dict(zip(wanted, hidden, strict=True)), max(bits, 8))
-    for subject, positions in routes.items():
-        _log.info("Comparing %s", subject)
-        compare_rows(subject, take_route(decoder, subject, ids, positions), bits)
-    decoder.reset()
-    probes = [
-        probe
-        for context in steps.contexts
-        for probe in make_probes(
-            open_decoder(session, "never", context), ids, hidden, uncapped, f"_{context}"
+        config, upstream = read_config(self.session), Reference(source.folder, adapter)
+        if upstream.vocab_size != config["vocab_size"]:
+            raise CheckpointError(f"{source.folder}: the bundle is from another checkpoint.")
+        ours, theirs, turns = self._vocabulary.tokenizer, upstream.tokenizer, samples.messages()
+        texts = [turn["content"] for turn in turns]
+        same = [ours.prefix + ours.encode(text) == theirs.encode(text) for text in texts]
+        template = self._vocabulary.templates.get("default")
+        if template and theirs.chat_template:
+            same.append(template.ids(turns) == upstream.prompt_ids(turns))
+        elif template or theirs.chat_template:
+            same.append(False)
+        stops = stated_stops(source.folder) | (stated_stops(adapter) if adapter else set())
+        stops |= {theirs.eos_token_id} - {None}
+        checks = {
+            "tokenizer": all_must_hold(same_ids=float(np.mean(same))),
+            "config": all_must_hold(
+                same_prefix=float(config["prefix_token_ids"] == theirs.encode("")),
+                same_stops=stop_agreement(config["stop_token_ids"], stops, ours.added.values()),
+            ),
+        }
+        hidden, uncapped, logits = upstream.run(ids, positions)
+        return Expected(
+            name=upstream.name, hidden=hidden, uncapped=uncapped, logits=logits, checks=checks
         )
-    ]
-    return comparisons, probes
+
+    def judge_head(self, logits: Array, expected: Array) -> Judgement:
+        bits = max(self.compression["bits"], 8)
+        return Judgement(logit_figures(logits, expected), logit_bounds(bits))
+
+    def judge_route(
+        self, hidden: Array, logits: Array, expected_hidden: Array, expected_logits: Array
+    ) -> Judgement:
+        bits = self.compression["bits"]
+        return Judgement(logit_figures(logits, expected_logits), logit_bounds(bits))
+
+    def fixes(self) -> Fixes:
+        return Fixes(
+            head=wider_calibrated_bits(self.compression, 16),
+            layers=wider_calibrated_bits(self.compression),
+            cache="Try other --compute-units, or build with --separate or a single --context.",
+        )
+
+    @property
+    def _vocabulary(self) -> Vocabulary:
+        return self.session.read(contract.TOKENIZER_FOLDER, Vocabulary)

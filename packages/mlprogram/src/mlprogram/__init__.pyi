@@ -7,12 +7,13 @@ from .analysis.lint import (
 )
 from .comparison import compare as compare
 from .differences import Comparison as Comparison
-from .engines import load as load
+from .engines import load as load, uses_core_ml as uses_core_ml
 from .engines.base import Model as Model, State as State
 from .engines.coreml.placement import Placement as Placement, read_placement as read_placement
 from .errors import (
     Error as Error,
     InputError as InputError,
+    NotFiniteError as NotFiniteError,
     PackageError as PackageError,
     UnsupportedError as UnsupportedError,
 )

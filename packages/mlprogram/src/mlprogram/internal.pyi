@@ -3,14 +3,13 @@ from .caches import compiled_cache as compiled_cache
 from .comparison.lockstep import Lockstep as Lockstep
 from .comparison.stepping import Allowance as Allowance, Stepper as Stepper
 from .differences import combine as combine
-from .engines import uses_core_ml as uses_core_ml
 from .engines.coreml.compiler import (
     compile_package as compile_package,
     require_macos as require_macos,
 )
 from .engines.coreml.model import COMPUTE_UNIT_NAMES as COMPUTE_UNIT_NAMES
-from .errors import NotFiniteError as NotFiniteError
 from .findings import Severity as Severity, group_repeats as group_repeats
+from .ops import run_op as run_op
 from .reader.files import (
     HEAD_BYTES as HEAD_BYTES,
     LFS_POINTER as LFS_POINTER,

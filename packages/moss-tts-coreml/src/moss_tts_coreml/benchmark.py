@@ -1,7 +1,6 @@
 """Load time, memory and latency, with and without a reference, each in a fresh process."""
 
 import dataclasses
-import logging
 import tempfile
 import time
 from dataclasses import dataclass
@@ -9,7 +8,8 @@ from pathlib import Path
 from statistics import median
 
 import bundle_spec
-from bundle_spec.internal import ComputeUnitsChoice
+from bundle_spec import ComputeUnitsChoice
+from bundle_spec.progress import progress
 from bundle_spec.spec import read_manifest
 from coreml_model_kit.jobs import Measurement, in_fresh_process, peak_memory_mib, timed
 from coreml_model_kit.runtime import write_audio
@@ -28,8 +28,6 @@ _METHOD = (
     "encode it, and cached reuses its codes. The first token is the first code sampled, and the "
     "first audio is the first frame decoded. real_time_factor is time over audio duration."
 )
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,11 +71,10 @@ def benchmark(
     if record:
         read_manifest(session.path)  # a folder that cannot record says so before the work
     common = (session.path, runs, engine, compute_units)
-    with tempfile.TemporaryDirectory() as folder:
-        _log.info("Timing plain speech")
+    with tempfile.TemporaryDirectory() as folder, progress("Timing", 2) as advance:
         spoken = Path(folder, "hello.wav")
         plain = in_fresh_process(_time_requests, *common, *_PLAIN, reference=None, keep=spoken)
-        _log.info("Timing voice cloning")
+        advance()
         cloning = in_fresh_process(_time_requests, *common, *_CLONED, reference=reference or spoken)
     result = Benchmark.of(session, method=_METHOD, runs=runs, plain=plain, cloning=cloning)
     if record:

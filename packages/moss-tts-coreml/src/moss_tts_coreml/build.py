@@ -1,16 +1,14 @@
 """Checkpoints to bundle."""
 
-import logging
 from pathlib import Path
 
-from bundle_spec.internal import user_path
+from bundle_spec.paths import user_path
+from bundle_spec.progress import tracked
 from coreml_model_kit.defaults import CacheWrite, check_cache_write, check_plain_bits
 from coreml_model_kit.jobs import new_bundle, require_compiled, require_converter, write_vectors
 from mlprogram.types import StrPath
 from moss_tts_coreml import contract, vectors
 from moss_tts_coreml.upstream import CHECKPOINT, CODEC
-
-_log = logging.getLogger(__name__)
 
 
 def build(
@@ -52,13 +50,14 @@ def build(
         speech = speech_config, read_speech_weights(speech_source.folder, speech_config)
         audio = codec_config, read_codec_weights(codec_source.folder, codec_config)
         recipe = PlainRecipe(bits)
-        for name, function, is_mixed in (
+        graphs = (
             (contract.GLOBAL_DECODER, global_decoder(*speech, recipe), True),
             (contract.LOCAL_DECODER, local_decoder(*speech), False),
             (contract.CODEC_ENCODER, codec_encoder(*audio), False),
             (contract.CODEC_DECODER, codec_decoder(*audio), True),
-        ):
-            _log.info("Writing %s", path := f"{name}.mlpackage")
+        )
+        for name, function, is_mixed in tracked(graphs, "Writing packages"):
+            path = f"{name}.mlpackage"
             save_package(draft.path(path), function, cache_write=cache_write)
             draft.add_graph(
                 name,

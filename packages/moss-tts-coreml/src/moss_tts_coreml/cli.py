@@ -43,7 +43,16 @@ def build(
     as_json: JsonOption = False,
 ) -> None:
     """Convert the speech model and its codec into a bundle."""
-    commands.run_build(moss_tts_coreml.build, **locals())
+    bundle = moss_tts_coreml.build(
+        out,
+        codec=codec,
+        bits=bits,
+        checkpoint=checkpoint,
+        stand_in=stand_in,
+        cache_write=cache_write,
+        version=version,
+    )
+    commands.print_build(bundle, as_json=as_json)
 
 
 @app.command()
@@ -61,7 +70,17 @@ def verify(
     as_json: JsonOption = False,
 ) -> None:
     """Compare every package with this project's torch model."""
-    commands.run_verify(moss_tts_coreml.verify, **locals())
+    result = moss_tts_coreml.verify(
+        bundle,
+        codec=codec,
+        frames=frames,
+        checkpoint=checkpoint,
+        record=record,
+        report=report,
+        engine=engine,
+        compute_units=compute_units,
+    )
+    commands.print_verification(result, as_json=as_json)
 
 
 @app.command()
@@ -115,7 +134,17 @@ def speak(
     pipeline = moss_tts_coreml.Pipeline(
         bundle, engine=engine, compute_units=compute_units, compute_unit=compute_unit
     )
-    options = commands.pick(Options, locals())
+    options = Options(
+        greedy=greedy,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        repetition_penalty=repetition_penalty,
+        text_temperature=text_temperature,
+        max_frames=max_frames,
+        part_tokens=part_tokens,
+        normalize=normalize,
+    )
 
     def stream() -> Iterator[moss_tts_coreml.Chunk]:
         if reference is None or save_reference is None:
@@ -143,10 +172,20 @@ def evaluate(
     as_json: JsonOption = False,
 ) -> None:
     """Speak fixed sentences, look for silence and droning, and measure the word error rate."""
-    options = dict(locals())
     from moss_tts_coreml.evaluate import evaluate
 
-    speech.run_evaluate(evaluate, **options)
+    result = evaluate(
+        bundle,
+        reference=reference,
+        seed=seed,
+        whisper=whisper if transcribe else None,
+        samples=samples,
+        record=record,
+        publish=publish,
+        engine=engine,
+        compute_units=compute_units,
+    )
+    speech.print_evaluation(result, as_json=as_json)
 
 
 @app.command()

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bundle_spec.internal import ComputeUnitsChoice
+from bundle_spec import ComputeUnitsChoice
 from coreml_model_kit.jobs import Case, Evaluation, evaluate_samples
 from coreml_model_kit.runtime import AudioError, Speech, SpeechError, write_audio
 from mlprogram import Engine

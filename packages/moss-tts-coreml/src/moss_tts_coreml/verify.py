@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bundle_spec import Probe, Session
-from bundle_spec.internal import ComputeUnitsChoice, Tolerance, agreement, cosine, locate, snr_db
+from bundle_spec import ComputeUnitsChoice, Probe, Session, Tolerance, locate
+from bundle_spec.metrics import agreement, cosine, snr_db
+from bundle_spec.progress import tracked
 from bundle_spec.spec import Comparison, Manifest, read_manifest
 from coreml_model_kit.errors import CheckpointError
 from coreml_model_kit.jobs import (
@@ -149,8 +150,7 @@ def _compare(
     }
 
     comparisons: list[Comparison] = []
-    for graph, script in scripts.items():
-        _log.info("Comparing %s", graph)
+    for graph, script in tracked(scripts.items(), "Comparing graphs"):
         engine, outputs = _run(session, graph, script)
         row = partial(compare, reference=reference.NAME, engine=engine)
         for name, (found, expected) in outputs.items():

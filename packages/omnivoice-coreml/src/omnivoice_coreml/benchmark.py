@@ -1,13 +1,13 @@
 """The real-time factor at each quality level, with load time and memory, in a fresh process."""
 
 import dataclasses
-import logging
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
 
 import bundle_spec
-from bundle_spec.internal import ComputeUnitsChoice
+from bundle_spec import ComputeUnitsChoice
+from bundle_spec.progress import progress
 from bundle_spec.spec import read_manifest
 from coreml_model_kit.jobs import Measurement, in_fresh_process, peak_memory_mib, timed
 from mlprogram import Engine, InputError
@@ -22,8 +22,6 @@ _TEXT = (
     "By noon the island had come into view, with its white houses, its single road and its pier."
 )
 _SECONDS = 7.0
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,8 +61,8 @@ def benchmark(
     session = open_bundle(bundle, engine, compute_units)
     if record:
         read_manifest(session.path)  # a folder that cannot record says so before the work
-    _log.info("Timing %g s of speech at each quality level", _SECONDS)
-    result = in_fresh_process(_time_qualities, session.path, voice, runs, engine, compute_units)
+    with progress("Timing each quality level"):
+        result = in_fresh_process(_time_qualities, session.path, voice, runs, engine, compute_units)
     if record:
         with bundle_spec.edit(session.path) as draft:
             named = result.voice if result.voice in published_voices(session.path) else None

@@ -10,8 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from bundle_spec import BundleError, Draft
-from bundle_spec.internal import FileError, read_text, user_path
+from bundle_spec import BundleError, Draft, FileError
+from bundle_spec.paths import user_path
+from bundle_spec.progress import tracked
+from bundle_spec.text_files import read_text
 from coreml_model_kit.defaults import check_plain_bits
 from coreml_model_kit.jobs import new_bundle, require_compiled, require_converter, write_vectors
 from mlprogram import InputError
@@ -66,7 +68,7 @@ def build(
     from coreml_model_kit.converter import PlainRecipe, save_package
     from omnivoice_coreml.converter import app_files, licenses, relations
     from omnivoice_coreml.converter.checkpoint import CodecConfig, Config
-    from omnivoice_coreml.converter.decoder import Decoder
+    from omnivoice_coreml.converter.decoder import CodecDecoder
     from omnivoice_coreml.converter.headroom import fit_projections
     from omnivoice_coreml.converter.step import Step
     from omnivoice_coreml.converter.tokenizer import copy_tokenizer
@@ -104,18 +106,18 @@ def build(
             planner.require_room(voice.name, (voice.text, voice.frames))
 
         _log.info("Reading the weights")
-        decoder = Decoder(codec, Tensors(codec_folder), model.num_audio_codebook)
+        decoder = CodecDecoder(codec, Tensors(codec_folder), model.num_audio_codebook)
         recipe = PlainRecipe(bits)
         step = Step(model, Tensors(source.folder), recipe)
         recipe.record(draft)
         _log.info("Measuring how large the activations grow")
         sample = _sample_call(prompter, model.num_audio_codebook, model.mask_id)
         fit_projections(step, _SAMPLE_BUCKET, sample)
-        for graph, functions in (
+        graphs = (
             (DECODER, {contract.decoder_function(n): decoder.function(n) for n in targets}),
             (STEP, {bucket.function: step.function(bucket) for bucket in contents.buckets}),
-        ):
-            _log.info("Writing %s: %s", PACKAGES[graph], ", ".join(functions))
+        )
+        for graph, functions in tracked(graphs, "Writing packages"):
             # The graphs are written as they should be saved, so the passes would only take time.
             save_package(draft.path(PACKAGES[graph]), functions, optimize=False)
         relations.declare_graphs(draft, contents, recipe.label)

@@ -73,10 +73,18 @@ def build(
     as_json: JsonOption = False,
 ) -> None:
     """Convert a checkpoint into a bundle."""
-    commands.run_build(
-        omnivoice_coreml.build,
-        **locals() | {"buckets": _parse_buckets(buckets), "license_files": license_files or ()},
+    bundle = omnivoice_coreml.build(
+        out,
+        buckets=_parse_buckets(buckets),
+        longest_voice=longest_voice,
+        voices=voices,
+        license_files=license_files or (),
+        bits=bits,
+        checkpoint=checkpoint,
+        stand_in=stand_in,
+        version=version,
     )
+    commands.print_build(bundle, as_json=as_json)
 
 
 @app.command()
@@ -91,7 +99,16 @@ def verify(
     as_json: JsonOption = False,
 ) -> None:
     """Compare every function with transformers."""
-    commands.run_verify(omnivoice_coreml.verify, **locals())
+    result = omnivoice_coreml.verify(
+        bundle,
+        steps=steps,
+        checkpoint=checkpoint,
+        record=record,
+        report=report,
+        engine=engine,
+        compute_units=compute_units,
+    )
+    commands.print_verification(result, as_json=as_json)
 
 
 @app.command()
@@ -123,11 +140,21 @@ def speak(
 ) -> None:
     """Turn text into speech. It may hold tags such as [laughter] and [sigh]."""
     from coreml_model_kit.cli import read_speech_text, write_speech
-    from omnivoice_coreml.runtime.pipeline import Options
 
     said = read_speech_text(text, file, encoding)
     pipeline = omnivoice_coreml.Pipeline(bundle, engine=engine, compute_units=compute_units)
-    stream = partial(pipeline.stream, said, seed=seed, **commands.pick(Options, locals()))
+    stream = partial(
+        pipeline.stream,
+        said,
+        seed=seed,
+        voice=voice,
+        instruct=instruct,
+        language=language,
+        quality=quality,
+        speed=speed,
+        duration=duration,
+        normalize=normalize,
+    )
     write_speech(pipeline, stream, output, seed=seed, as_json=as_json)
 
 
@@ -145,10 +172,19 @@ def evaluate(
     as_json: JsonOption = False,
 ) -> None:
     """Speak fixed sentences, check for silence and droning, and measure the word error rate."""
-    options = dict(locals())
     from omnivoice_coreml.evaluate import evaluate
 
-    speech.run_evaluate(evaluate, **options)
+    result = evaluate(
+        bundle,
+        quality=quality,
+        seed=seed,
+        whisper=whisper if transcribe else None,
+        samples=samples,
+        record=record,
+        engine=engine,
+        compute_units=compute_units,
+    )
+    speech.print_evaluation(result, as_json=as_json)
 
 
 @app.command()
@@ -290,7 +326,7 @@ def unpublish_voice(bundle: FolderArgument, name: str) -> None:
 
 
 def _print_voices(bundle: str | Path, voices: Iterable["Voice"], as_json: bool) -> None:
-    from bundle_spec.internal import locate
+    from bundle_spec import locate
     from omnivoice_coreml.runtime.voices import published_voices
 
     published = published_voices(locate(bundle, undeclared=lambda *_: None))

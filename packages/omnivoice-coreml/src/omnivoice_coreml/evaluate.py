@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from bundle_spec.internal import ComputeUnitsChoice
+from bundle_spec import ComputeUnitsChoice
 from coreml_model_kit.jobs import Case, Evaluation, evaluate_samples
 from mlprogram import Engine
 from mlprogram.types import StrPath

@@ -5,7 +5,6 @@ Instead upstream leads, and at each step the bundle gets upstream's codes so far
 """
 
 import dataclasses
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,8 +13,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bundle_spec import Probe, Session
-from bundle_spec.internal import ComputeUnitsChoice, Tolerance, cosine, locate, snr_db
+from bundle_spec import ComputeUnitsChoice, Probe, Session, Tolerance, locate
+from bundle_spec.metrics import cosine, snr_db
+from bundle_spec.progress import tracked
 from bundle_spec.spec import Comparison, Manifest, read_manifest
 from coreml_model_kit.errors import CheckpointError
 from coreml_model_kit.jobs import (
@@ -82,8 +82,6 @@ _TOKENIZER_TEXTS = (
     "आज बहुत भीड़ थी।",
     "Поезд: 20 мин 🎉",
 )
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -184,8 +182,7 @@ def _lead(upstream: "Model", prompter: Prompter, settings: Settings, steps: int)
     smallest = settings.buckets[0]
     transcript, voice, calls = speak(smallest, smallest.target, None, None)
     yield from calls
-    for bucket in settings.buckets:
-        _log.info("Comparing %s", bucket.function)
+    for bucket in tracked(settings.buckets, "Comparing steps"):
         yield from speak(
             bucket, bucket.target - _PADDING, transcript, voice[:, : bucket.voice_room // 2]
         )[2]
@@ -234,9 +231,8 @@ def _compare_decoder(
 ) -> tuple[dict[str, float], Probe]:
     graphs, ratios = Graphs(session, settings), []
     probe = Probe(DECODER, "The shortest function, with padding.")
-    for length in settings.decoder_frames:
+    for length in tracked(settings.decoder_frames, "Comparing decoders"):
         function = contract.decoder_function(length)
-        _log.info("Comparing %s", function)
         session.release()
         for frames in (length, length - _PADDING):
             codes = speech.take(range(frames), axis=1, mode="wrap")

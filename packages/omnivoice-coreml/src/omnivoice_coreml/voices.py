@@ -13,9 +13,11 @@ from typing import Any
 import numpy as np
 
 import bundle_spec
-from bundle_spec import Draft
-from bundle_spec.internal import ComputeUnitsChoice, read_json, user_path
+from bundle_spec import ComputeUnitsChoice, Draft
+from bundle_spec.paths import user_path
+from bundle_spec.progress import tracked
 from bundle_spec.spec import PRIVATE, indexed_names, read_manifest
+from bundle_spec.strict_json import read_json
 from coreml_model_kit.jobs import require_extra
 from coreml_model_kit.runtime import read_audio, warn_if_cut_off
 from mlprogram import Engine, InputError
@@ -142,7 +144,7 @@ class Voices:
             self.add_design, text=text, language=language, replace=replace, publish=publish
         )
         added = []
-        for name, (instruct, seed) in contract.DEFAULT_VOICES.items():
+        for name, (instruct, seed) in tracked(contract.DEFAULT_VOICES.items(), "Designing voices"):
             if name in self._pipeline.voices and not replace:
                 _log.info("Keeping the bundle's %s", name)
             else:

@@ -1,15 +1,15 @@
 """Load time, memory and latency of each variant, each in a fresh process."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
 from typing import cast
 
-from bundle_spec import Session, edit
-from bundle_spec.internal import ComputeUnitsChoice, read_text
+from bundle_spec import ComputeUnitsChoice, Session, edit
+from bundle_spec.progress import tracked
 from bundle_spec.spec import read_manifest
+from bundle_spec.text_files import read_text
 from coreml_model_kit.jobs import describe_machine, in_fresh_process, peak_memory_mib, timed
 from mlprogram import Engine
 from mlprogram.types import StrPath
@@ -33,8 +33,6 @@ _HEADER = (
     "| Variant | Machine | Engine | Compute units | Weights "
     "| Load, s | First, ms | Convert, ms | Keystroke, ms | Peak, MiB |"
 )
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,8 +70,8 @@ def benchmark(
         read_manifest(session.path)  # a folder that cannot record says so before the work
     open_pipeline = partial(Pipeline, session.path, engine=engine, compute_units=compute_units)
     timings = []
-    for name in [variant] if variant else cast(list[VariantName], variants_in(session)):
-        _log.info("Timing %s", name)
+    names = [variant] if variant else cast(list[VariantName], variants_in(session))
+    for name in tracked(names, "Timing"):
         timings.append(in_fresh_process(_time_variant, partial(open_pipeline, variant=name), runs))
     result = Benchmark(machine=describe_machine(), variants=timings)
     if record:

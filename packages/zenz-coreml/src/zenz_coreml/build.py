@@ -1,9 +1,9 @@
 """Checkpoint to bundle."""
 
-import logging
 from pathlib import Path
 
-from bundle_spec.internal import user_path
+from bundle_spec.paths import user_path
+from bundle_spec.progress import tracked
 from coreml_model_kit.defaults import CacheWrite, check_cache_write
 from coreml_model_kit.jobs import new_bundle, require_converter, write_vectors
 from mlprogram import InputError
@@ -11,8 +11,6 @@ from mlprogram.types import StrPath
 from zenz_coreml import contract, vectors
 from zenz_coreml.contract import VARIANTS, HeadWeights, Shapes, VariantName
 from zenz_coreml.upstream import CHECKPOINT
-
-_log = logging.getLogger(__name__)
 
 
 def build(
@@ -62,18 +60,16 @@ def build(
         models = {"fp16": GPT2(config, matrices, others)}
         is_compressed = any(variant.weights == "8bit" for variant in variants)
         recipe = PlainRecipe(8 if is_compressed else 16, palettes=True)
-        _log.info("Storing %d matrices in %d bits", len(matrices), recipe.bits)
         stored = {
             name: (recipe.note if head == "fp16" and name in contract.TABLES else recipe.store)(
                 name, matrix
             )
-            for name, matrix in matrices.items()
+            for name, matrix in tracked(matrices.items(), "Storing matrices")
         }
         models["8bit"] = GPT2(config, stored, others)
         recipe.record(draft)
 
-        for variant in variants:
-            _log.info("Writing %s", variant.path)
+        for variant in tracked(variants, "Writing packages"):
             model, has_state = models[variant.weights], variant.role == "stateful"
             function = stateful(model, context, shapes) if has_state else stateless(model, context)
             save_package(draft.path(variant.path), function, cache_write=cache_write)

@@ -16,7 +16,7 @@ from bundle_spec.console import (
     EngineOption,
     JsonOption,
 )
-from bundle_spec.internal import iter_lines, name_of, read_text
+from bundle_spec.text_files import iter_lines, name_of, read_text
 from coreml_model_kit.cli import choose_input, commands
 from mlprogram import InputError
 from zenz_coreml.contract import (
@@ -61,7 +61,18 @@ def build(
     as_json: JsonOption = False,
 ) -> None:
     """Convert a checkpoint into a bundle."""
-    commands.run_build(zenz_coreml.build, **locals())
+    bundle = zenz_coreml.build(
+        out,
+        context=context,
+        shapes=shapes,
+        only=only,
+        head=head,
+        checkpoint=checkpoint,
+        stand_in=stand_in,
+        cache_write=cache_write,
+        version=version,
+    )
+    commands.print_build(bundle, as_json=as_json)
 
 
 @app.command()
@@ -78,7 +89,18 @@ def verify(
     as_json: JsonOption = False,
 ) -> None:
     """Compare every package with transformers."""
-    commands.run_verify(zenz_coreml.verify, **locals())
+    result = zenz_coreml.verify(
+        bundle,
+        text=text,
+        positions=positions,
+        encoding=encoding,
+        checkpoint=checkpoint,
+        record=record,
+        report=report,
+        engine=engine,
+        compute_units=compute_units,
+    )
+    commands.print_verification(result, as_json=as_json)
 
 
 @app.command()

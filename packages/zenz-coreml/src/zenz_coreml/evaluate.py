@@ -10,7 +10,9 @@ from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
-from bundle_spec.internal import FileError, read_json
+from bundle_spec import FileError
+from bundle_spec.progress import tracked
+from bundle_spec.strict_json import read_json
 from mlprogram import InputError
 from zenz_coreml.contract import LEGACY_ENCODINGS
 from zenz_coreml.runtime.pipeline import Pipeline
@@ -50,10 +52,8 @@ class Evaluation:
 def evaluate(pipeline: Pipeline, path: Path, *, encoding: str | None = None) -> Evaluation:
     entries = _read(path, encoding)
     items = []
-    for number, entry in enumerate(entries, 1):
+    for number, entry in enumerate(tracked(entries, "Converting"), 1):
         items.append(_convert(pipeline, str(entry.get("index", number)), entry))
-        if number % 20 == 0:
-            _log.info("%d of %d", number, len(entries))
     groups = {
         "all": items,
         "with_context": [item for item in items if item.has_context],

@@ -10,10 +10,10 @@ from mlprogram import InputError
 from mlprogram.types import Array
 from zenz_coreml import contract
 from zenz_coreml.runtime.bundle import variants_in
-from zenz_coreml.runtime.decoder import Decoder, open_decoder
 from zenz_coreml.runtime.drafts import check_draft
 from zenz_coreml.runtime.pipeline import open_tokenizer
 from zenz_coreml.runtime.prompt import Conditions, build_prompt
+from zenz_coreml.runtime.scorer import Scorer, open_scorer
 from zenz_coreml.runtime.search import Search
 from zenz_coreml.runtime.tokenizer import Tokenizer
 
@@ -93,12 +93,12 @@ def _calls(session: DryRun) -> Iterator[Vector]:
 
     session.answer = answer
     for name, (cached, ids, first) in _CALLS.items():
-        decoder = open_decoder(model)
-        if model.signature.states and len(ids) <= decoder.context:
+        scorer = open_scorer(model)
+        if model.signature.states and len(ids) <= scorer.context:
             if cached:
-                decoder.logits(cached, 0)
+                scorer.logits(cached, 0)
             calls.clear()
-            decoder.logits(ids, first)
+            scorer.logits(ids, first)
             yield Vector(name, {"cached": cached, "ids": ids, "first": first}, {"calls": calls[:]})
 
 
@@ -120,7 +120,7 @@ def _drafts(tokenizer: Tokenizer) -> Iterator[Vector]:
         yield Vector(name, {"draft": draft, "chosen": chosen}, result)
 
 
-class _Scripted(Decoder):
+class _Scripted(Scorer):
     """After a prompt of one token, row i prefers `chosen[i]`."""
 
     def __init__(self, chosen: Sequence[int]) -> None:

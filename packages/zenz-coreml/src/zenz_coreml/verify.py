@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bundle_spec import Probe, Session
-from bundle_spec.internal import ComputeUnitsChoice, Tolerance, kl_divergence, read_text
+from bundle_spec import ComputeUnitsChoice, Probe, Session, Tolerance
+from bundle_spec.metrics import kl_divergence
+from bundle_spec.progress import tracked
 from bundle_spec.spec import Comparison
+from bundle_spec.text_files import read_text
 from coreml_model_kit.defaults import COMPRESSION_RECORD
 from coreml_model_kit.errors import CheckpointError
 from coreml_model_kit.jobs import (
@@ -31,9 +33,9 @@ from mlprogram.types import Array, StrPath
 from zenz_coreml import contract, stand_in
 from zenz_coreml.contract import LOGITS, VARIANTS
 from zenz_coreml.runtime.bundle import variants_in
-from zenz_coreml.runtime.decoder import Decoder, call_inputs, open_decoder
 from zenz_coreml.runtime.pipeline import open_tokenizer
 from zenz_coreml.runtime.prompt import build_prompt
+from zenz_coreml.runtime.scorer import Scorer, call_inputs, open_scorer
 from zenz_coreml.runtime.tokenizer import Tokenizer
 from zenz_coreml.upstream import CHECKPOINT
 
@@ -109,20 +111,19 @@ def _compare(
 
     harms = cache(partial(_harms, session, upstream, sequences, expected))
     comparisons, probes = [], []
-    for name in names:
-        _log.info("Comparing %s", name)
+    for name in tracked(names, "Comparing packages"):
         model = session.model(name)
-        decoder, parity = open_decoder(model), LogitParity()
+        scorer, parity = open_scorer(model), LogitParity()
         for ids, logits in zip(sequences, expected, strict=True):
-            parity.add(_as_an_input_method_would(decoder, ids), logits)
+            parity.add(_as_an_input_method_would(scorer, ids), logits)
         row = partial(compare, reference=reference.NAME, engine=model.engine)
         figures, bounds = parity.figures(), THRESHOLDS[VARIANTS[name].weights]
         if VARIANTS[name].weights == "8bit" and not row(name, figures, bounds)["passed"]:
             figures |= harms()
         comparisons.append(row(name, figures, bounds))
         probe_ids = config["golden"]["ids"][-min(_PROBE_TOKENS, context) :]
-        probes.append(_probe(name, config["artifacts"][name], decoder, upstream, probe_ids))
-        del model, decoder
+        probes.append(_probe(name, config["artifacts"][name], scorer, upstream, probe_ids))
+        del model, scorer
         session.release()
 
     same = np.mean([tokenizer.encode(each) == upstream.encode(each) for each in texts])
@@ -165,16 +166,16 @@ def _blame(failed: list[Comparison]) -> Iterator[Finding]:
             yield fault_in("layers", row, cure, "mean_kl", "layers_kl")
 
 
-def _as_an_input_method_would(decoder: Decoder, ids: list[int]) -> Array:
+def _as_an_input_method_would(scorer: Scorer, ids: list[int]) -> Array:
     """Every row of logits, by way of a prefill, a wrong turn, single steps and a block."""
     third = len(ids) // 3
-    if third == 0 or type(decoder) is Decoder:
-        return decoder.logits(ids, 0)
-    rows = [decoder.logits(ids[:third], 0)]
-    decoder.logits(ids[:third] + ids[:2], third)
+    if third == 0 or type(scorer) is Scorer:
+        return scorer.logits(ids, 0)
+    rows = [scorer.logits(ids[:third], 0)]
+    scorer.logits(ids[:third] + ids[:2], third)
     steps = range(third, min(third + 2, len(ids) - 1))
-    rows += [decoder.logits(ids[: position + 1], position) for position in steps]
-    return np.concatenate([*rows, decoder.logits(ids, steps.stop)])
+    rows += [scorer.logits(ids[: position + 1], position) for position in steps]
+    return np.concatenate([*rows, scorer.logits(ids, steps.stop)])
 
 
 def _samples(
@@ -219,13 +220,13 @@ def _prompts(tokenizer: Tokenizer) -> Iterator[str]:
 
 
 def _probe(
-    name: str, artifact: dict[str, Any], decoder: Decoder, upstream: "Reference", ids: list[int]
+    name: str, artifact: dict[str, Any], scorer: Scorer, upstream: "Reference", ids: list[int]
 ) -> Probe:
     probe = Probe(name, "The end of a prompt. With state: two blocks, a step, and a rewind.")
 
     def expect(sequence: list[int], first: int) -> dict[str, tuple[Array, Tolerance]]:
         logits = upstream.logits(sequence)[first:]
-        measured = kl_divergence(decoder.logits(sequence, first), logits).mean()
+        measured = kl_divergence(scorer.logits(sequence, first), logits).mean()
         bound = max(_PROBE_KL[VARIANTS[name].weights], round(_PROBE_MARGIN * float(measured), 3))
         return {LOGITS: (logits[None], Tolerance(max_kl=bound))}
 

@@ -1,9 +1,8 @@
 """Two forms of a model or of a bundle, compared op by op."""
 
-import logging
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import mlprogram
@@ -12,12 +11,11 @@ from bundle_spec.checks.lint import single_model
 from bundle_spec.checks.player import probe_array
 from bundle_spec.checks.replay import runnable_probes
 from bundle_spec.errors import BundleError
+from bundle_spec.progress import tracked
 from bundle_spec.session import Session
 from mlprogram import Comparison, Engine
 from mlprogram.internal import Allowance, Lockstep, Stepper, combine
 from mlprogram.types import Array
-
-_log = logging.getLogger(__name__)
 
 
 def compare_on_files(
@@ -75,10 +73,9 @@ def compare_on_probes(forms: tuple[str, str], engines: tuple[Engine, Engine]) ->
         return pairs[-1]
 
     for path, calls, data in _shared_probes(sessions):
-        _log.info("%s: %d calls", path, len(calls))
         states: dict[str | None, tuple[str, Any]] = {}
         outputs: list[tuple[dict[str, Array], ...]] = []
-        for call in calls:
+        for call in tracked(calls, f"Comparing on {PurePosixPath(path).stem}"):
             graph, label = call["graph"], call.get("state")
             default = sessions[0].manifest["graphs"][graph]["default_function"]
             both = pair(graph, call.get("function", default))

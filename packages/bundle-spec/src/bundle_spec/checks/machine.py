@@ -5,7 +5,8 @@ import platform
 import subprocess
 import sys
 
-from mlprogram.internal import import_coremltools, uses_core_ml
+from mlprogram import uses_core_ml
+from mlprogram.internal import import_coremltools
 
 _log = logging.getLogger(__name__)
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 import mlprogram
-from bundle_spec.checks.metrics import agreement, cosine, kl_divergence, max_error
+from bundle_spec.metrics import agreement, cosine, kl_divergence, max_error
+from bundle_spec.progress import Advance
 from bundle_spec.session import Session
 from bundle_spec.spec import schema
 from bundle_spec.spec.manifest import Comparison, Figure
@@ -47,13 +48,14 @@ class Player:
         self.calls = probe["calls"]
         self._data = data
 
-    def repeat(self, repeats: int) -> Finding | None:
+    def repeat(self, repeats: int, advance: Advance) -> Finding | None:
         """The first difference, if there is one."""
         lookups = list(self._look_up())
         for repeat in range(1, repeats + 1):
             when = f" in repeat {repeat}" if repeats > 1 else ""
             if differences := [*lookups, *self._play(when)]:
                 return differences[0]
+            advance(len(self.calls))
             if repeat % _REPEATS_PER_NOTICE == 0:  # so that a crash shows how far it got
                 _log.info("%s: %d of %d", self._path, repeat, repeats)
         return None

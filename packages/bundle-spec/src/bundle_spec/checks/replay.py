@@ -10,6 +10,7 @@ import mlprogram
 from bundle_spec.checks import machine
 from bundle_spec.checks.player import Player
 from bundle_spec.errors import BundleError
+from bundle_spec.progress import progress
 from bundle_spec.session import Session
 from bundle_spec.spec.digests import current_replays, is_current, replay_digest, sidecar_digest
 from bundle_spec.spec.manifest import Comparison, Replay, probe_data
@@ -91,7 +92,8 @@ def run_probes(
         raise mlprogram.InputError(f"repeats: expected at least 1, found {repeats}.")
     probes = read_probes(session) if probes is None else probes
     players = [Player(session, path, *each) for path, each in probes.items()]
-    findings = [finding for player in players if (finding := player.repeat(repeats))]
+    with progress("Replaying probes", repeats * sum(len(p.calls) for p in players)) as advance:
+        findings = [finding for player in players if (finding := player.repeat(repeats, advance))]
     # Emulated values stay right where a device's would not, so a traced fault fails the run too.
     faults = list(session.trace.faults) if session.trace else []
     faults = [fault for fault in faults if every_fault or _can_arise(session, fault)]

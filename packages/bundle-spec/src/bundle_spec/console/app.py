@@ -15,6 +15,7 @@ import typer
 
 import mlprogram
 from bundle_spec.console.output import printable
+from bundle_spec.progress import drawing_bars
 
 
 class App(typer.Typer):
@@ -60,7 +61,8 @@ class App(typer.Typer):
                 stream.reconfigure(encoding="utf-8", errors="backslashreplace")
         try:
             try:
-                return super().__call__(*args, **kwargs)
+                with drawing_bars():
+                    return super().__call__(*args, **kwargs)
             except SystemExit as stop:
                 if isinstance(stop.__context__, BrokenPipeError):  # Typer would make it exit 1
                     raise stop.__context__ from None

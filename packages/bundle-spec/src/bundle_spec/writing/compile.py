@@ -1,7 +1,6 @@
 """Adds a `.mlmodelc` beside each of a bundle's packages."""
 
 import filecmp
-import logging
 import re
 from pathlib import Path, PurePosixPath
 from typing import get_args
@@ -9,15 +8,15 @@ from typing import get_args
 import mlprogram
 from bundle_spec.errors import BundleError
 from bundle_spec.paths import user_path
+from bundle_spec.progress import tracked
 from bundle_spec.spec.manifest import MANIFEST, Compiler, Platform, path_in
 from bundle_spec.spec.models import describe, measure_compiler, minimum_os, os_order
 from bundle_spec.writing import atomic
 from bundle_spec.writing.draft import Draft
 from bundle_spec.writing.transaction import edit
-from mlprogram.internal import Package, compile_package, require_macos, uses_core_ml, write_compiled
+from mlprogram import uses_core_ml
+from mlprogram.internal import Package, compile_package, require_macos, write_compiled
 from mlprogram.types import StrPath
-
-_log = logging.getLogger(__name__)
 
 
 def compile_bundle(
@@ -86,18 +85,17 @@ def _compile(
         _check_target(path_in(root, relative), platform, version)
 
     compiled: list[str] = []
-    for name, relative in packages.items():
+    how = f"for {platform} {version}" if is_apples else "with the portable compiler"
+    for name, relative in tracked(packages.items(), f"Compiling {how}"):
         beside = str(PurePosixPath(relative).with_suffix(".mlmodelc"))
         destination = graphs[name]["formats"].get("mlmodelc", beside)
         if destination not in compiled:  # two graphs may share a package
             package, model = path_in(root, relative), draft.path(destination)
             if is_apples:
-                _log.info("Compiling %s for %s %s", relative, platform, version)
                 describe(package, check=True, whole=True)
                 compile_package(package, model, target=(platform, version))
                 _share_weights(package, model)
             else:
-                _log.info("Compiling %s with the portable compiler", relative)
                 write_compiled(package, model)
             compiled.append(destination)
         draft.add_compiled(name, destination)

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 
-from bundle_spec.internal import FileError, read_json, refuse_pointer
+from bundle_spec import FileError
+from bundle_spec.strict_json import read_json
+from bundle_spec.text_files import refuse_pointer
 from coreml_model_kit.errors import CheckpointError
 
 _T = TypeVar("_T")

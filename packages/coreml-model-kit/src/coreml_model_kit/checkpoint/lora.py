@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bundle_spec.internal import read_json
+from bundle_spec.strict_json import read_json
 from coreml_model_kit.checkpoint.config import require_file
 from coreml_model_kit.checkpoint.tensors import Tensors
 from coreml_model_kit.errors import CheckpointError

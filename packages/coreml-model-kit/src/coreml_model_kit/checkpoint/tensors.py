@@ -11,7 +11,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from bundle_spec.internal import read_json
+from bundle_spec.strict_json import read_json
 from coreml_model_kit.checkpoint.config import require_file
 from coreml_model_kit.errors import CheckpointError
 from mlprogram.types import Array, Shape

@@ -13,8 +13,10 @@ from pathlib import Path
 
 from platformdirs.unix import Unix
 
-from bundle_spec.internal import DEFAULT_BRANCH, explain, read_text, user_path
+from bundle_spec.internal import DEFAULT_BRANCH, explain
+from bundle_spec.paths import user_path
 from bundle_spec.spec import Manifest, Source, hash_file
+from bundle_spec.text_files import read_text
 from coreml_model_kit.checkpoint.lora import base_of
 from coreml_model_kit.errors import CheckpointError
 from coreml_model_kit.scratch import scratch_folder

@@ -1,12 +1,11 @@
 """The options and printing that every model's commands share.
 
-Nothing here imports a job or NumPy before a command runs, so `--help` answers at once. A
-command's options have the names of its job's arguments, so it hands them on with `**locals()`.
+Nothing here imports a job or NumPy before a command runs, so `--help` answers at once.
 """
 
 import dataclasses
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -49,14 +48,7 @@ ReportOption = Annotated[
 ]
 
 
-def pick(keywords: type, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a command's options that are in `keywords`, a pipeline's TypedDict."""
-    return {name: options[name] for name in keywords.__annotations__ if name in options}
-
-
-def run_build(build: Callable[..., Path], **options: Any) -> None:
-    as_json = options.pop("as_json")
-    bundle = build(**options)
+def print_build(bundle: Path, *, as_json: bool) -> None:
     manifest = read_manifest(bundle)
     size = sum(entry["size"] for entry in manifest["files"].values())
     graphs = list(manifest["graphs"])
@@ -70,8 +62,8 @@ def run_build(build: Callable[..., Path], **options: Any) -> None:
         print(f"{bundle}: {kind} of {size / 1e6:,.1f} MB, with {', '.join(graphs)}")
 
 
-def run_verify(verify: Callable[..., "Verification"], *, as_json: bool, **options: Any) -> None:
-    result = verify(**options)
+def print_verification(result: "Verification", *, as_json: bool) -> None:
+    """Exits with 1 if it failed."""
     if as_json:
         console.print_json(result)
     else:

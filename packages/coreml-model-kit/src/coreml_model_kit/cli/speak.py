@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from bundle_spec import console
-from bundle_spec.internal import read_text
+from bundle_spec.progress import progress
+from bundle_spec.text_files import read_text
 from coreml_model_kit.cli.input import choose_input
 from coreml_model_kit.runtime.speech.audio import pcm16, write_audio
 from coreml_model_kit.runtime.speech.stream import Chunk, Recorder
@@ -23,7 +24,6 @@ def read_speech_text(text: str | None, file: Path | None, encoding: str | None =
         return given
     if text is None and file is None and sys.stdin.isatty():
         raise InputError("Give a text, --file, or text on stdin.")
-    # Any language may come, so a legacy encoding cannot be guessed.
     return read_text(given, encoding=encoding, limit=4 * MAX_CHARACTERS)
 
 
@@ -59,14 +59,7 @@ def write_speech(
 
 
 def _with_progress(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-    if not sys.stderr.isatty():
-        yield from chunks
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
-        task = progress.add_task("Speaking", total=None)
+    with progress("Speaking") as advance:
         for chunk in chunks:
-            progress.update(task, completed=chunk.part + chunk.is_whole, total=chunk.parts)
+            advance(chunk.is_whole, total=chunk.parts)
             yield chunk

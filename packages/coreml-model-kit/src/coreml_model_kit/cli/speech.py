@@ -1,8 +1,7 @@
 """The options and printing that the speech models' commands share."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -35,15 +34,8 @@ SamplesOption = Annotated[
 ]
 
 
-def run_evaluate(
-    evaluate: Callable[..., "Evaluation"],
-    *,
-    whisper: str,
-    transcribe: bool,
-    as_json: bool,
-    **options: Any,
-) -> None:
-    result = evaluate(whisper=whisper if transcribe else None, **options)
+def print_evaluation(result: "Evaluation", *, as_json: bool) -> None:
+    """Exits with 1 if it failed."""
     if as_json:
         console.print_json(result)
     else:

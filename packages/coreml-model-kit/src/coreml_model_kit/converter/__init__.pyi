@@ -1,4 +1,3 @@
-from .compression.feedback import Inputs as Inputs
 from .compression.forms import (
     Matrix as Matrix,
     Weight as Weight,
@@ -6,6 +5,7 @@ from .compression.forms import (
     to_dense as to_dense,
     to_fp16 as to_fp16,
 )
+from .compression.gptq import Inputs as Inputs
 from .compression.linear import quantize as quantize
 from .compression.palette import palettize as palettize
 from .compression.plain import PlainRecipe as PlainRecipe
@@ -29,12 +29,23 @@ from .graph.tensor import (
     op as op,
     where as where,
 )
-from .llm.calibration import Compressor as Compressor, temporary_shelf as temporary_shelf
-from .llm.chunks import check_head_size as check_head_size, store as store
+from .llm.architecture import (
+    ALL as ALL,
+    Architecture as Architecture,
+    Block as Block,
+    Call as Call,
+    Source as Source,
+)
+from .llm.calibration import Compressor as Compressor, compressing as compressing
+from .llm.chunks import check_head_size as check_head_size, part_width as part_width
+from .llm.forward import Forward as Forward, Past as Past
 from .llm.head import head_function as head_function, head_weight as head_weight
 from .llm.links import axes as axes, link_outputs as link_outputs, link_states as link_states
-from .llm.network import Multiply as Multiply, Past as Past, Source as Source
-from .llm.packages import Chains as Chains, Layout as Layout, write_packages as write_packages
+from .llm.packages import (
+    ChunkPackage as ChunkPackage,
+    HeadPackage as HeadPackage,
+    write_packages as write_packages,
+)
 from .llm.rope import read_rope as read_rope
 from .llm.rotated import Rotated as Rotated
 from .llm.tables import write_rope as write_rope, write_table as write_table

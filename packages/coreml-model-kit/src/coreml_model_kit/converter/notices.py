@@ -5,8 +5,8 @@ from importlib import metadata
 from pathlib import Path
 
 from bundle_spec import Draft
-from bundle_spec.internal import read_text
 from bundle_spec.spec import License
+from bundle_spec.text_files import read_text
 from coreml_model_kit.checkpoint.upstream import LICENSE_FILES
 from coreml_model_kit.errors import InstallError
 

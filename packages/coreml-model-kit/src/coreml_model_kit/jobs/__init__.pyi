@@ -7,10 +7,12 @@ from .benchmark import (
 )
 from .blaming import (
     OTHER_CAUSES as OTHER_CAUSES,
-    failed_figures as failed_figures,
+    Fixes as Fixes,
+    build_with as build_with,
     fault_in as fault_in,
     least_share as least_share,
     wider_bits as wider_bits,
+    wider_calibrated_bits as wider_calibrated_bits,
     with_blame as with_blame,
 )
 from .build import new_bundle as new_bundle, require_compiled as require_compiled
@@ -21,23 +23,28 @@ from .evaluate_speech import (
 )
 from .extras import require_converter as require_converter, require_extra as require_extra
 from .llm.benchmark import Benchmark as Benchmark, benchmark_decoder as benchmark_decoder
-from .llm.blame import blame as blame
-from .llm.ends import stated_stops as stated_stops, stop_agreement as stop_agreement
-from .llm.probes import PROBE_TOKENS as PROBE_TOKENS, make_probes as make_probes
-from .llm.routes import (
-    after_prefill as after_prefill,
-    by_blocks as by_blocks,
-    by_steps as by_steps,
-    plan_routes as plan_routes,
-    take_route as take_route,
+from .llm.texts import (
+    cut_texts as cut_texts,
+    open_texts as open_texts,
+    read_calibration as read_calibration,
+    to_be_continued as to_be_continued,
 )
-from .llm.texts import cut_texts as cut_texts, open_texts as open_texts
+from .llm.verify import (
+    Expected as Expected,
+    Verifier as Verifier,
+    all_must_hold as all_must_hold,
+    stated_stops as stated_stops,
+    stop_agreement as stop_agreement,
+    verify_language_model as verify_language_model,
+)
 from .parity import (
     NEAR_TIE as NEAR_TIE,
     Bound as Bound,
+    Judgement as Judgement,
     LogitParity as LogitParity,
     compare as compare,
     logit_bounds as logit_bounds,
+    logit_figures as logit_figures,
     precision_of as precision_of,
 )
 from .vectors.dry_run import Call as Call, DryRun as DryRun

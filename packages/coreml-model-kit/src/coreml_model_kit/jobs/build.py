@@ -6,7 +6,8 @@ from pathlib import Path
 
 import bundle_spec
 from bundle_spec import Draft
-from bundle_spec.internal import Origin, another_bundle, compile_graphs, existing_bundle, user_path
+from bundle_spec.internal import Origin, another_bundle, compile_graphs, existing_bundle
+from bundle_spec.paths import user_path
 from coreml_model_kit.checkpoint.upstream import STAND_IN, Checkpoint
 from coreml_model_kit.jobs.extras import tool_versions
 from coreml_model_kit.scratch import sweep_scratch_folders

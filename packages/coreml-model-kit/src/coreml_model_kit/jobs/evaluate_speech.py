@@ -10,6 +10,7 @@ import numpy as np
 
 import bundle_spec
 from bundle_spec import Session
+from bundle_spec.progress import tracked
 from bundle_spec.spec import read_manifest
 from coreml_model_kit.defaults import DEFAULT_WHISPER
 from coreml_model_kit.jobs.benchmark import describe_machine
@@ -92,8 +93,7 @@ def evaluate_samples(
         transcriber = Transcriber(whisper)
 
     results, spoken = [], {}
-    for case in cases:
-        _log.info("Speaking %s", case.name)
+    for case in tracked(cases, "Speaking"):
         try:
             spoken[case.name] = speech = case.speak(case.text)
         except SpeechError as error:

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from bundle_spec.internal import kl_divergence
+from bundle_spec.metrics import kl_divergence
 from bundle_spec.spec import Comparison, Figure
 from mlprogram.types import Array
 
@@ -24,6 +24,13 @@ class Bound:
         """Never for NaN."""
         low = -math.inf if self.minimum is None else self.minimum
         return low <= value <= (math.inf if self.maximum is None else self.maximum)
+
+
+class Judgement(NamedTuple):
+    """What `compare` takes of one subject."""
+
+    figures: dict[str, float]
+    bounds: dict[str, Bound]
 
 
 # For each mean width: the greatest mean KL, and the least share of first choices that are the same
@@ -97,3 +104,10 @@ class LogitParity:
             "top1": float(np.mean(gaps == 0)),
             "top1_or_tie": float(np.mean(gaps <= NEAR_TIE)),
         }
+
+
+def logit_figures(found: Array, expected: Array) -> dict[str, float]:
+    """`LogitParity`'s, for rows that are all at hand."""
+    parity = LogitParity()
+    parity.add(found, expected)
+    return parity.figures()

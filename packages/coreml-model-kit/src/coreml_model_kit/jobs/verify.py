@@ -7,12 +7,11 @@ from pathlib import Path
 
 import bundle_spec
 import mlprogram
-from bundle_spec import BundleError, Probe, Session
+from bundle_spec import BundleError, ComputeUnitsChoice, Probe, Session, locate
 from bundle_spec.console import has_errors
-from bundle_spec.internal import ComputeUnitsChoice, has_non_finite, locate, run_in_fp16
+from bundle_spec.internal import has_non_finite, run_in_fp16
 from bundle_spec.spec import Comparison, Figure, config_hashes, content_digest
-from mlprogram import Engine, Finding
-from mlprogram.internal import NotFiniteError
+from mlprogram import Engine, Finding, NotFiniteError
 from mlprogram.types import StrPath
 
 Evidence = tuple[Sequence[Comparison], Sequence[Probe]]

@@ -1,6 +1,11 @@
 from .app_config import read_checked_json as read_checked_json
 from .files import replacing as replacing
-from .llm.chat import Chat as Chat
+from .llm.chat import (
+    Chat as Chat,
+    Messages as Messages,
+    TemplateChat as TemplateChat,
+    Tools as Tools,
+)
 from .llm.decoder import Decoder as Decoder
 from .llm.generate import (
     ContextError as ContextError,
@@ -15,8 +20,8 @@ from .llm.schema import SchemaError as SchemaError, Schemas as Schemas
 from .llm.vocabulary import TEMPLATES as TEMPLATES, Vocabulary as Vocabulary
 from .sampling import Sampler as Sampler, seeded as seeded
 from .served import (
+    CancelCheck as CancelCheck,
     Capability as Capability,
-    Checkpoint as Checkpoint,
     Description as Description,
     Proofreader as Proofreader,
     Runtime as Runtime,
@@ -42,6 +47,7 @@ from .text.numbers import PHRASE as PHRASE, Speller as Speller, is_one_phrase as
 from .text.plain_text import (
     compose as compose,
     is_speakable as is_speakable,
+    read_prose as read_prose,
     require_speakable as require_speakable,
     to_plain_text as to_plain_text,
 )

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from bundle_spec import BundleError
-from bundle_spec.internal import MAX_BYTES, read_json
 from bundle_spec.spec import violations
+from bundle_spec.strict_json import read_json
+from bundle_spec.text_files import MAX_BYTES
 
 
 def read_checked_json(path: Path, schema: Traversable, *, limit: int = MAX_BYTES) -> Any:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from bundle_spec.internal import FileError, user_path
+from bundle_spec import FileError
+from bundle_spec.paths import user_path
 from coreml_model_kit.scratch import in_use, remove_abandoned
 
 

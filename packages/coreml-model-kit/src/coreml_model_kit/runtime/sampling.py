@@ -7,8 +7,7 @@ from numbers import Integral
 
 import numpy as np
 
-from mlprogram import InputError
-from mlprogram.internal import NotFiniteError
+from mlprogram import InputError, NotFiniteError
 from mlprogram.types import Array
 
 _MANY = 1024

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from coreml_model_kit.runtime.llm.generate import Reply, Stream
 
 Capability = Literal["completion", "tools", "thinking", "proofreading", "speech"]
-Checkpoint = Callable[[], None]
+CancelCheck = Callable[[], None]
 """Called before each call of a graph that yields nothing. It raises to abandon the request."""
 
 
@@ -37,7 +37,7 @@ class Description:
 
 
 class Runtime(Protocol):
-    def __call__(self, folder: Path, checkpoint: Checkpoint, **options: Any) -> Any:
+    def __call__(self, folder: Path, check_cancelled: CancelCheck, **options: Any) -> Any:
         """Load the graphs. `options` has `engine` and `compute_units`."""
 
     def describe(self, folder: Path, **options: Any) -> Description:

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bundle_spec.internal import is_on_hub, locate
+from bundle_spec import locate
+from bundle_spec.internal import is_on_hub
 from bundle_spec.spec import MANIFEST, read_manifest
 from coreml_model_kit.runtime import Capability, Description
 from coreml_serve import jobs, runtimes

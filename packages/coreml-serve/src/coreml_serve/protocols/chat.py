@@ -2,25 +2,169 @@
 
 import secrets
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from pydantic import AfterValidator, Field, field_validator
+
+from bundle_spec import FileError
+from bundle_spec.strict_json import parse_json
 from coreml_serve.core.catalog import Model
 from coreml_serve.core.pool import Turn
-from coreml_serve.errors import RequestError, unsupported
+from coreml_serve.errors import RequestError
 from coreml_serve.jobs import Message, Text
-from coreml_serve.protocols.fields import Fields, expected
+from coreml_serve.protocols.bodies import (
+    Body,
+    String,
+    Unsupported,
+    UnsupportedValueError,
+    Whole,
+    require_unicode,
+)
 
 ANY_OBJECT = {"type": "object"}
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 _MOST_MESSAGES = 4096
 _MOST_STOPS, _LONGEST_STOP = 64, 256
 
 
-def read_messages(fields: Fields) -> list[Message]:
-    if (count := len(fields.get("messages", list) or ())) > _MOST_MESSAGES:
-        raise expected(f"at most {_MOST_MESSAGES} messages", count, fields.name("messages"))
-    return with_one_system(map(_message, fields.children("messages")))
+class _Part(Body):
+    type: str
+    text: String
+
+    @field_validator("type")
+    @classmethod
+    def _only_text(cls, kind: str) -> str:
+        if kind != "text":
+            raise UnsupportedValueError("these models take only text.")
+        return kind
+
+
+class _CalledFunction(Body):
+    name: String
+    arguments: Any = Field(default_factory=dict)
+
+    @field_validator("arguments")
+    @classmethod
+    def _an_object(cls, given: Any) -> Any:
+        """OpenAI has it as JSON text, which stays text so that a prompt keeps its spacing."""
+        try:
+            value = parse_json(given or "{}", "JSON") if isinstance(given, str) else given
+        except FileError:
+            value = None
+        if not isinstance(value, dict):
+            raise ValueError("expected a JSON object")
+        return given or {}
+
+
+class _Call(Body):
+    id: String = ""
+    function: _CalledFunction
+
+    def for_template(self) -> Message:
+        call = {"type": "function", "function": dict(self.function)}
+        return {"id": self.id, **call} if self.id else call
+
+
+class _Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: list[_Part] = Field(default_factory=list, fail_fast=True)
+    thinking: String = ""
+    reasoning: String = ""
+    reasoning_content: String = ""
+    tool_name: String = ""
+    name: String = ""
+    tool_call_id: String = ""
+    tool_calls: list[_Call] = Field(default_factory=list, fail_fast=True)
+    images: Unsupported = None
+    audio: Unsupported = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _in_parts(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            return [{"type": "text", "text": require_unicode(given)}]
+        if not isinstance(given, list):
+            raise ValueError("expected a string or a list of parts")
+        return given
+
+    def for_template(self) -> Message:
+        others = {
+            "reasoning_content": self.thinking or self.reasoning or self.reasoning_content,
+            "name": self.tool_name or self.name,
+            "tool_call_id": self.tool_call_id,
+            "tool_calls": [call.for_template() for call in self.tool_calls],
+        }
+        role = "system" if self.role == "developer" else self.role
+        message = {"role": role, "content": "\n".join(part.text for part in self.content)}
+        return message | {key: value for key, value in others.items() if value}
+
+
+class _Function(Body):
+    name: String
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: _Function
+
+
+def _check_tool(given: Any) -> Any:
+    """A template prints a tool as it was sent, so it is checked and not rebuilt."""
+    Tool.model_validate(given)
+    return given
+
+
+class Conversation(Body):
+    messages: list[_Message] = Field(
+        default_factory=list, max_length=_MOST_MESSAGES, fail_fast=True
+    )
+    tools: list[Annotated[Any, AfterValidator(_check_tool)]] = Field(
+        default_factory=list, fail_fast=True
+    )
+
+    def turns(self) -> list[Message]:
+        if not (turns := with_one_system(each.for_template() for each in self.messages)):
+            raise RequestError("expected at least one message.", "messages")
+        return turns
+
+    def tools_for(self, model: Model) -> list[Message]:
+        if self.tools:
+            model.require("tools", "tools")
+        return self.tools
+
+
+class Sampling(Body):
+    seed: Whole | None = None
+    temperature: float | None = Field(default=None, ge=0, le=100)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: Whole | None = None
+    repeat_penalty: float | None = Field(default=None, ge=0.01, le=100)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    stop: list[Annotated[str, Field(max_length=_LONGEST_STOP)]] = Field(
+        default_factory=list, max_length=_MOST_STOPS
+    )
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _in_a_list(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given
+
+    def for_job(self, defaults: Mapping[str, float], max_tokens: int | None) -> dict[str, Any]:
+        """Without a seed, each reply differs."""
+        options = {
+            "seed": secrets.randbits(63) if self.seed is None else self.seed % 2**64,
+            "max_tokens": max_tokens,
+            "temperature": self.temperature,
+            "top_p": None if self.top_p is None else max(self.top_p, 1e-9),
+            "top_k": None if self.top_k is None else max(self.top_k, 0),
+            "repetition_penalty": self.repeat_penalty,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "stop": [each for each in self.stop if each],
+        }
+        return {**defaults, **{name: value for name, value in options.items() if value is not None}}
 
 
 def with_one_system(messages: Iterable[Message]) -> list[Message]:
@@ -31,97 +175,12 @@ def with_one_system(messages: Iterable[Message]) -> list[Message]:
     return first + [message for message in given if message["role"] != "system"]
 
 
-def _message(fields: Fields) -> Message:
-    fields.refuse("images", "audio")
-    role = fields.choice("role", _ROLES)
-    others = {
-        "reasoning_content": _first(fields, "thinking", "reasoning", "reasoning_content"),
-        "name": _first(fields, "tool_name", "name"),
-        "tool_call_id": fields.get("tool_call_id", str),
-        "tool_calls": [_call(call) for call in fields.children("tool_calls")],
-    }
-    message = {"role": "system" if role == "developer" else role, "content": _content(fields)}
-    return message | {key: value for key, value in others.items() if value}
-
-
-def _first(fields: Fields, *keys: str) -> str | None:
-    return next(filter(None, (fields.get(key, str) for key in keys)), None)
-
-
-def _content(fields: Fields) -> str:
-    if not isinstance(fields.values.get("content"), list):
-        return fields.get("content", str) or ""
-    texts = []
-    for part in fields.children("content"):
-        if part.need("type", str) != "text":
-            raise unsupported(part.name("type"), "these models take only text.")
-        texts.append(part.need("text", str))
-    return "\n".join(texts)
-
-
-def _call(fields: Fields) -> Message:
-    function = fields.child("function")
-    if isinstance(text := function.values.get("arguments"), str):
-        Fields.parse(text or "{}", function.name("arguments"))
-        arguments: Any = text or {}
-    else:
-        arguments = function.get("arguments", dict) or {}
-    call = {"name": function.need("name", str), "arguments": arguments}
-    id = fields.get("id", str)
-    return ({"id": id} if id else {}) | {"type": "function", "function": call}
-
-
-def read_tools(fields: Fields, model: Model) -> list[Message]:
-    for tool in fields.children("tools"):
-        model.require("tools", "tools")
-        tool.choice("type", ("function",), "function")
-        tool.child("function").need("name", str)
-        tool.child("function").get("parameters", dict)
-    return fields.get("tools", list) or []
-
-
 def thinking_options(model: Model, is_on: bool | None, field: str) -> dict[str, Any]:
     """For a `Write`. None leaves it to the template."""
     if is_on:
         model.require("thinking", field)
     can_think = "thinking" in model.description.capabilities
     return {"can_think": can_think, "thinking": is_on if can_think else None}
-
-
-def read_sampling(
-    fields: Fields, defaults: Mapping[str, float], *, seed: int | None, max_tokens: int | None
-) -> dict[str, Any]:
-    """Without a seed, each reply differs."""
-    top_p, top_k = fields.number("top_p", 0, 1), fields.whole("top_k")
-    options = {
-        "seed": secrets.randbits(63) if seed is None else seed % 2**64,
-        "max_tokens": max_tokens,
-        "temperature": fields.number("temperature", 0, 100),
-        "top_p": top_p if top_p is None else max(top_p, 1e-9),
-        "top_k": top_k and max(top_k, 0),
-        "repetition_penalty": fields.number("repeat_penalty", 0.01, 100),
-        "presence_penalty": fields.number("presence_penalty", -2, 2),
-        "frequency_penalty": fields.number("frequency_penalty", -2, 2),
-        "stop": _stops(fields),
-    }
-    return {**defaults, **{name: value for name, value in options.items() if value is not None}}
-
-
-def _stops(fields: Fields) -> list[str]:
-    given = fields.values.get("stop", [])
-    stops = given if isinstance(given, list) else [given]
-    if len(stops) > _MOST_STOPS or not all(
-        isinstance(stop, str) and len(stop) <= _LONGEST_STOP for stop in stops
-    ):
-        what = f"up to {_MOST_STOPS} strings of at most {_LONGEST_STOP} characters"
-        raise expected(what, given, fields.name("stop"))
-    return list(filter(None, stops))
-
-
-def require_messages(messages: list[Message]) -> list[Message]:
-    if not messages:
-        raise RequestError("expected at least one message.", "messages")
-    return messages
 
 
 async def whole_text(turn: Turn) -> Text:

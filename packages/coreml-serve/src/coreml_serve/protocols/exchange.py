@@ -4,19 +4,20 @@ import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
 
 from coreml_serve import jobs
 from coreml_serve.core.catalog import Catalog, Model
 from coreml_serve.core.pool import Pool, Turn
 from coreml_serve.errors import RequestError
-from coreml_serve.protocols.fields import Fields
+from coreml_serve.protocols.bodies import Body
 
 Json = dict[str, Any]
+_Body = TypeVar("_Body", bound=Body)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,10 +48,9 @@ class Exchange:
         except UnicodeDecodeError as error:
             raise RequestError(f"byte {error.start} is not UTF-8.", "body") from None
 
-    @cached_property
-    def fields(self) -> Fields:
-        """Whatever the content type says: `curl -d` declares a form."""
-        return Fields.parse(self.text)
+    def read(self, kind: type[_Body]) -> _Body:
+        """As JSON, whatever the content type says: `curl -d` declares a form."""
+        return kind.parse(self.text)
 
     def submit(self, model: Model, job: jobs.Job | None, keep_alive: float | None = None) -> Turn:
         turn = self.service.pool.submit(model, job, keep_alive)
@@ -58,8 +58,13 @@ class Exchange:
         return turn
 
 
-Routes = dict[tuple[str, str], Callable[[Exchange], Awaitable[Response]]]
-"""By method and path."""
+def route(path: str, handler: Callable[[Exchange], Awaitable[Response]], *methods: str) -> Route:
+    """By default for GET. The app has put the request's `Exchange` in its scope."""
+
+    async def endpoint(request: Request) -> Response:
+        return await handler(request.state.exchange)
+
+    return Route(path, endpoint, methods=methods or ["GET"])
 
 
 def dumps(value: Any) -> str:

@@ -4,14 +4,16 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
+from typing import Self
 from urllib.parse import parse_qsl
 
+from pydantic import Field, model_validator
 from starlette.responses import PlainTextResponse, Response
 
 from coreml_serve.errors import RequestError
 from coreml_serve.jobs import Proofread, Sentence
-from coreml_serve.protocols.exchange import Exchange, Json, Routes, json_response
-from coreml_serve.protocols.fields import Fields, expected
+from coreml_serve.protocols.bodies import Body, String, shown
+from coreml_serve.protocols.exchange import Exchange, Json, json_response, route
 
 _LONGEST_TEXT = 100_000  # characters, without markup
 _CONTEXT = 40  # characters on each side of a match
@@ -23,6 +25,32 @@ _RULE = {
     "category": {"id": "TYPOS", "name": "Опечатки"},
 }
 _SOFTWARE = {"name": "coreml-serve", "version": version("coreml-serve"), "apiVersion": 1}
+
+
+class _Annotation(Body):
+    """Text, or markup with the text that it stands for."""
+
+    text: String = ""
+    markup: String | None = None
+    interpret_as: String = Field(default="", alias="interpretAs")
+
+    @model_validator(mode="after")
+    def _has_one(self) -> Self:
+        if self.markup is None and "text" not in self.model_fields_set:
+            raise ValueError("expected text or markup")
+        return self
+
+
+class _Data(Body):
+    text: String | None = None
+    annotation: list[_Annotation] | None = Field(default=None, fail_fast=True)
+
+    def parts(self) -> list[_Annotation]:
+        if self.annotation is not None:
+            return self.annotation
+        if self.text is None:
+            raise RequestError("expected text or annotation.", "data")
+        return [_Annotation(text=self.text)]
 
 
 @dataclass(frozen=True)
@@ -58,7 +86,8 @@ def form(exchange: Exchange) -> dict[str, str]:
 async def _check(exchange: Exchange) -> Response:
     given = form(exchange)
     if given.get("language", "").lower() not in ("ru", "ru-ru", "auto"):
-        raise expected("ru, ru-RU or auto", given.get("language"), "language")
+        message = f"expected ru, ru-RU or auto, found {shown(given.get('language'))}."
+        raise RequestError(message, "language")
     document = _read(given)
     if not (models := exchange.service.catalog.able("proofreading")):
         raise RequestError("no bundle on this server proofreads it.", "language")
@@ -82,12 +111,11 @@ async def _check(exchange: Exchange) -> Response:
 def _read(given: dict[str, str]) -> _Document:
     if ("text" in given) == ("data" in given):
         raise RequestError("expected exactly one of text and data.", "text")
-    data = Fields.parse(given["data"], "data") if "data" in given else Fields(given)
-    parts = list(data.children("annotation")) if "annotation" in data.values else [data]
+    data = _Data.parse(given["data"], "data") if "data" in given else _Data(text=given["text"])
     characters, offsets, borrowed, at = list[str](), list[int](), set[int](), 0
-    for part in parts:
-        markup = None if part is data else part.get("markup", str)
-        text = part.need("text", str) if markup is None else part.get("interpretAs", str) or ""
+    for part in data.parts():
+        markup = part.markup
+        text = part.text if markup is None else part.interpret_as
         if len(characters) + len(text) > _LONGEST_TEXT:
             message = f"expected at most {_LONGEST_TEXT} characters, found more."
             raise RequestError(message, "data" if "data" in given else "text", 413, "too_large")
@@ -142,11 +170,10 @@ async def _health(_: Exchange) -> Response:
     return PlainTextResponse("OK")
 
 
-ROUTES: Routes = {
-    ("GET", "/v2/check"): _check,
-    ("POST", "/v2/check"): _check,
-    ("GET", "/v2/languages"): _languages,
-    ("GET", "/v2/maxtextlength"): _longest,
-    ("GET", "/v2/info"): _info,
-    ("GET", "/v2/healthcheck"): _health,
-}
+ROUTES = [
+    route("/v2/check", _check, "GET", "POST"),
+    route("/v2/languages", _languages),
+    route("/v2/maxtextlength", _longest),
+    route("/v2/info", _info),
+    route("/v2/healthcheck", _health),
+]

@@ -4,22 +4,87 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from datetime import UTC, datetime
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from pydantic import Field, field_validator
 from starlette.responses import Response
 
 from coreml_serve import durations
 from coreml_serve.core.catalog import Model
-from coreml_serve.errors import RequestError, unsupported
+from coreml_serve.errors import RequestError
 from coreml_serve.jobs import Begun, Message, Text, Write, Written
 from coreml_serve.protocols import chat
-from coreml_serve.protocols.exchange import Exchange, Json, Routes, dumps, json_response, streamed
-from coreml_serve.protocols.fields import Fields, expected
+from coreml_serve.protocols.bodies import Body, String, Unsupported, Whole, refuse, shown
+from coreml_serve.protocols.exchange import Exchange, Json, dumps, json_response, route, streamed
 
 _log = logging.getLogger(__name__)
 
 Shape = Callable[[Text, Written | None], Json]
 """A frame's own fields, for some text, and in the last frame for the result."""
+
+
+class _Options(chat.Sampling):
+    num_predict: Whole = 0
+
+    @field_validator("seed")
+    @classmethod
+    def _negative_is_none(cls, seed: int) -> int | None:
+        return None if seed < 0 else seed
+
+
+class _Request(Body):
+    model: String
+    options: _Options = Field(default_factory=_Options)
+    stream: bool = True
+    truncate: bool = True
+    think: Literal[True, False, "low", "medium", "high", "max"] | None = None
+    format: dict[str, Any] | None = None
+    keep_alive: float | None = None
+    logprobs: Unsupported = None
+
+    @field_validator("format", mode="before")
+    @classmethod
+    def _as_schema(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            return given
+        if given not in ("", "json"):
+            raise ValueError('expected "json" or a JSON schema')
+        return chat.ANY_OBJECT if given else None
+
+    @field_validator("keep_alive", mode="before")
+    @classmethod
+    def _in_seconds(cls, given: Any) -> float:
+        if (seconds := durations.seconds(given)) is None:
+            raise ValueError(f"expected {durations.EXPECTED}")
+        return seconds
+
+
+class _ChatRequest(chat.Conversation, _Request):
+    pass
+
+
+class _GenerateRequest(_Request):
+    prompt: String = ""
+    system: String = ""
+    raw: bool = False
+    context: list[Any] = Field(default_factory=list)
+    template: Annotated[
+        Any, refuse("a request's template is never rendered. Send a raw prompt.")
+    ] = None
+    suffix: Unsupported = None
+    images: Unsupported = None
+
+    def earlier_turns(self) -> list[Message]:
+        """Clients only hand `context` back, so it holds the turns as JSON, and not as ids."""
+        try:
+            return (
+                chat.Conversation.parse(bytes(self.context).decode()).turns()
+                if self.context
+                else []
+            )
+        except (TypeError, ValueError, RequestError):
+            message = f"expected that of an answer from this server, found {shown(self.context)}."
+            raise RequestError(message, "context") from None
 
 
 def sampling_of(model: Model) -> dict[str, float]:
@@ -42,114 +107,81 @@ async def _chat(exchange: Exchange) -> Response:
             ]
         return {"message": message}
 
-    fields = exchange.fields
-    model = exchange.service.catalog.find(fields.need("model", str))
-    if not fields.get("messages", list):
-        return await _load_or_unload(exchange, model, shape)
-    messages = chat.require_messages(chat.read_messages(fields))
-    job = _job(fields, model, messages, tools=chat.read_tools(fields, model))
-    return await _answer(exchange, model, job, shape)
+    request = exchange.read(_ChatRequest)
+    model = exchange.service.catalog.find(request.model)
+    if not request.messages:
+        return await _load_or_unload(exchange, request, model, shape)
+    job = _job(request, model, request.turns(), tools=request.tools_for(model))
+    return await _answer(exchange, request, model, job, shape)
 
 
 async def _generate(exchange: Exchange) -> Response:
     def shape(text: Text, written: Written | None) -> Json:
         said.append(text.answer)
         frame = {"response": text.answer} | _thinking(text)
-        if written and not is_raw:
+        if written and not request.raw:
             turns = [*messages, {"role": "assistant", "content": "".join(said)}]
             frame["context"] = list(dumps({"messages": turns}).encode())
         return frame
 
-    fields, said = exchange.fields, list[str]()
-    model = exchange.service.catalog.find(fields.need("model", str))
-    if fields.values.get("template"):
-        raise unsupported("template", "a request's template is never rendered. Send a raw prompt.")
-    fields.refuse("suffix", "images")
-    is_raw, messages = fields.get("raw", bool), _context(fields)
-    if not (prompt := fields.get("prompt", str)):
-        return await _load_or_unload(exchange, model, shape)
-    if system := fields.get("system", str):
+    request, said = exchange.read(_GenerateRequest), list[str]()
+    model, messages = exchange.service.catalog.find(request.model), request.earlier_turns()
+    if not request.prompt:
+        return await _load_or_unload(exchange, request, model, shape)
+    if request.system:
         turns = (message for message in messages if message["role"] != "system")
-        messages = [{"role": "system", "content": system}, *turns]
-    if is_raw and messages:
+        messages = [{"role": "system", "content": request.system}, *turns]
+    if request.raw and messages:
         raise RequestError("a raw prompt takes no system message and no context.", "raw")
-    messages.append({"role": "user", "content": prompt})
-    job = _job(fields, model, prompt if is_raw else messages, prompt_field="prompt")
-    return await _answer(exchange, model, job, shape)
-
-
-def _context(fields: Fields) -> list[Message]:
-    """Clients only hand it back. So it holds the turns as JSON, which a template can be given."""
-    if not (numbers := fields.get("context", list)):
-        return []
-    try:
-        return chat.read_messages(Fields.parse(bytes(numbers).decode()))
-    except (TypeError, ValueError, RequestError):
-        raise expected("the context of an answer from this server", numbers, "context") from None
+    messages.append({"role": "user", "content": request.prompt})
+    job = _job(request, model, request.prompt if request.raw else messages, prompt_field="prompt")
+    return await _answer(exchange, request, model, job, shape)
 
 
 def _thinking(text: Text) -> Json:
     return {"thinking": text.thinking} if text.thinking else {}
 
 
-def _job(fields: Fields, model: Model, prompt: str | list[Message], **others: Any) -> Write:
+def _job(request: _Request, model: Model, prompt: str | list[Message], **others: Any) -> Write:
     model.require("completion")
-    fields.refuse("logprobs")
-    options, context = fields.child("options"), model.description.context
-    seed, limit = options.whole("seed"), max(options.whole("num_predict") or 0, 0)
-    seed = None if seed is None or seed < 0 else seed
-    think = fields.values.get("think", "thinking" in model.description.capabilities)
-    if not isinstance(think, bool):
-        fields.choice("think", ("low", "medium", "high", "max"))
-    if not isinstance(schema := fields.values.get("format", ""), dict):
-        if schema not in ("", "json"):
-            raise expected('"json" or a JSON schema', schema, "format")
-        schema = chat.ANY_OBJECT if schema else None
+    context, limit = model.description.context, max(request.options.num_predict, 0)
+    can_think = "thinking" in model.description.capabilities
+    think = can_think if request.think is None else bool(request.think)
     # Nothing shifts the context during a reply, so a chat that must be cut gets room for one.
     most = context - min(limit or context, context // 4)
     return Write(
         prompt=prompt,
-        options=chat.read_sampling(
-            options, sampling_of(model), seed=seed, max_tokens=limit or None
-        ),
-        schema=schema,
-        truncate_to=None if fields.get("truncate", bool) is False else most,
-        **chat.thinking_options(model, bool(think), "think"),
+        options=request.options.for_job(sampling_of(model), limit or None),
+        schema=request.format,
+        truncate_to=most if request.truncate else None,
+        **chat.thinking_options(model, think, "think"),
         **others,
     )
 
 
-def _keep_alive(fields: Fields) -> float | None:
-    if (given := fields.values.get("keep_alive")) is None:
-        return None
-    if (seconds := durations.seconds(given)) is None:
-        raise expected(durations.EXPECTED, given, "keep_alive")
-    return seconds
+def _frame(request: _Request, own: Json, done_reason: str | None = None) -> Json:
+    end = {"done": True, "done_reason": done_reason} if done_reason else {"done": False}
+    return {"model": request.model, "created_at": datetime.now(UTC).isoformat(), **own, **end}
 
 
-def _frame(exchange: Exchange, own: Json, done_reason: str | None = None) -> Json:
-    start = {"model": exchange.fields.values["model"], "created_at": datetime.now(UTC).isoformat()}
-    return (
-        start
-        | own
-        | ({"done": True, "done_reason": done_reason} if done_reason else {"done": False})
-    )
-
-
-async def _load_or_unload(exchange: Exchange, model: Model, shape: Shape) -> Response:
-    if (keep_alive := _keep_alive(exchange.fields)) == 0:
+async def _load_or_unload(
+    exchange: Exchange, request: _Request, model: Model, shape: Shape
+) -> Response:
+    if request.keep_alive == 0:
         await exchange.service.pool.unload(model)
     else:
-        await exchange.submit(model, None, keep_alive).next()
-    reason = "unload" if keep_alive == 0 else "load"
-    return json_response(_frame(exchange, shape(Text(), None), reason))
+        await exchange.submit(model, None, request.keep_alive).next()
+    reason = "unload" if request.keep_alive == 0 else "load"
+    return json_response(_frame(request, shape(Text(), None), reason))
 
 
-async def _answer(exchange: Exchange, model: Model, job: Write, shape: Shape) -> Response:
+async def _answer(
+    exchange: Exchange, request: _Request, model: Model, job: Write, shape: Shape
+) -> Response:
     def last(text: Text) -> Json:
         written: Written = turn.result
         reason = "length" if written.is_cut_short else "stop"
-        return _frame(exchange, shape(text, written), reason) | {
+        return _frame(request, shape(text, written), reason) | {
             "total_duration": time.perf_counter_ns() - turn.since_ns,
             "load_duration": turn.load_ns,
             "prompt_eval_count": written.prompt_tokens,
@@ -160,13 +192,12 @@ async def _answer(exchange: Exchange, model: Model, job: Write, shape: Shape) ->
 
     async def frames() -> AsyncIterator[Json]:
         async for text in turn:
-            yield _frame(exchange, shape(text, None))
+            yield _frame(request, shape(text, None))
         yield last(Text())
 
-    is_streamed = exchange.fields.get("stream", bool) is not False
-    turn = exchange.submit(model, job, _keep_alive(exchange.fields))
+    turn = exchange.submit(model, job, request.keep_alive)
     begun: Begun = await turn.next()
-    if is_streamed:
+    if request.stream:
         response = streamed(frames(), error_body, as_events=False)
     else:
         response = json_response(last(await chat.whole_text(turn)))
@@ -176,4 +207,7 @@ async def _answer(exchange: Exchange, model: Model, job: Write, shape: Shape) ->
     return response
 
 
-ROUTES: Routes = {("POST", "/api/chat"): _chat, ("POST", "/api/generate"): _generate}
+ROUTES = [
+    route("/api/chat", _chat, "POST"),
+    route("/api/generate", _generate, "POST"),
+]

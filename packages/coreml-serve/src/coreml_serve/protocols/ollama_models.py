@@ -9,11 +9,25 @@ from starlette.responses import PlainTextResponse, Response
 
 from coreml_serve.core.catalog import Model
 from coreml_serve.errors import RequestError
-from coreml_serve.protocols.exchange import Exchange, Json, Routes, json_response, streamed
+from coreml_serve.protocols.bodies import Body, String
+from coreml_serve.protocols.exchange import Exchange, Json, json_response, route, streamed
 from coreml_serve.protocols.ollama import error_body, sampling_of
 
 _VERSION = "0.24.0"  # of the Ollama whose protocol this is. Clients compare it with a minimum.
 _FOR_EVER = 100 * 365 * 24 * 3600  # `ollama ps` prints Forever from 20 years up
+
+
+class _Request(Body):
+    model: String = ""
+    name: String = ""
+    stream: bool = True
+
+    @property
+    def wanted(self) -> str:
+        """The `ollama` command sends `name`, and an empty `model`."""
+        if not (self.model or self.name):
+            raise RequestError("expected a value, found nothing.", "model")
+        return self.model or self.name
 
 
 async def _root(_: Exchange) -> Response:
@@ -45,7 +59,7 @@ async def _ps(exchange: Exchange) -> Response:
 
 
 async def _show(exchange: Exchange) -> Response:
-    model = exchange.service.catalog.find(_name(exchange))
+    model = exchange.service.catalog.find(exchange.read(_Request).wanted)
     about, family = model.description, model.description.architecture
     sizes = {f"{family}.context_length": about.context, f"{family}.embedding_length": about.width}
     lines = (f"{name} {value}" for name, value in sampling_of(model).items())
@@ -66,21 +80,16 @@ async def _pull(exchange: Exchange) -> Response:
         await catalog.pull(name)
         yield {"status": "success"}
 
-    catalog, name = exchange.service.catalog, _name(exchange)
+    request = exchange.read(_Request)
+    catalog, name = exchange.service.catalog, request.wanted
     if not exchange.service.allow_pull:
         served = ", ".join(model.name for model in catalog)
         message = f"This server pulls only if started with --allow-pull. It has: {served}."
         raise RequestError(message, status=403, code="pull_disabled")
-    if exchange.fields.get("stream", bool) is not False:
+    if request.stream:
         return streamed(frames(), error_body, as_events=False)
     await catalog.pull(name)
     return json_response({"status": "success"})
-
-
-def _name(exchange: Exchange) -> str:
-    """The `ollama` command sends `name`, and an empty `model`."""
-    fields = exchange.fields
-    return fields.get("model", str) or fields.get("name", str) or fields.need("model", str)
 
 
 def _listed(model: Model) -> Json:
@@ -113,11 +122,11 @@ def _time(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat()
 
 
-ROUTES: Routes = {
-    ("GET", "/"): _root,
-    ("GET", "/api/version"): _version,
-    ("GET", "/api/tags"): _tags,
-    ("GET", "/api/ps"): _ps,
-    ("POST", "/api/show"): _show,
-    ("POST", "/api/pull"): _pull,
-}
+ROUTES = [
+    route("/", _root),
+    route("/api/version", _version),
+    route("/api/tags", _tags),
+    route("/api/ps", _ps),
+    route("/api/show", _show, "POST"),
+    route("/api/pull", _pull, "POST"),
+]

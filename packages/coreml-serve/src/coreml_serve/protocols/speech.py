@@ -5,14 +5,16 @@ import unicodedata
 from base64 import b64encode
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import Any, Literal
 
+from pydantic import Field, field_validator
 from starlette.responses import Response, StreamingResponse
 
-from coreml_serve.core.catalog import Model
+from coreml_serve.core.catalog import Catalog, Model
 from coreml_serve.errors import RequestError, unsupported
 from coreml_serve.jobs import AudioFormat, Speak
-from coreml_serve.protocols.exchange import Exchange, Json, Routes, json_response, streamed
-from coreml_serve.protocols.fields import Fields, expected
+from coreml_serve.protocols.bodies import Body, String, Whole
+from coreml_serve.protocols.exchange import Exchange, Json, json_response, route, streamed
 from coreml_serve.protocols.openai import error_body
 
 _LONGEST_INPUT = 4096
@@ -32,6 +34,22 @@ _STOCK = {
 _STOCK_VOICES = [*_STOCK["f"], *_STOCK["m"]]
 
 
+class _Request(Body):
+    model: String
+    input: String = Field(max_length=_LONGEST_INPUT)
+    voice: String = ""
+    response_format: AudioFormat = "mp3"
+    stream_format: Literal["audio", "sse"] = "audio"
+    seed: Whole | None = Field(default=None, ge=0)
+    speed: float = Field(default=1, ge=0.25, le=4)
+    instructions: String = ""
+
+    @field_validator("voice", mode="before")
+    @classmethod
+    def _by_id(cls, given: Any) -> Any:
+        return given.get("id") if isinstance(given, dict) else given
+
+
 async def _speech(exchange: Exchange) -> Response:
     async def audio() -> AsyncIterator[bytes]:
         yield first
@@ -43,23 +61,19 @@ async def _speech(exchange: Exchange) -> Response:
             yield {"type": "speech.audio.delta", "audio": b64encode(data).decode()}
         yield {"type": "speech.audio.done"}
 
-    fields, model = exchange.fields, _speaker(exchange)
-    if len(text := fields.need("input", str)) > _LONGEST_INPUT:
-        raise expected(f"at most {_LONGEST_INPUT} characters", len(text), "input")
-    kind = fields.choice("response_format", list(_MEDIA_TYPES), "mp3")
-    as_events = fields.choice("stream_format", ("audio", "sse"), "audio") == "sse"
-    voice, seed = _voice(fields, model)
-    options = {"seed": seed if (given := fields.whole("seed", 0)) is None else given}
-    job = Speak(text=text, voice=voice, format=kind, options=options | _style(fields, model))
+    request = exchange.read(_Request)
+    model = _speaker(exchange.service.catalog, request.model)
+    voice, seed = _voice(request.voice, model)
+    options = {"seed": seed if request.seed is None else request.seed} | _style(request, model)
+    job = Speak(text=request.input, voice=voice, format=request.response_format, options=options)
     turn = exchange.submit(model, job)
     first = await turn.next()
-    if as_events:
+    if request.stream_format == "sse":
         return streamed(events(), error_body, as_events=True)
-    return StreamingResponse(audio(), media_type=_MEDIA_TYPES[kind])
+    return StreamingResponse(audio(), media_type=_MEDIA_TYPES[request.response_format])
 
 
-def _speaker(exchange: Exchange) -> Model:
-    catalog, name = exchange.service.catalog, exchange.fields.need("model", str)
+def _speaker(catalog: Catalog, name: str) -> Model:
     if name not in catalog and _STOCK_MODEL.fullmatch(name) and (able := catalog.able("speech")):
         return able[0]
     model = catalog.find(name)
@@ -67,19 +81,17 @@ def _speaker(exchange: Exchange) -> Model:
     return model
 
 
-def _style(fields: Fields, model: Model) -> Json:
-    speed, instructions = fields.number("speed", 0.25, 4), fields.get("instructions", str)
-    given = {"speed": None if speed == 1 else speed, "instructions": instructions}
+def _style(request: _Request, model: Model) -> Json:
+    speed = None if request.speed == 1 else request.speed
+    given = {"speed": speed, "instructions": request.instructions}
     for key, value in given.items():
         if value and key not in model.description.speech_options:
             raise unsupported(key, f"{model.name} does not support it.")
     return {key: value for key, value in given.items() if value}
 
 
-def _voice(fields: Fields, model: Model) -> tuple[str | Path | None, int]:
+def _voice(name: str, model: Model) -> tuple[str | Path | None, int]:
     """With a seed. A model that has no voices picks a speaker by it."""
-    is_object = isinstance(fields.values.get("voice"), dict)
-    name = fields.child("voice").need("id", str) if is_object else fields.get("voice", str)
     key, voices = _key(name or _STOCK_VOICES[0]), {_key(n): v for n, v in model.voices.items()}
     if key in voices:
         return voices[key], 0
@@ -108,8 +120,8 @@ async def _voices(exchange: Exchange) -> Response:
     return json_response({"voices": [{"id": name, "name": name} for name in names]})
 
 
-ROUTES: Routes = {
-    ("POST", "/v1/audio/speech"): _speech,
-    ("GET", "/v1/audio/models"): _models,
-    ("GET", "/v1/audio/voices"): _voices,
-}
+ROUTES = [
+    route("/v1/audio/speech", _speech, "POST"),
+    route("/v1/audio/models", _models),
+    route("/v1/audio/voices", _voices),
+]

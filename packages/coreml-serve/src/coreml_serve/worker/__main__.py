@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import bundle_spec
-from bundle_spec.internal import BundleChangedError, locate
+from bundle_spec import locate
+from bundle_spec.internal import BundleChangedError
 from coreml_model_kit.runtime import Runtime
 from coreml_serve import jobs, runtimes
 from coreml_serve.errors import RequestError, model_changed
@@ -61,7 +62,7 @@ class Worker:
                 return Path(bundle_spec.pull(bundle).path)
             case jobs.Load():
                 logging.disable()  # `Describe` gave the bundle's notices; others may quote a prompt
-                self._model = _runtime(job)(job.folder, self._checkpoint, **job.options)
+                self._model = _runtime(job)(job.folder, self._check_cancelled, **job.options)
                 if jobs.stamp_of(job.folder) != job.stamp:
                     raise model_changed("it is no longer the one that was listed")
                 return None
@@ -80,13 +81,13 @@ class Worker:
 
                 return proofread(self._model, job.text)
 
-    def _checkpoint(self) -> None:
+    def _check_cancelled(self) -> None:
         if select.select([self._server], [], [], 0)[0]:
             raise Abandoned
 
     def _emit(self, event: object) -> None:
         """With None it only checks that the client is still there."""
-        self._checkpoint()
+        self._check_cancelled()
         if event is not None:
             self._send(event)
 

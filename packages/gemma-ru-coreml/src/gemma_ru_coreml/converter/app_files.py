@@ -109,6 +109,6 @@ def _write_license(draft: Draft, contents: Contents) -> None:
     changes = (
         "without the vision and audio towers; "
         f"the vocabulary cut from {contents.config.vocab_size:,} to {len(contents.kept):,} tokens; "
-        f"weights {'rounded to fp16' if layout.compression == 'none' else 'compressed'}; {tuning}"
+        f"weights {'rounded to fp16' if layout.bits == 16 else 'compressed'}; {tuning}"
     )
     write_apache_license(draft, credit, changes)

@@ -1,12 +1,13 @@
 """The text model's weights, out of a checkpoint that may have the towers too."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from coreml_model_kit.checkpoint import Adapter, Tensors, Weights
-from coreml_model_kit.converter import Matrix, Recipe, to_fp16
-from coreml_model_kit.llm_names import TOKENS
-from gemma_ru_coreml.contract import TEXT_PREFIXES, TOWERS, text_name
+from coreml_model_kit.llm_names import LM_HEAD, TOKENS
+from gemma_ru_coreml.contract import TABLES, TEXT_PREFIXES, TOWERS, text_name
 from gemma_ru_coreml.converter.config import Config
+from mlprogram.types import Array
 
 
 def open_weights(folder: Path, config: Config, adapter: Path | None = None) -> Weights:
@@ -23,17 +24,16 @@ def open_weights(folder: Path, config: Config, adapter: Path | None = None) -> W
     return weights
 
 
-def chunk_weights(
-    weights: Weights, config: Config, layers: range, recipe: Recipe
-) -> dict[str, Matrix]:
-    """What a chunk of these layers stores. Vectors stay fp16."""
-    starts = [f"layers.{layer}." for layer in layers]
-    if layers.start == 0:
-        starts.append("per_layer_")
-    if layers.stop == len(config.kinds):
-        starts.append("norm.")
-    stored: dict[str, Matrix] = {}
-    for name in (name for name in weights.shapes if name.startswith(tuple(starts))):
-        weight = weights.read(name)
-        stored[name] = recipe.store(name, weight) if weight.ndim == 2 else to_fp16(weight, name)
-    return stored
+class Pruned:
+    """The weights in the bundle's own ids: the tables and the head have only the `kept` rows."""
+
+    def __init__(self, weights: Weights, kept: Array) -> None:
+        self._weights, self._kept = weights, kept
+        by_token = (LM_HEAD, *(f"{table}.weight" for table in TABLES.values()))
+        self.shapes = weights.shapes | {n: (len(kept), weights.shapes[n][1]) for n in by_token}
+
+    def read(self, name: str) -> Array:
+        return self._weights.read(name)
+
+    def rows(self, name: str, kept: Array) -> Iterator[Array]:
+        return self._weights.rows(name, self._kept[kept])

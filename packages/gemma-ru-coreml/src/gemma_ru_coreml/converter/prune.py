@@ -14,7 +14,8 @@ from pathlib import Path
 import numpy as np
 import regex
 
-from bundle_spec.internal import FileError, refuse_pointer
+from bundle_spec import FileError
+from bundle_spec.text_files import refuse_pointer
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.converter.tokenizer import Vocabulary
 from mlprogram import InputError

@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from bundle_spec import Draft
-from bundle_spec.internal import read_text
+from bundle_spec.text_files import read_text
 from coreml_model_kit.checkpoint import read_optional, require_file, require_ids_below
 from coreml_model_kit.errors import CheckpointError
 from gemma_ru_coreml import contract

@@ -11,13 +11,13 @@ import peft
 import torch
 import transformers
 
+from bundle_spec.progress import tracked
 from coreml_model_kit.checkpoint import read_config
 from coreml_model_kit.errors import CheckpointError
 from gemma_ru_coreml.contract import TEXT_PREFIXES, Example, Schedule
 from mlprogram import InputError
 
 _NO_LOSS = -100
-_STEPS_PER_NOTICE = 50
 
 _log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class Learner:
         means = []
         for epoch in range(1, schedule.epochs + 1):
             shuffled, total = rng.sample(examples, len(examples)), 0.0
-            for step in range(1, steps + 1):
+            for step in tracked(range(1, steps + 1), f"Epoch {epoch} of {schedule.epochs}"):
                 batch = make_batch(shuffled[(step - 1) * size : step * size], self.device)
                 loss = self._model(**batch, use_cache=False).loss
                 if not loss.isfinite():
@@ -64,10 +64,7 @@ class Learner:
                 rates.step()
                 optimizer.zero_grad()
                 total += loss.item()
-                if step % _STEPS_PER_NOTICE == 0 or step == steps:
-                    _log.info(
-                        "Epoch %d, step %d of %d: loss %.4f", epoch, step, steps, total / step
-                    )
+            _log.info("Epoch %d: loss %.4f", epoch, total / steps)
             means.append(total / steps)
         self._model.eval()
         return means

@@ -5,8 +5,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 import mlprogram
-from bundle_spec import BundleError, Session
-from bundle_spec.internal import ComputeUnitsChoice, locate
+from bundle_spec import BundleError, ComputeUnitsChoice, Session, locate
 from bundle_spec.spec import MANIFEST
 from coreml_model_kit.llm_names import FULL, SLIDING, Prefill
 from coreml_model_kit.runtime import Decoder, Host, read_checked_json

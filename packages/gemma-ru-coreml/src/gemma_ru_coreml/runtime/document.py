@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from bundle_spec.internal import MARK, FileError, decode, iter_lines, name_of, read_bytes
+from bundle_spec import FileError
+from bundle_spec.text_files import MARK, decode, iter_lines, name_of, read_bytes
 from coreml_model_kit.runtime import compose
-
-LEGACY = ("cp1251", "koi8-r")
+from gemma_ru_coreml.contract import LEGACY_ENCODINGS
 
 _LONGEST_LINE = 5000  # aligning two lines that have nothing in common takes quadratic time
 
@@ -43,7 +43,11 @@ def read_document(
     """A file, or stdin if `path` is "-". By default: it must be Unicode."""
     data = read_bytes(path)
     text, encoding = decode(
-        data, name_of(path), encoding=encoding, likely=LEGACY, is_one_of_several=is_one_of_several
+        data,
+        name_of(path),
+        encoding=encoding,
+        likely=LEGACY_ENCODINGS,
+        is_one_of_several=is_one_of_several,
     )
     encoding = codecs.lookup(encoding).name
     if encoding in ("utf-16", "utf-32"):  # Python would write them in this machine's byte order

@@ -9,7 +9,9 @@ from typing import Any
 
 import regex
 
-from bundle_spec.internal import FileError, iter_lines, parse_json
+from bundle_spec import FileError
+from bundle_spec.strict_json import parse_json
+from bundle_spec.text_files import iter_lines
 from coreml_model_kit.runtime import Span
 from gemma_ru_coreml.runtime.dictionary import unknown_words
 from gemma_ru_coreml.runtime.document import read_document

@@ -1,10 +1,10 @@
 """Gemma 4's turn format, and the proofreading request. Training scripts use these too."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
-from bundle_spec.internal import FileError
+from bundle_spec import FileError
 from coreml_model_kit.runtime import Tokenizer, compose
 from gemma_ru_coreml.contract import BEGIN, DEFAULT_PROMPT, ROLES, TEXT_SLOT, TURN_END, TURN_START
 from gemma_ru_coreml.runtime.document import read_document
@@ -29,7 +29,7 @@ def read_prompt(path: StrPath | None, encoding: str | None = None) -> str:
     return prompt if TEXT_SLOT in prompt else f"{prompt}\n\n{TEXT_SLOT}"
 
 
-def chat_ids(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:
+def chat_ids(tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]]) -> list[int]:
     """The turns so far, and the start of the model's. No marker comes from their content."""
     begin, start, end = map(tokenizer.marker, (BEGIN, TURN_START, TURN_END))
     ids = [begin]

@@ -1,18 +1,14 @@
 """A document, sentence by sentence. Only those with a flag reach the model."""
 
-import logging
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from bundle_spec.progress import tracked
 from coreml_model_kit.runtime import LONGEST_TOKEN, Span, Tokenizer, split_sentences
 from gemma_ru_coreml.runtime.edits import Edit, apply_edits, filter_edits
 from gemma_ru_coreml.runtime.prompt import answer_ids, request_ids
 from mlprogram import InputError
-
-_SENTENCES_PER_NOTICE = 20
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +43,7 @@ def proofread(corrector: Corrector, prompt: str, text: str, flags: Sequence[Span
         _request(corrector, prompt, text, sentence)
 
     kept, dropped, skipped = [], [], []
-    for number, (sentence, own_flags) in enumerate(sentences, 1):
+    for sentence, own_flags in tracked(sentences, "Proofreading"):
         # The decoder still has the instruction, which each request begins with.
         answer = corrector.answer(*_request(corrector, prompt, text, sentence))
         if answer is not None and (filtered := filter_edits(text, sentence, own_flags, answer)):
@@ -55,8 +51,6 @@ def proofread(corrector: Corrector, prompt: str, text: str, flags: Sequence[Span
             dropped += filtered.dropped
         else:
             skipped.append((sentence.start, sentence.end))
-        if number % _SENTENCES_PER_NOTICE == 0:
-            _log.info("%d of %d sentences", number, len(sentences))
     return Proofreading(
         text=apply_edits(text, kept),
         edits=tuple(kept),

@@ -1,20 +1,18 @@
 """The entry point that coreml-serve finds."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from coreml_model_kit.runtime import Checkpoint, Description, Reply, Stream
+from coreml_model_kit.runtime import CancelCheck, Description, Reply, Stream
 from gemma_ru_coreml.runtime.bundle import open_bundle, read_config
 from gemma_ru_coreml.runtime.pipeline import Pipeline
-from gemma_ru_coreml.runtime.prompt import Message
 from mlprogram import InputError
 
 
 class Served(Pipeline):
-    def __init__(self, folder: Path, checkpoint: Checkpoint, **options: Any) -> None:
+    def __init__(self, folder: Path, check_cancelled: CancelCheck, **options: Any) -> None:
         super().__init__(folder, **options)
-        self._decoder.share(checkpoint)
+        self._decoder.share(check_cancelled)
 
     @staticmethod
     def describe(folder: Path, **options: Any) -> Description:
@@ -26,9 +24,6 @@ class Served(Pipeline):
             width=config["hidden_size"],
             sampling=config["sampling"],
         )
-
-    def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
-        return self._prompt_ids(messages)
 
     def complete(self, prompt: str, *, schema: Any = None, **options: Any) -> Stream[Reply]:
         ids = self._generator.raw_ids(prompt, [self._config["bos_token_id"]])

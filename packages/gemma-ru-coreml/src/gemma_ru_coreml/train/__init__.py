@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bundle_spec.internal import FileError, user_path
+from bundle_spec import FileError
+from bundle_spec.paths import user_path
 from coreml_model_kit.jobs import require_extra
 from coreml_model_kit.runtime import Tokenizer, split_sentences
 from gemma_ru_coreml import contract

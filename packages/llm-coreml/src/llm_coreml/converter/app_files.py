@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 
 from bundle_spec import Draft
-from bundle_spec.internal import read_json
 from bundle_spec.spec import JsonPlace, Place
+from bundle_spec.strict_json import read_json
 from coreml_model_kit.checkpoint import read_optional, require_file
-from coreml_model_kit.converter import Chains, Layout, Source, axes, layers, write_rope, write_table
+from coreml_model_kit.converter import Source, axes, layers, write_rope, write_table
 from coreml_model_kit.errors import CheckpointError
 from coreml_model_kit.llm_names import HIDDEN, HIDDEN_OUT, TOKENS, rope_path
 from coreml_model_kit.runtime import TEMPLATES, Vocabulary
 from llm_coreml import contract
 from llm_coreml.contract import CONFIG, DEFAULT_SAMPLING, TOKEN_EMBEDDING, TOKENIZER_FOLDER
 from llm_coreml.converter.config import Config
+from llm_coreml.converter.layout import Chains, Layout
 
 _GOLDEN_TEXT = "Hello, world! 12 cafés 🎄"
 
@@ -33,9 +34,7 @@ def read_vocabulary(folder: Path, adapter: Path | None, config: Config) -> Vocab
                 f"{adapter}: its tokenizer has {unknown[0]}, which the checkpoint's lacks. "
                 "Save that tokenizer in the folder, as tokenizer.json."
             )
-    if (
-        size := vocabulary.tokenizer.size
-    ) > config.vocab_size + config.family.is_gemma:  # its image token
+    if (size := vocabulary.tokenizer.size) > config.vocab_size + config.family.extra_tokens:
         raise CheckpointError(
             f"{vocabulary.path}: expected at most vocab_size {config.vocab_size} tokens, found "
             f"{size}. The tokenizer is not this model's."

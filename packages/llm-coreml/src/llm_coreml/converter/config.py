@@ -1,15 +1,25 @@
 """A checkpoint's sizes and tensors, under its own names. What cannot be honoured is refused."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from coreml_model_kit.checkpoint import Adapter, Fields, Tensors, Weights, read_config
 from coreml_model_kit.converter import layers, read_rope
 from coreml_model_kit.errors import CheckpointError
 from coreml_model_kit.llm_names import FULL, KINDS, SLIDING, TOKENS, Attention
-from llm_coreml.converter.families import FAMILIES
+from llm_coreml.converter.families import FAMILIES, RARE_SETTINGS
 from mlprogram.types import Array, Shape
 
 _DEFAULTS = {"rope_theta": 1e4, "rms_norm_eps": 1e-6, "max_position_embeddings": 131_072}
+
+
+class BlockNames(NamedTuple):
+    """A block, the norm before it, its last matrix, and any norm after that."""
+
+    name: str
+    norm: str
+    last: str
+    post_norm: str | None = None
 
 
 class Config:
@@ -17,16 +27,14 @@ class Config:
         stated = read_config(folder, *FAMILIES)
         self.model_type: str = stated["model_type"]
         self.family = family = FAMILIES[self.model_type]
-        fields = Fields(
-            {**_DEFAULTS, **family.defaults, **stated, **family.fixed}, folder / "config.json"
-        )
+        unread = {key: None for key in RARE_SETTINGS if key not in family.reads}
+        settings = {**_DEFAULTS, **family.defaults, **stated, **family.fixed, **unread}
+        fields = Fields(settings, folder / "config.json")
         fields.require(
             quantization_config=None,
             attn_logit_softcapping=None,
             use_bidirectional_attention=(False, None),
-            **{"hidden_activation": "gelu_pytorch_tanh"}
-            if family.is_gemma
-            else {"hidden_act": "silu"},
+            **{family.activation_key: family.activation},
         )
         try:
             self._read(fields)
@@ -49,10 +57,10 @@ class Config:
         self.biased = {*family.biased}
         self.biased |= {"q_proj", "k_proj", "v_proj", "o_proj"} if get("attention_bias") else set()
         self.biased |= {"gate_proj", "up_proj", "down_proj"} if get("mlp_bias") else set()
-        scalar = fields.number("query_pre_attn_scalar") if family.is_gemma else self.head_dim
-        self.query_scale = scalar**-0.5
-        self.embedding_scale = self.hidden_size**0.5 if family.is_gemma else 1.0
-        self.logit_cap = get("final_logit_softcapping") if family.is_gemma else None
+        scalar = "query_pre_attn_scalar"
+        self.query_scale = (fields.number(scalar) if get(scalar) else self.head_dim) ** -0.5
+        self.embedding_scale = self.hidden_size**0.5 if family.scales_embeddings else 1.0
+        self.logit_cap = get("final_logit_softcapping")
 
         self.layers = range(size("num_hidden_layers"))
         self.has_rope = [family.has_rope(fields.values, layer) for layer in self.layers]
@@ -72,7 +80,7 @@ class Config:
 
     def _read_rope(self, fields: Fields, kind: Attention) -> tuple[Array, float]:
         """From `rope_parameters`, for all layers or by kind, or from the keys that it replaced."""
-        is_local = self.family.is_gemma and kind == SLIDING
+        is_local = kind == SLIDING and fields.get("rope_local_base_freq")
         key = "rope_scaling" if fields.get("rope_scaling") and not is_local else "rope_parameters"
         given = fields.get(key) or {}
         given = given.get(kind.layer_type) or given
@@ -92,18 +100,20 @@ class Config:
             for cos, sin in [layers.rope_tables(frequencies, positions)]
         }
 
-    def blocks(self, layer: int) -> list[tuple[str, str, str | None]]:
-        """The names of a layer's two blocks, each with the norm before it and any norm after."""
-        attention, mlp, first, second, third, fourth = (
-            f"layers.{layer}.{name}"
-            for name in (
-                *("self_attn", "mlp", "input_layernorm", "post_attention_layernorm"),
-                *("pre_feedforward_layernorm", "post_feedforward_layernorm"),
-            )
-        )
-        if self.family.is_gemma:
-            return [(attention, first, second), (mlp, third, fourth)]
-        return [(attention, first, None), (mlp, second, None)]
+    def blocks(self, layer: int) -> tuple[BlockNames, BlockNames]:
+        """Attention, and the MLP."""
+        attention = ["self_attn", "input_layernorm", "self_attn.o_proj"]
+        mlp = ["mlp", "post_attention_layernorm", "mlp.down_proj"]
+        if self.family.has_post_norms:
+            attention.append("post_attention_layernorm")
+            mlp = [
+                "mlp",
+                "pre_feedforward_layernorm",
+                "mlp.down_proj",
+                "post_feedforward_layernorm",
+            ]
+        first, second = ([f"layers.{layer}.{name}" for name in each] for each in (attention, mlp))
+        return BlockNames(*first), BlockNames(*second)
 
     def layer_shapes(self) -> dict[str, Shape]:
         hidden, inner, size = self.hidden_size, self.intermediate_size, self.head_dim
@@ -120,7 +130,7 @@ class Config:
         }
         if self.family.has_qk_norm:
             shapes |= {"self_attn.q_norm": (size,), "self_attn.k_norm": (size,)}
-        if self.family.is_gemma:
+        if self.family.has_post_norms:
             shapes |= {f"{when}_feedforward_layernorm": (hidden,) for when in ("pre", "post")}
         biased = [name for name in shapes if name.rpartition(".")[2] in self.biased]
         weights = {f"{name}.weight": shape for name, shape in shapes.items()}

@@ -6,6 +6,8 @@ from typing import Any
 
 Settings = Mapping[str, Any]
 
+RARE_SETTINGS = ("query_pre_attn_scalar", "final_logit_softcapping", "rope_local_base_freq")
+
 _NO_BIASES = {"attention_bias": False, "mlp_bias": False}
 _QWEN = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
 _QWEN |= {"max_position_embeddings": 32768, "num_key_value_heads": 32}
@@ -21,8 +23,13 @@ class Family:
     has_qk_norm: bool = False
     is_sliding: Callable[[Settings, int], object] = lambda settings, layer: False
     has_rope: Callable[[Settings, int], bool] = lambda settings, layer: True
-    # Gains are 1 + w, a norm follows each block too, embeddings are scaled, and GELU gates.
-    is_gemma: bool = False
+    has_post_norms: bool = False  # a norm follows each block too
+    gain_offset: float = 0  # what a norm adds to its stored gain
+    scales_embeddings: bool = False  # by the root of their width
+    activation: str = "silu"
+    activation_key: str = "hidden_act"
+    extra_tokens: int = 0  # that its tokenizer has beyond its tables, such as one for an image
+    reads: tuple[str, ...] = ()  # those of `RARE_SETTINGS` that its model reads
 
 
 def _qwen_slides(settings: Settings, layer: int) -> bool:
@@ -68,6 +75,12 @@ FAMILIES = {
         fixed={"mlp_bias": False},
         has_qk_norm=True,
         is_sliding=lambda settings, layer: (layer + 1) % settings["sliding_window_pattern"] != 0,
-        is_gemma=True,
+        has_post_norms=True,
+        gain_offset=1,
+        scales_embeddings=True,
+        activation="gelu_pytorch_tanh",
+        activation_key="hidden_activation",
+        extra_tokens=1,
+        reads=RARE_SETTINGS,
     ),
 }

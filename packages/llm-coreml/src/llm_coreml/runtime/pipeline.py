@@ -4,17 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bundle_spec import Session
-from bundle_spec.internal import ComputeUnitsChoice
+from bundle_spec import ComputeUnitsChoice, Session
 from coreml_model_kit.llm_names import Prefill
-from coreml_model_kit.runtime import Chat, Vocabulary
+from coreml_model_kit.runtime import TemplateChat, Vocabulary
 from llm_coreml.contract import TOKENIZER_FOLDER
 from llm_coreml.runtime.bundle import open_decoder, read_config
 from mlprogram import Engine, InputError
 from mlprogram.types import Array, StrPath
 
 
-class Pipeline(Chat):
+class Pipeline(TemplateChat):
     """Chats with one bundle. No package is loaded until it has to run.
 
     It keeps the cache for the prefix that each prompt shares with the last. `prefill` says how new
@@ -32,18 +31,13 @@ class Pipeline(Chat):
     ) -> None:
         session = Session(bundle, engine=engine, compute_units=compute_units, check_hashes=True)
         config, vocabulary = read_config(session), session.read(TOKENIZER_FOLDER, Vocabulary)
-        self._decoder = open_decoder(session, prefill)
-        super().__init__(self._decoder, vocabulary, config["stop_token_ids"], config["sampling"])
+        decoder = open_decoder(session, prefill)
+        super().__init__(decoder, vocabulary, config["stop_token_ids"], config["sampling"])
 
     @property
     def contexts(self) -> list[int]:
         """The lengths of cache that it has. Prompt and reply together fit in the last."""
         return list(self._decoder.contexts)
-
-    @property
-    def computed_tokens(self) -> int:
-        """How many positions the model has computed so far. The cache keeps this low."""
-        return self._decoder.computed_tokens
 
     def encode(self, text: str) -> list[int]:
         """The ids of a plain text, after any token that upstream's tokenizer begins with."""
@@ -59,7 +53,3 @@ class Pipeline(Chat):
         ):
             raise InputError(f"Expected a list of one or more ids from 0 to {size - 1}.")
         return np.concatenate(list(self._decoder.all_logits(given.tolist())))
-
-    def reset(self) -> None:
-        """Forget the cache."""
-        self._decoder.reset()

@@ -4,16 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from bundle_spec import Session
-from coreml_model_kit.runtime import Checkpoint, Description, Reply, Stream, Vocabulary
+from coreml_model_kit.runtime import CancelCheck, Description, Reply, Stream, Vocabulary
 from llm_coreml.contract import DEFAULT_SAMPLING, TOKENIZER_FOLDER
 from llm_coreml.runtime.bundle import open_decoder, read_config
 from llm_coreml.runtime.pipeline import Pipeline
 
 
 class Served(Pipeline):
-    def __init__(self, folder: Path, checkpoint: Checkpoint, **options: Any) -> None:
+    def __init__(self, folder: Path, check_cancelled: CancelCheck, **options: Any) -> None:
         super().__init__(folder, **options)
-        self._decoder.share(checkpoint)
+        self._decoder.share(check_cancelled)
 
     @staticmethod
     def describe(folder: Path, **options: Any) -> Description:

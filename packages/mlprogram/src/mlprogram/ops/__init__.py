@@ -19,6 +19,6 @@ from mlprogram.ops import (  # noqa: F401
     shuffling,
     slicing,
 )
-from mlprogram.ops.registry import FAILURES, HANDLERS, Context, Handler, explain
+from mlprogram.ops.registry import FAILURES, HANDLERS, Context, Handler, explain, run_op
 
-__all__ = ["FAILURES", "HANDLERS", "Context", "Handler", "explain"]
+__all__ = ["FAILURES", "HANDLERS", "Context", "Handler", "explain", "run_op"]

@@ -103,3 +103,16 @@ def register(name: str, function: Callable[..., Any]) -> None:
     converters = {key: _CONVERTERS[each.annotation] for key, each in parameters.items()}
     required = frozenset(key for key, each in parameters.items() if each.default is each.empty)
     HANDLERS[name] = Handler(function, converters, required, takes_context)
+
+
+def run_op(op_type: str, **arguments: Any) -> Any:
+    """One op that needs no context, on arrays and plain values. An op of several outputs gives a
+    tuple."""
+    handler = HANDLERS[op_type]
+    given = {
+        name: handler.convert(
+            name, value if handler.converters[name] is tuple else [np.asarray(value)]
+        )
+        for name, value in arguments.items()
+    }
+    return handler.function(**given)

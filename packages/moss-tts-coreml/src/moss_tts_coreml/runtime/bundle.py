@@ -4,18 +4,22 @@ import dataclasses
 import json
 from collections.abc import Iterator
 from importlib import resources
-from typing import cast
 
 import mlprogram
-from bundle_spec import BundleError, Draft, Session
-from bundle_spec.internal import ComputeUnitsChoice
+from bundle_spec import BundleError, ComputeUnitsChoice, Draft, Session
 from bundle_spec.spec import boxes, each_feature, function_of, violations
-from mlprogram.internal import COMPUTE_UNIT_NAMES
 from mlprogram.types import StrPath
 from moss_tts_coreml import contract
 from moss_tts_coreml.contract import Sizes
 
 _SCHEMA = resources.files("moss_tts_coreml") / "schemas/config.schema.json"
+
+_UNITS: dict[str, mlprogram.ComputeUnits] = {  # by the names that coremltools gives them
+    "ALL": "all",
+    "CPU_ONLY": "cpuOnly",
+    "CPU_AND_GPU": "cpuAndGPU",
+    "CPU_AND_NE": "cpuAndNeuralEngine",
+}
 
 
 def open_bundle(
@@ -38,13 +42,12 @@ def choose_units(
     """Compute units, from either spelling."""
     if compute_unit is None:
         return compute_units
-    units = {name: ours for ours, name in COMPUTE_UNIT_NAMES.items()}
-    if compute_unit not in units or compute_units is not None:
+    if compute_unit not in _UNITS or compute_units is not None:
         raise mlprogram.InputError(
-            f"compute_unit: expected one of {', '.join(units)}, and no compute_units beside it; "
+            f"compute_unit: expected one of {', '.join(_UNITS)}, and no compute_units beside it; "
             f"found {compute_unit!r}."
         )
-    return cast(mlprogram.ComputeUnits, units[compute_unit])
+    return _UNITS[compute_unit]
 
 
 def read_sizes(session: Session) -> Sizes:

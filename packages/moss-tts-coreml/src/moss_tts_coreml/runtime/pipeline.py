@@ -8,8 +8,7 @@ from typing import Unpack
 
 import numpy as np
 
-from bundle_spec import BundleError
-from bundle_spec.internal import ComputeUnitsChoice
+from bundle_spec import BundleError, ComputeUnitsChoice
 from coreml_model_kit.runtime import Chunk, Recorder, Speech, SpeechError
 from mlprogram import Engine, InputError
 from mlprogram.types import Array, StrPath

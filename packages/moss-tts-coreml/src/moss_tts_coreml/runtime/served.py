@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from coreml_model_kit.runtime import Checkpoint, Description
+from coreml_model_kit.runtime import CancelCheck, Description
 from mlprogram.types import Array
 from moss_tts_coreml.runtime.bundle import open_bundle, read_sizes
 from moss_tts_coreml.runtime.pipeline import Pipeline
@@ -13,9 +13,9 @@ from moss_tts_coreml.runtime.voice import SUFFIX
 
 
 class Served(Pipeline):
-    """It yields every frame, so it has no use for a checkpoint."""
+    """It yields every frame, so it has no use for `check_cancelled`."""
 
-    def __init__(self, folder: Path, checkpoint: Checkpoint, **options: Any) -> None:
+    def __init__(self, folder: Path, check_cancelled: CancelCheck, **options: Any) -> None:
         super().__init__(folder, **options)
         self._codes = cache(self.encode_reference)
 

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from bundle_spec import Session
-from bundle_spec.internal import FileError, refuse_pointer, user_path
+from bundle_spec import FileError, Session
+from bundle_spec.paths import user_path
 from bundle_spec.spec import write_array
+from bundle_spec.text_files import refuse_pointer
 from coreml_model_kit.runtime import read_audio, replacing, warn_if_cut_off
 from mlprogram import InputError
 from mlprogram.types import Array

@@ -153,7 +153,7 @@ class Block:
         return x, mask
 
 
-class Decoder:
+class CodecDecoder:
     """The decoder's weights, from which each length's function is written."""
 
     def __init__(self, config: CodecConfig, tensors: Tensors, codebooks: int) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bundle_spec import Draft
-from bundle_spec.internal import decode, read_bytes
 from bundle_spec.spec import License
+from bundle_spec.text_files import decode, read_bytes
 from coreml_model_kit.checkpoint import Checkpoint
 from coreml_model_kit.converter import NOTICE, write_notice
 from mlprogram import InputError

@@ -5,7 +5,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from bundle_spec import Draft
-from bundle_spec.internal import read_text
+from bundle_spec.text_files import read_text
 from coreml_model_kit.checkpoint import require_file, require_ids_below
 from coreml_model_kit.errors import CheckpointError
 from omnivoice_coreml.contract import SPECIAL_TOKENS, TOKENIZER

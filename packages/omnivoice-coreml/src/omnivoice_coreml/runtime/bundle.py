@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import mlprogram
-from bundle_spec import BundleError, Draft, Session
-from bundle_spec.internal import ComputeUnitsChoice
+from bundle_spec import BundleError, ComputeUnitsChoice, Draft, Session
 from bundle_spec.spec import Kind, function_of
 from coreml_model_kit.runtime import read_checked_json
 from mlprogram.types import StrPath

@@ -7,10 +7,9 @@ from typing import TypedDict, Unpack
 
 import numpy as np
 
-from bundle_spec.internal import ComputeUnitsChoice
+from bundle_spec import ComputeUnitsChoice
 from coreml_model_kit.runtime import Chunk, Recorder, Speech, seeded
-from mlprogram import Engine, InputError
-from mlprogram.internal import uses_core_ml
+from mlprogram import Engine, InputError, uses_core_ml
 from mlprogram.types import StrPath
 from omnivoice_coreml import contract
 from omnivoice_coreml.runtime.bundle import Settings, open_bundle, require_same_sizes

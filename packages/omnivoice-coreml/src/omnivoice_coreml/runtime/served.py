@@ -4,19 +4,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from coreml_model_kit.runtime import Checkpoint, Description
+from coreml_model_kit.runtime import CancelCheck, Description
 from mlprogram.types import Array
 from omnivoice_coreml.runtime.graphs import Graphs
 from omnivoice_coreml.runtime.pipeline import Pipeline
 
 
 class Served(Pipeline):
-    def __init__(self, folder: Path, checkpoint: Checkpoint, **options: Any) -> None:
+    def __init__(self, folder: Path, check_cancelled: CancelCheck, **options: Any) -> None:
         super().__init__(folder, **options)
 
         class Interruptible(Graphs):  # a chunk takes many steps
             def step(self, *arguments: Any) -> tuple[Array, Array]:
-                checkpoint()
+                check_cancelled()
                 return super().step(*arguments)
 
         self._graphs = Interruptible(self._session, self._settings)

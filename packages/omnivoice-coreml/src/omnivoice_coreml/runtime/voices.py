@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bundle_spec import BundleError
-from bundle_spec.internal import user_path
+from bundle_spec.paths import user_path
 from bundle_spec.spec import MANIFEST, PRIVATE, indexed_names, read_manifest
 from coreml_model_kit.runtime import compose, is_speakable, read_checked_json
 from mlprogram import InputError

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bundle_spec.internal import format_json
+from bundle_spec.strict_json import format_json
 from mlprogram.types import Array, Shape
 from omnivoice_coreml import contract
 from omnivoice_coreml.stand_in.shapes import codec_shapes, model_shapes

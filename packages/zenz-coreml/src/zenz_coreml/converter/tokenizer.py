@@ -6,7 +6,8 @@ from pathlib import Path
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from bundle_spec import Draft
-from bundle_spec.internal import read_json, read_text
+from bundle_spec.strict_json import read_json
+from bundle_spec.text_files import read_text
 from coreml_model_kit.checkpoint import require_file, require_ids_below
 from coreml_model_kit.errors import CheckpointError
 from zenz_coreml.contract import END_TOKEN, TOKENIZER, TOKENIZER_FOLDER

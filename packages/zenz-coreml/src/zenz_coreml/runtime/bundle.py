@@ -1,8 +1,7 @@
 """Opens a bundle of ours, or the published one, which has no `bundle.json`."""
 
 import mlprogram
-from bundle_spec import BundleError, Draft, Session
-from bundle_spec.internal import ComputeUnitsChoice
+from bundle_spec import BundleError, ComputeUnitsChoice, Draft, Session
 from mlprogram.types import StrPath
 from zenz_coreml.contract import VARIANTS
 

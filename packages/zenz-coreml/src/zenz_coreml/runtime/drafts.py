@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from zenz_coreml.runtime.decoder import Decoder
+from zenz_coreml.runtime.scorer import Scorer
 from zenz_coreml.runtime.search import log_probabilities
 from zenz_coreml.runtime.tokenizer import Tokenizer
 
@@ -27,11 +27,9 @@ class DraftCheck:
     log_probability: float
 
 
-def check_draft(
-    decoder: Decoder, tokenizer: Tokenizer, prompt: list[int], draft: str
-) -> DraftCheck:
+def check_draft(scorer: Scorer, tokenizer: Tokenizer, prompt: list[int], draft: str) -> DraftCheck:
     tokens = tokenizer.encode(draft)
-    rows = log_probabilities(decoder, prompt + tokens, len(prompt) - 1)  # [tokens + 1, vocabulary]
+    rows = log_probabilities(scorer, prompt + tokens, len(prompt) - 1)  # [tokens + 1, vocabulary]
     total = float(rows[np.arange(len(rows)), [*tokens, tokenizer.end_id]].sum())
     # The last row is not checked: the dictionary knows that its draft covers the whole reading.
     for position, drafted in enumerate(tokens):

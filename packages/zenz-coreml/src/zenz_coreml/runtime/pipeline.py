@@ -3,15 +3,14 @@
 from collections.abc import Iterable
 from typing import Unpack
 
-from bundle_spec import BundleError, Session
-from bundle_spec.internal import ComputeUnitsChoice
+from bundle_spec import BundleError, ComputeUnitsChoice, Session
 from mlprogram import Engine, InputError
 from mlprogram.types import StrPath
 from zenz_coreml import contract
 from zenz_coreml.runtime.bundle import open_bundle, variants_in
-from zenz_coreml.runtime.decoder import open_decoder
 from zenz_coreml.runtime.drafts import DraftCheck, check_draft
 from zenz_coreml.runtime.prompt import Conditions, build_prompt, require_usable, to_katakana
+from zenz_coreml.runtime.scorer import open_scorer
 from zenz_coreml.runtime.search import Conversion, Search
 from zenz_coreml.runtime.tokenizer import Tokenizer
 
@@ -42,12 +41,12 @@ class Pipeline:
         self._tokenizer = open_tokenizer(session)
         model = session.model(self.variant)
         self.engine = model.engine
-        self._decoder = open_decoder(model, can_rewind=_is_ours(session))
+        self._scorer = open_scorer(model, can_rewind=_is_ours(session))
 
     @property
     def computed_tokens(self) -> int:
         """How many positions the model has computed so far. The cache keeps this low."""
-        return self._decoder.computed_tokens
+        return self._scorer.computed_tokens
 
     def convert(
         self, reading: str, *, max_tokens: int | None = None, **conditions: Unpack[Conditions]
@@ -70,12 +69,12 @@ class Pipeline:
             raise InputError(f"Expected a token limit of at least 1, found {max_tokens}.")
         prompt = self._prompt(reading, conditions)
         katakana = self._usable(to_katakana(reading), "reading")
-        return Search(self._decoder, self._tokenizer, prompt, katakana, max_tokens).best(count)
+        return Search(self._scorer, self._tokenizer, prompt, katakana, max_tokens).best(count)
 
     def check(self, reading: str, draft: str, **conditions: Unpack[Conditions]) -> DraftCheck:
         """Whether the model would write `draft`, and if not, how it would begin. One pass."""
         prompt = self._prompt(reading, conditions)
-        return check_draft(self._decoder, self._tokenizer, prompt, self._usable(draft, "draft"))
+        return check_draft(self._scorer, self._tokenizer, prompt, self._usable(draft, "draft"))
 
     def score(
         self, reading: str, drafts: Iterable[str], **conditions: Unpack[Conditions]
@@ -87,7 +86,7 @@ class Pipeline:
 
     def reset(self) -> None:
         """Forget the cache. Results do not depend on it."""
-        self._decoder.reset()
+        self._scorer.reset()
 
     def _prompt(self, reading: str, conditions: Conditions) -> list[int]:
         _check_length(reading, "reading")

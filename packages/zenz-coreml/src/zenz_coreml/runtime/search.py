@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bundle_spec.internal import log_softmax
-from mlprogram import InputError
-from mlprogram.internal import NotFiniteError
+from bundle_spec.metrics import log_softmax
+from mlprogram import InputError, NotFiniteError
 from mlprogram.types import Array
-from zenz_coreml.runtime.decoder import Decoder
+from zenz_coreml.runtime.scorer import Scorer
 from zenz_coreml.runtime.stopping import Guard, StopReason, complete_characters
 from zenz_coreml.runtime.tokenizer import Tokenizer
 
@@ -39,9 +38,9 @@ class _Branch:
     log_probability: float
 
 
-def log_probabilities(decoder: Decoder, ids: list[int], first: int) -> Array:
+def log_probabilities(scorer: Scorer, ids: list[int], first: int) -> Array:
     """[len(ids) - first, vocabulary]."""
-    logits = decoder.logits(ids, first)
+    logits = scorer.logits(ids, first)
     if not np.isfinite(logits).all():
         raise NotFiniteError(
             "The model's logits are not finite. Try other compute units, or the 8-bit variant."
@@ -54,13 +53,13 @@ class Search:
 
     def __init__(
         self,
-        decoder: Decoder,
+        scorer: Scorer,
         tokenizer: Tokenizer,
         prompt: list[int],
         reading: str,
         max_tokens: int | None,
     ) -> None:
-        self._decoder = decoder
+        self._scorer = scorer
         self._tokenizer = tokenizer
         self._prompt = prompt
         self._guard = Guard(reading)
@@ -75,7 +74,7 @@ class Search:
         if greedy is None:
             raise InputError(
                 f"The reading is too long: its prompt takes {len(self._prompt)} of the "
-                f"{self._decoder.context} tokens of context, which leaves too few for the text. "
+                f"{self._scorer.context} tokens of context, which leaves too few for the text. "
                 "Convert it in parts, or build with a larger --context."
             )
         others: dict[str, Conversion] = {}
@@ -94,9 +93,9 @@ class Search:
         tokens, total = list(start.tokens), start.log_probability
         while (stop := self._stop(tokens)) is None:
             ids = self._prompt + tokens
-            if len(ids) > self._decoder.context:
+            if len(ids) > self._scorer.context:
                 return None
-            (row,) = log_probabilities(self._decoder, ids, len(ids) - 1)
+            (row,) = log_probabilities(self._scorer, ids, len(ids) - 1)
             best = int(row.argmax())
             if branch:
                 for token in np.argsort(-row, kind="stable")[1 : 1 + _RUNNERS_UP].tolist():
@@ -116,7 +115,7 @@ class Search:
         text = complete_characters(data)
         if cut := self._guard.cut(text):
             return cut
-        is_full = len(self._prompt) + len(tokens) > self._decoder.context
+        is_full = len(self._prompt) + len(tokens) > self._scorer.context
         if len(tokens) >= self._limit or (is_full and len(tokens) > self._reading_length):
             return text, "length"
         return None

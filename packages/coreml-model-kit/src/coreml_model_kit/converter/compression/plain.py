@@ -2,8 +2,8 @@
 
 import math
 
-from coreml_model_kit.converter.compression.feedback import Inputs
 from coreml_model_kit.converter.compression.forms import Matrix, to_fp16
+from coreml_model_kit.converter.compression.gptq import Inputs
 from coreml_model_kit.converter.compression.palette import palettize
 from coreml_model_kit.converter.compression.recipe import Recipe
 from coreml_model_kit.converter.compression.rotation import BLOCK

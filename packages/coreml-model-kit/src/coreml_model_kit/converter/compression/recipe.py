@@ -6,7 +6,6 @@ from itertools import pairwise
 from typing import Any
 
 from bundle_spec import Draft
-from coreml_model_kit.converter.compression.feedback import Inputs
 from coreml_model_kit.converter.compression.forms import (
     Factored,
     Matrix,
@@ -15,6 +14,7 @@ from coreml_model_kit.converter.compression.forms import (
     stored_bytes,
     to_fp16,
 )
+from coreml_model_kit.converter.compression.gptq import Inputs
 from coreml_model_kit.converter.compression.rounding import compress
 from coreml_model_kit.defaults import COMPRESSION_RECORD, check_bits
 from coreml_model_kit.llm_names import CALIBRATION_IDS
@@ -42,16 +42,16 @@ class Recipe:
         """For a graph's `compression` in `bundle.json`."""
         return {4: "pal4", 8: "int8", 16: "none"}.get(self.bits, "mixed")  # type: ignore[call-overload]
 
-    def choose(self, harms: Mapping[str, float]) -> None:
-        """Spend the bytes where each removes most harm. `harms` are those at the narrowest width.
+    def choose(self, sensitivity: Mapping[str, float]) -> None:
+        """Spend the bytes where each removes most KL. `sensitivity` is at the narrowest width.
 
-        Each further bit halves a matrix's errors, and so leaves a quarter of their harm.
+        Each further bit halves a matrix's errors, and so leaves a quarter of their KL.
         """
         self.widths = dict.fromkeys(self.shapes, self.choices[0])
         room = self.bits * sum(map(math.prod, self.shapes.values())) / 8
         room -= sum(map(self.size, self.shapes))
         steps = [
-            (harms[name] * (4.0**-narrow - 4.0**-wide) / cost, name, narrow, wide, cost)
+            (sensitivity[name] * (4.0**-narrow - 4.0**-wide) / cost, name, narrow, wide, cost)
             for name, shape in self.shapes.items()
             for narrow, wide in pairwise(self.choices)
             for cost in [max(_size(shape, wide) - _size(shape, narrow), 1)]

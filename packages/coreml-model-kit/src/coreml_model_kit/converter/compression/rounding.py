@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from coreml_model_kit.converter.compression.feedback import Feedback, Inputs, round_to
 from coreml_model_kit.converter.compression.forms import (
     Factored,
     Matrix,
@@ -10,6 +9,7 @@ from coreml_model_kit.converter.compression.forms import (
     Quantized,
     to_fp16,
 )
+from coreml_model_kit.converter.compression.gptq import Hessian, Inputs, round_to
 from coreml_model_kit.converter.compression.palette import fit_palette
 from coreml_model_kit.converter.compression.rotation import hadamard, in_blocks, inverse_for_weights
 from mlprogram.types import Array
@@ -31,24 +31,24 @@ def compress(
 
     At 8 bits it becomes integers, and below that a palette, each with a scale for every row. With
     `group`, that many rows share a palette and there are no scales, which saves the graph an op.
-    `inputs` turn on error feedback. With `block`, a power of two that divides the columns, the
+    `inputs` turn on GPTQ. With `block`, a power of two that divides the columns, the
     graph rotates the inputs in blocks of that size, which costs it a small product.
     """
     rows = weight.reshape(len(weight), -1).astype(np.float32, copy=False)
     basis = hadamard(block) if block > 1 else None
     rows = rows if basis is None else in_blocks(rows, inverse_for_weights(basis))
     to_fp16(np.abs(rows).max(keepdims=True), name)  # it refuses what no form could hold
-    feedback = inputs.feedback(basis) if inputs else None
+    hessian = inputs.hessian(basis) if inputs else None
     core: Palettized | Quantized
     if bits == 8 and group is None:
-        core, scales = to_integers(rows, bits, feedback), None
+        core, scales = to_integers(rows, bits, hessian), None
     else:
-        core, scales = _to_palette(rows, bits, feedback, group)
+        core, scales = _to_palette(rows, bits, hessian, group)
     stored = core if basis is None and scales is None else Factored(core, basis, scales)
     return stored.reshape(*weight.shape)
 
 
-def to_integers(rows: Array, bits: int, feedback: Feedback | None) -> Quantized:
+def to_integers(rows: Array, bits: int, hessian: Hessian | None) -> Quantized:
     """A narrow grid does better if it leaves out a row's few largest values."""
     top = 2 ** (bits - 1) - 1
     steps = np.abs(rows).max(1, keepdims=True) / top
@@ -59,12 +59,12 @@ def to_integers(rows: Array, bits: int, feedback: Feedback | None) -> Quantized:
             errors.append(np.square(scaled - np.rint(scaled).clip(-top - 1, top)).sum(1) * clip**2)
         steps *= np.take(_CLIPS, np.argmin(errors, 0))[:, None]
     scales = steps.astype(np.float16)
-    indices = round_to(np.arange(-top - 1, top + 1), rows / np.where(scales, scales, 1), feedback)
+    indices = round_to(np.arange(-top - 1, top + 1), rows / np.where(scales, scales, 1), hessian)
     return Quantized((indices - np.uint8(top + 1)).view(np.int8), scales[:, 0], bits)
 
 
 def _to_palette(
-    rows: Array, bits: int, feedback: Feedback | None, group: int | None
+    rows: Array, bits: int, hessian: Hessian | None, group: int | None
 ) -> tuple[Palettized, Array | None]:
     """All rows are brought to one size, and share the levels that suit them then."""
     groups = rows.reshape(len(rows) // (group or 1), -1)
@@ -74,7 +74,7 @@ def _to_palette(
     scales = (sizes / unit).clip(2 * _WEAKEST_ROW, 2.0**14).astype(np.float16)
     even = (groups / (scales.astype(np.float32) * unit)[:, None]).reshape(rows.shape)
     palette = (fit_palette(even, bits) * unit).astype(np.float16)
-    indices = round_to(palette.astype(np.float64) / unit, even, feedback)
+    indices = round_to(palette.astype(np.float64) / unit, even, hessian)
     if group:
         return Palettized(indices, np.outer(scales, palette)), None
     return Palettized(indices, palette), scales

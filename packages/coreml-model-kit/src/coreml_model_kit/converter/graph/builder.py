@@ -1,4 +1,8 @@
-"""The one door to the MIL Builder: it names each op after its layer, and stores weights once."""
+"""The one door to the MIL Builder: it names each op after its layer, and stores weights once.
+
+While no function is being written, an op is computed at once in NumPy, in fp32. So the code that
+writes a graph can also run on arrays.
+"""
 
 import hashlib
 import importlib
@@ -13,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from coreml_model_kit.converter.compression.forms import Palettized, Quantized, Weight
-from mlprogram.internal import import_coremltools
+from mlprogram.internal import import_coremltools, run_op
 from mlprogram.types import Array
 
 ct = import_coremltools()
@@ -31,7 +35,7 @@ class _Function:
     constants: dict[int, tuple[Weight, Any]] = field(default_factory=dict)
 
 
-_function: ContextVar[_Function] = ContextVar("function")
+_function: ContextVar[_Function | None] = ContextVar("function", default=None)
 
 
 @contextmanager
@@ -46,7 +50,8 @@ def writing_function(*, share_weights: bool) -> Iterator[None]:
 @contextmanager
 def scope(name: object) -> Iterator[None]:
     """Name the ops inside after a layer, so that a fault or a lint finding can point at it."""
-    scopes = _function.get().scopes
+    function = _function.get()
+    scopes = function.scopes if function else []
     scopes.append(re.sub(r"\W", "_", str(name)))
     try:
         yield
@@ -56,7 +61,8 @@ def scope(name: object) -> Iterator[None]:
 
 def add_op(op_type: str, **arguments: Any) -> Any:
     """Add an op named like `h_3_attn_matmul_1`, and return its variable or variables."""
-    function = _function.get()
+    if not (function := _function.get()):
+        return arguments["val"] if op_type == "const" else run_op(op_type, **arguments)
     stem = "_".join([*function.scopes, op_type])
     name = f"{stem}_{function.names[stem]}"
     function.names[stem] += 1
@@ -65,7 +71,9 @@ def add_op(op_type: str, **arguments: Any) -> Any:
 
 def add_weight(weight: Weight) -> Any:
     """The variable for a weight. A weight that is used twice, such as a tied head, has one."""
-    constants = _function.get().constants
+    if not (function := _function.get()):
+        return np.asarray(weight, np.float32)
+    constants = function.constants
     if id(weight) not in constants:
         constants[id(weight)] = (weight, _expand(weight))
     return constants[id(weight)][1]
@@ -91,7 +99,7 @@ def _as_type(array: Array, dtype: str) -> Array:
 
 def _store(array: Array) -> Any:
     variable = add_op("const", val=array)
-    if _function.get().share_weights:
+    if (function := _function.get()) and function.share_weights:
         # Constants with one id share their bytes unchecked, so the id comes from the content.
         digest = hashlib.blake2b(np.ascontiguousarray(array).data).hexdigest()
         variable.op.weight_id = f"{variable.sym_type.__type_info__()} {digest}"

@@ -92,18 +92,18 @@ def silu(x: Tensor) -> Tensor:
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
-    """[1, time, heads * size] -> [1, heads, time, size]."""
-    _, time, width = x.shape
+    """[batch, time, heads * size] -> [batch, heads, time, size]."""
+    batch, time, width = x.shape
     if 1 in (time, heads):  # a transpose would move nothing
-        return x.reshape(1, heads, -1, width // heads)
-    return x.reshape(1, -1, heads, width // heads).transpose(0, 2, 1, 3)
+        return x.reshape(batch, heads, -1, width // heads)
+    return x.reshape(batch, -1, heads, width // heads).transpose(0, 2, 1, 3)
 
 
 def merge_heads(x: Tensor) -> Tensor:
-    """[1, heads, time, size] -> [1, time, heads * size]."""
-    _, heads, time, size = x.shape
+    """[batch, heads, time, size] -> [batch, time, heads * size]."""
+    batch, heads, time, size = x.shape
     x = x if 1 in (time, heads) else x.transpose(0, 2, 1, 3)
-    return x.reshape(1, -1, heads * size)
+    return x.reshape(batch, -1, heads * size)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *, scale: float) -> Tensor:
@@ -117,16 +117,19 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *, scale: float) ->
 
 
 def grouped_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-    """q: [1, heads, T, size], scaled; k, v: [1, groups, keys, size] -> [1, T, heads * size].
+    """q: [batch, heads, T, size], scaled; k, v: [batch, groups, keys, size] -> [batch, T, heads *
+    size].
 
     Heads that share keys become rows of one product, so the cache is never repeated.
     """
-    (_, heads, tokens, size), (_, groups, keys, _) = q.shape, k.shape
-    scores = op("matmul", x=q.reshape(1, groups, -1, size), y=k, transpose_y=True)
-    weights = op("softmax", x=scores.reshape(1, heads, -1, keys) + mask, axis=-1)
-    y = weights.reshape(1, groups, -1, keys) @ v
+    (batch, heads, tokens, size), (_, groups, keys, _) = q.shape, k.shape
+    scores = op("matmul", x=q.reshape(batch, groups, -1, size), y=k, transpose_y=True)
+    weights = op("softmax", x=scores.reshape(batch, heads, -1, keys) + mask, axis=-1)
+    y = weights.reshape(batch, groups, -1, keys) @ v
     # One token's heads are in order already.
-    return y.reshape(1, 1, -1) if tokens == 1 else merge_heads(y.reshape(1, heads, -1, size))
+    return (
+        y.reshape(batch, 1, -1) if tokens == 1 else merge_heads(y.reshape(batch, heads, -1, size))
+    )
 
 
 def causal_mask(queries: Tensor, keys: Tensor, dtype: DType = "fp16") -> Tensor:

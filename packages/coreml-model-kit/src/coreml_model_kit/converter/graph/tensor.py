@@ -1,4 +1,5 @@
-"""A MIL variable that reads like a NumPy array. No op changes precision unless told to."""
+"""A MIL variable that reads like a NumPy array, or outside a graph an array itself. No op changes
+precision unless told to."""
 
 from collections.abc import Sequence
 from types import EllipsisType
@@ -15,6 +16,7 @@ Operand: TypeAlias = "Tensor | Array | float"
 Index: TypeAlias = int | slice | EllipsisType
 
 NUMPY_DTYPES = {"fp16": np.float16, "fp32": np.float32, "int32": np.int32, "bool": np.bool_}
+_DTYPES: dict[type, Any] = {kind: name for name, kind in NUMPY_DTYPES.items()}
 _UNINDEXED = slice(None)  # an axis that an index leaves out, told from a `:` by its identity
 
 
@@ -77,6 +79,8 @@ class Tensor:
 
     @property
     def dtype(self) -> DType:
+        if isinstance(self.variable, np.ndarray):
+            return _DTYPES[self.variable.dtype.type]
         return mil.types.builtin_to_string(self.variable.dtype)
 
     def length(self, axis: int) -> "Tensor":

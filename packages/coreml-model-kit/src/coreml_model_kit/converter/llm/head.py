@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from coreml_model_kit.converter.compression.feedback import Inputs
 from coreml_model_kit.converter.compression.forms import Factored, Matrix, Quantized, cut, to_fp16
+from coreml_model_kit.converter.compression.gptq import Inputs
 from coreml_model_kit.converter.compression.linear import quantize
 from coreml_model_kit.converter.compression.rotation import Rotation, in_blocks, inverse_for_weights
 from coreml_model_kit.converter.compression.rounding import to_integers
@@ -26,8 +26,8 @@ def head_weight(rows: Iterable[Array], bits: int, hidden: Array | None = None) -
     """From blocks of rows, so that the matrix is never whole in fp32.
 
     Without `hidden`, each row is simply rounded. With these samples [tokens, hidden] of the head's
-    input, the mean row is taken out, the input changes basis, and errors are fed back. The graph
-    adds the mean row's logit again, so the logits are right under a cap too.
+    input, the mean row is taken out, the input changes basis, and rows are rounded by GPTQ. The
+    graph adds the mean row's logit again, so the logits are right under a cap too.
     """
     blocks = [to_fp16(block, LM_HEAD) for block in rows]
     if bits == 16:
@@ -37,11 +37,9 @@ def head_weight(rows: Iterable[Array], bits: int, hidden: Array | None = None) -
     total = np.sum([block.sum(0, np.float64, keepdims=True) for block in blocks], 0)
     mean = (total / sum(map(len, blocks))).astype(np.float16)
     basis = _even_basis(block.astype(np.float32) - mean for block in blocks)
-    feedback, inverse = Inputs(hidden).feedback(basis), inverse_for_weights(basis)
+    hessian, inverse = Inputs(hidden).hessian(basis), inverse_for_weights(basis)
     moved = (in_blocks(block.astype(np.float32) - mean, inverse) for block in blocks)
-    return Factored(
-        _joined([to_integers(each, bits, feedback) for each in moved]), basis, mean=mean
-    )
+    return Factored(_joined([to_integers(each, bits, hessian) for each in moved]), basis, mean=mean)
 
 
 def _joined(parts: list[Quantized]) -> Quantized:

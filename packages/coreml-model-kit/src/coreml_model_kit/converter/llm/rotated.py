@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping
 import numpy as np
 
 from coreml_model_kit.converter.compression.rotation import BLOCK, Rotation, in_blocks
-from coreml_model_kit.converter.llm.network import Source
+from coreml_model_kit.converter.llm.architecture import Source
 from coreml_model_kit.llm_names import TOKENS
 from mlprogram.types import Array
 
@@ -40,9 +40,7 @@ class Rotated:
         blocks = self._weights.rows(name, kept)
         return map(self.rotation, blocks) if name == TOKENS else blocks
 
-    def read(self, name: str, rows: slice | None = None) -> Array:
-        if name == TOKENS:
-            return self.rotation(self._weights.read(name, rows))
+    def read(self, name: str) -> Array:
         (module, _, kind), weight = name.rpartition("."), self._weights.read(name)
         if module in self._readers.values():
             weight = np.full_like(weight, _size(weight))
@@ -55,7 +53,7 @@ class Rotated:
             weight = in_blocks(weight.T, self._in_head).T
         if module in self._writers:
             weight = self.rotation(weight.T).T
-        return np.ascontiguousarray(weight[rows or slice(None)])
+        return np.ascontiguousarray(weight)
 
 
 def _size(gain: Array) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import median
 
+from bundle_spec.progress import progress
 from coreml_model_kit.jobs.benchmark import (
     describe_machine,
     in_fresh_process,
@@ -40,7 +41,8 @@ class Benchmark:
 def benchmark_decoder(open_decoder: Callable[[], Decoder], tokens: int, runs: int) -> Benchmark:
     """Times `tokens` single steps of each kind, and `runs` blocks. `open_decoder` must pickle."""
     open_decoder()  # so that the bundle's notices and errors come from this process
-    timings = in_fresh_process(_measure, open_decoder, tokens, runs)
+    with progress("Timing"):
+        timings = in_fresh_process(_measure, open_decoder, tokens, runs)
     return Benchmark(machine=describe_machine(), timings=timings)
 
 
@@ -50,9 +52,8 @@ def _measure(open_decoder: Callable[[], Decoder], tokens: int, runs: int) -> Tim
     decoder, context = Decoder(session, host, "never"), steps.context
     stages = [*steps.chunks, steps.head, *(blocks.stateful if blocks else ())]
     models, load = timed(lambda: [session.model(*stage) for stage in stages if stage])
-    ids = [
-        position % host.vocabulary for position in range(context)
-    ]  # no step's time depends on it
+    # Which tokens they are makes no difference to a step's time.
+    ids = [position % host.vocabulary for position in range(context)]
     _, first = timed(lambda: decoder.logits(ids[:1]))
 
     def rate(advance: Callable[[list[int]], object]) -> float:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bundle_spec import Probe
-from bundle_spec.internal import Lookup, Output, Tolerance, cosine
+from bundle_spec import Probe, Tolerance
+from bundle_spec.internal import Lookup, Output
+from bundle_spec.metrics import cosine
 from coreml_model_kit.llm_names import HIDDEN_OUT, LOGITS
 from coreml_model_kit.runtime.llm.chain import Chain, Stage
 from coreml_model_kit.runtime.llm.decoder import Decoder

@@ -14,12 +14,12 @@ from mlprogram.types import Array
 Rows = dict[int, Array]
 
 
-def by_steps(decoder: Decoder, ids: list[int], positions: Iterable[int]) -> Rows:
+def _by_steps(decoder: Decoder, ids: list[int], positions: Iterable[int]) -> Rows:
     """The decoder fills its cache up to each of `positions`, or rewinds to it, and takes a step."""
     return {p: decoder.hidden(ids[: p + 1]) for p in positions if 0 <= p < len(ids)}
 
 
-def by_blocks(blocks: Chain, ids: list[int], positions: Iterable[int]) -> Rows:
+def _by_blocks(blocks: Chain, ids: list[int], positions: Iterable[int]) -> Rows:
     """From the prefill chunks alone."""
     rows = Rows()
     for start in block_starts(0, len(ids), blocks):
@@ -27,14 +27,6 @@ def by_blocks(blocks: Chain, ids: list[int], positions: Iterable[int]) -> Rows:
         rows.update(enumerate(blocks.run(blocks.chunks, block, start), start))
     blocks.forget()
     return {p: rows[p] for p in positions}
-
-
-def after_prefill(decoder: Decoder, ids: list[int], borders: Iterable[int], reach: int) -> Rows:
-    """The whole text from an empty cache. Then, from another, `reach` steps around each border."""
-    rows = by_steps(decoder, ids, [len(ids) - 1])
-    decoder.reset()
-    around = (p for border in sorted(set(borders)) for p in range(border - reach, border + reach))
-    return rows | by_steps(decoder, ids, around)
 
 
 def plan_routes(decoder: Decoder, count: int) -> dict[str, list[int]]:
@@ -52,17 +44,26 @@ def plan_routes(decoder: Decoder, count: int) -> dict[str, list[int]]:
 
     first, block = decoder.contexts[0], decoder.blocks.tokens if decoder.blocks else 0
     middle = min(first // 2, 3 * block or count)
+    windows = [n * size for size in decoder.host.windows.values() if size for n in (1, 2)]
     routes = {
         "steps": list(range(1, min(count + 1, longest))),
-        "prefill, then steps": around(2 * block + block // 2, *decoder.host.windows.values())
-        if block
-        else [],
+        "prefill, then steps": around(block, 2 * block + block // 2, *windows) if block else [],
         "change of context": around(*shorter),
         "rewind": list(range(middle, min(middle + count, first))),
     }
-    end = max(max(positions, default=0) for positions in routes.values())
-    routes["prefill"] = sorted({*np.linspace(1, end, count).astype(int).tolist()}) if block else []
+    if _prefill_gives_hidden_states(decoder):
+        end = max(max(positions, default=0) for positions in routes.values())
+        # First, so that its chunks can be unloaded before those of the steps are loaded.
+        routes = {"prefill": sorted({*np.linspace(1, end, count).astype(int).tolist()})} | routes
     return {subject: positions for subject, positions in routes.items() if positions}
+
+
+def _prefill_gives_hidden_states(decoder: Decoder) -> bool:
+    """A bundle, or a copy of one, may have only the prefill chunks that write a cache."""
+    blocks = decoder.blocks
+    if blocks is None:
+        return False
+    return len(blocks.chunks) == len(decoder.steps.chunks) and blocks.is_on_disk(blocks.chunks)
 
 
 def take_route(decoder: Decoder, route: str, ids: list[int], positions: list[int]) -> Rows:
@@ -70,9 +71,12 @@ def take_route(decoder: Decoder, route: str, ids: list[int], positions: list[int
     if route == "prefill":
         blocks = Decoder(decoder.session, decoder.host, at_least=len(ids)).blocks
         assert blocks
-        return by_blocks(blocks, ids, positions)
+        rows = _by_blocks(blocks, ids, positions)
+        for stage in set(blocks.chunks) - set(blocks.stateful):  # nothing runs them again
+            decoder.session.release(*stage)
+        return rows
     if route == "steps":
         decoder.hidden(ids[:1])  # or a prefill would bring it
     if route == "rewind":  # past other tokens, whose keys must leave no trace
         decoder.cache(ids[: positions[0]] + ids[positions[-1] : positions[0] : -1])
-    return by_steps(decoder, ids, positions)
+    return _by_steps(decoder, ids, positions)

@@ -8,10 +8,14 @@ from importlib import resources
 
 import numpy as np
 
+from bundle_spec.paths import user_path
+from bundle_spec.text_files import read_text
+from coreml_model_kit.defaults import NO_CALIBRATION, OWN_TEXTS
 from coreml_model_kit.runtime.llm.template import Template
 from coreml_model_kit.runtime.llm.vocabulary import Vocabulary
+from coreml_model_kit.runtime.text.tokenizer import Tokenizer
 from mlprogram import InputError
-from mlprogram.types import Array
+from mlprogram.types import Array, StrPath
 
 _TEXTS, _TOKENS = 48, 128
 _FEWEST_TEXTS = 4
@@ -21,12 +25,21 @@ _SAMPLED_CHARACTERS = 4096  # for each text, of a long file
 _FIXED_DATE = "{% macro strftime_now(form) %}01 March 2025{% endmacro %}"
 
 
-def cut_texts(vocabulary: Vocabulary, text: str, source: object) -> Array:
-    """Parts from all over `text`, which came from `source`."""
+def read_calibration(choice: StrPath, bits: float, encoding: str | None) -> str | None:
+    """The text of `--calibration`, if that names a file."""
+    if choice in (OWN_TEXTS, NO_CALIBRATION):
+        return None
+    if bits == 16:
+        raise InputError("--calibration: 16 bits need none. Leave it out, or lower --bits.")
+    return read_text(user_path(choice), encoding=encoding)
+
+
+def cut_texts(tokenizer: Tokenizer, text: str, source: object, prefix: list[int]) -> Array:
+    """Parts from all over `text`, which came from `source`. Each begins with `prefix`."""
     text = "\n".join(text.splitlines()).strip()  # line ends are the editor's, not the writer's
     if (stride := len(text) // _TEXTS) > _SAMPLED_CHARACTERS:
         text = "".join(text[i * stride : i * stride + _SAMPLED_CHARACTERS] for i in range(_TEXTS))
-    prefix, ids = vocabulary.tokenizer.prefix, vocabulary.tokenizer.encode(text)
+    ids = tokenizer.encode(text)
     step = _TOKENS - len(prefix)
     if len(ids) < _FEWEST_TEXTS * step:
         raise InputError(
@@ -38,8 +51,12 @@ def cut_texts(vocabulary: Vocabulary, text: str, source: object) -> Array:
 
 
 def open_texts(vocabulary: Vocabulary) -> Array:
-    """[texts, tokens]: our prompts, each followed by a -1 for every token that is to be written."""
-    prompts = _prompts(vocabulary)
+    """Our prompts, in a chat model's own format, as `to_be_continued` gives them."""
+    return to_be_continued(_prompts(vocabulary))
+
+
+def to_be_continued(prompts: list[list[int]]) -> Array:
+    """[texts, tokens]: each prompt, followed by a -1 for every token that is to be written."""
     length = max(_TOKENS, int(np.median([len(each) for each in prompts])) + _LEAST_WRITTEN)
     return np.array([(each + [-1] * length)[:length] for each in prompts])
 

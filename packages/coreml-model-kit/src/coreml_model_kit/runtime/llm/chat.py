@@ -1,7 +1,9 @@
-"""Chat by a checkpoint's own template, with tools, thinking and JSON schemas."""
+"""Chat, with tools, thinking and JSON schemas."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Generator as Coroutine, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Unpack
 
 from bundle_spec import BundleError
@@ -26,18 +28,18 @@ Tools = Sequence[Mapping[str, Any]] | None
 Callback = Callable[[str], object] | None
 
 
-class Chat:
-    def __init__(
-        self,
-        decoder: Decoder,
-        vocabulary: Vocabulary,
-        stop_ids: Collection[int],
-        sampling: Mapping[str, Any],
-    ) -> None:
-        self._vocabulary, tokenizer = vocabulary, vocabulary.tokenizer
-        shown = {tokenizer.added[tag]: tag.encode() for tag in vocabulary.tags}
-        self._generator = Generator(decoder, tokenizer, stop_ids, sampling, shown)
-        self._schemas = Schemas(tokenizer, stop_ids)
+class Chat(ABC):
+    """It keeps the cache for the prefix that each prompt shares with the last."""
+
+    _leading_space = ""  # what the tokenizer puts before a reply's first word
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+
+    @property
+    def computed_tokens(self) -> int:
+        """How many positions the model has computed so far. The cache keeps this low."""
+        return self._decoder.computed_tokens
 
     def chat(
         self,
@@ -85,20 +87,84 @@ class Chat:
         constrain = opener = thoughts = None
         if schema is not None:
             if thinking or opened:
-                marker = self._vocabulary.tokenizer.marker
+                marker = self._generator.tokenizer.marker
                 thoughts = Thoughts(marker(THINK), marker(END_THINK), is_open=bool(opened))
             constrain = self._schemas.constraint(schema, thoughts)
         elif tools:
-            source = self._template(tools).source
-            opener = next((tag for tag in (MISTRAL_CALLS, TOOL_CALL) if tag in source), "{")
+            opener = self._call_opener(tools)
         stops = Stops(options.pop("stop", ()))
         raw = self._generator.generate(prompt, seed=seed, constrain=constrain, **options)
         return Stream(self._parsed(raw, len(prompt), opened, opener, stops, on_thinking))
 
+    @abstractmethod
     def prompt_ids(
         self, messages: Messages, *, tools: Tools = None, thinking: bool | None = None
     ) -> list[int]:
         """The prompt that `chat` would answer."""
+
+    def reset(self) -> None:
+        """Forget the cache."""
+        self._decoder.reset()
+
+    @property
+    @abstractmethod
+    def _generator(self) -> Generator: ...
+
+    @cached_property
+    def _schemas(self) -> Schemas:
+        return Schemas(self._generator.tokenizer, self._generator.stop_ids)
+
+    def _call_opener(self, tools: Tools) -> str | None:
+        """The text with which a call of one of these tools begins."""
+        return None
+
+    def _parsed(
+        self,
+        raw: Stream[Reply],
+        prompt_tokens: int,
+        text: str,
+        opener: str | None,
+        stops: Stops,
+        on_thinking: Callback,
+    ) -> Coroutine[str, None, ChatReply]:
+        """`text` is what the template wrote of the reply."""
+        thinking, answer, shown, tokens = "", "", "", 0
+        while not (raw.reply or stops.is_met):
+            text, tokens = text + next(raw, ""), tokens + 1
+            reply = text.removeprefix(self._leading_space)
+            new_thinking, new_answer, calls = split_reply(reply, opener, is_whole=bool(raw.reply))
+            if on_thinking and new_thinking != thinking:
+                on_thinking(new_thinking[len(thinking) :])
+            piece = stops.let_through(new_answer[len(answer) :], is_last=bool(raw.reply))
+            thinking, answer, shown = new_thinking, new_answer, shown + piece
+            yield piece
+        return ChatReply(
+            text=shown,
+            stop_reason=raw.reply.stop_reason if raw.reply and not stops.is_met else "stop",
+            prompt_tokens=prompt_tokens,
+            tokens=raw.reply.tokens if raw.reply else tokens,
+            thinking=thinking,
+            tool_calls=() if stops.is_met else calls,
+        )
+
+
+class TemplateChat(Chat):
+    """By a checkpoint's own chat template."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        vocabulary: Vocabulary,
+        stop_ids: Collection[int],
+        sampling: Mapping[str, Any],
+    ) -> None:
+        super().__init__(decoder)
+        self._vocabulary, self._leading_space = vocabulary, vocabulary.leading_space
+        self._stop_ids, self._sampling = stop_ids, sampling
+
+    def prompt_ids(
+        self, messages: Messages, *, tools: Tools = None, thinking: bool | None = None
+    ) -> list[int]:
         template = self._template(tools)
         if tools and "tools" not in template.source:
             raise InputError("This model's chat template has no place for tools.")
@@ -117,31 +183,12 @@ class Chat:
             raise BundleError(f"{self._vocabulary.path.parent}: it has no chat template.")
         return template
 
-    def _parsed(
-        self,
-        raw: Stream[Reply],
-        prompt_tokens: int,
-        text: str,
-        opener: str | None,
-        stops: Stops,
-        on_thinking: Callback,
-    ) -> Coroutine[str, None, ChatReply]:
-        """`text` is what the template wrote of the reply."""
-        thinking, answer, shown, tokens = "", "", "", 0
-        while not (raw.reply or stops.is_met):
-            text, tokens = text + next(raw, ""), tokens + 1
-            reply = text.removeprefix(self._vocabulary.leading_space)
-            new_thinking, new_answer, calls = split_reply(reply, opener, is_whole=bool(raw.reply))
-            if on_thinking and new_thinking != thinking:
-                on_thinking(new_thinking[len(thinking) :])
-            piece = stops.let_through(new_answer[len(answer) :], is_last=bool(raw.reply))
-            thinking, answer, shown = new_thinking, new_answer, shown + piece
-            yield piece
-        return ChatReply(
-            text=shown,
-            stop_reason=raw.reply.stop_reason if raw.reply and not stops.is_met else "stop",
-            prompt_tokens=prompt_tokens,
-            tokens=raw.reply.tokens if raw.reply else tokens,
-            thinking=thinking,
-            tool_calls=() if stops.is_met else calls,
-        )
+    @cached_property
+    def _generator(self) -> Generator:
+        tokenizer = self._vocabulary.tokenizer
+        shown = {tokenizer.added[tag]: tag.encode() for tag in self._vocabulary.tags}
+        return Generator(self._decoder, tokenizer, self._stop_ids, self._sampling, shown)
+
+    def _call_opener(self, tools: Tools) -> str:
+        source = self._template(tools).source
+        return next((tag for tag in (MISTRAL_CALLS, TOOL_CALL) if tag in source), "{")

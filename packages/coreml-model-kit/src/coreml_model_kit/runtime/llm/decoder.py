@@ -9,9 +9,8 @@ from bundle_spec import BundleError, Session
 from coreml_model_kit.llm_names import Prefill
 from coreml_model_kit.runtime.llm.chain import Chain, read_chains
 from coreml_model_kit.runtime.llm.inputs import Host
-from coreml_model_kit.runtime.llm.spares import WORTH_A_COPY, Spares, shared_length
-from mlprogram import InputError
-from mlprogram.internal import NotFiniteError
+from coreml_model_kit.runtime.llm.prefix_cache import WORTH_A_COPY, PrefixCache, shared_length
+from mlprogram import InputError, NotFiniteError
 from mlprogram.types import Array
 
 
@@ -44,17 +43,19 @@ class Decoder:
         self.computed_tokens = 0
         self._cached: list[int] = []
         self._shortest_block = {"always": 1, "auto": host.min_prefill}.get(prefill)
-        self._checkpoint: Callable[[], None] = lambda: None
-        self._spares: Spares | None = None
+        self._check_cancelled: Callable[[], None] = lambda: None
+        self._prefixes: PrefixCache | None = None
 
-    def share(self, checkpoint: Callable[[], None]) -> None:
-        """Get ready for many clients: load the steps, and from now on keep spare caches.
+    def share(self, check_cancelled: Callable[[], None]) -> None:
+        """Get ready for many clients: load the steps, and from now on save the caches of earlier
+        prompts.
 
-        `checkpoint` is called before each step and each block, and may raise to abandon the rest.
+        `check_cancelled` is called before each step and each block, and may raise to abandon the
+        rest.
         """
         self.logits([0])
         self._cached.clear()
-        self._checkpoint, self._spares = checkpoint, Spares(2 * self.context)
+        self._check_cancelled, self._prefixes = check_cancelled, PrefixCache(2 * self.context)
 
     def logits(self, ids: Sequence[int]) -> Array:
         """[vocabulary], for the token after `ids`."""
@@ -63,7 +64,7 @@ class Decoder:
     def hidden(self, ids: Sequence[int]) -> Array:
         """[hidden], after the final norm, for the last of `ids`."""
         self._cache(ids[:-1], len(ids))
-        self._checkpoint()
+        self._check_cancelled()
         hidden = self.steps.run(self.steps.chunks, ids[-1:], len(self._cached))
         self._note(ids[-1:])
         return hidden[0]
@@ -92,8 +93,8 @@ class Decoder:
     def reset(self) -> None:
         """Forget what is cached."""
         self._cached.clear()
-        if self._spares:
-            self._spares.clear()
+        if self._prefixes:
+            self._prefixes.clear()
         for chain in filter(None, (self.steps, self.blocks)):
             chain.forget()
 
@@ -102,24 +103,25 @@ class Decoder:
             raise InputError(
                 f"Expected at most {self.context} tokens, this bundle's context; found {room}."
             )
-        shared, spare = shared_length(self._cached, ids), None
-        if self._spares and len(ids) - shared >= WORTH_A_COPY:
-            spare = self._spares.find(ids, shared + WORTH_A_COPY)
-        if self._spares and len(self._cached) - shared >= WORTH_A_COPY:
-            self._spares.keep(self._cached, self.steps)
+        shared, saved = shared_length(self._cached, ids), None
+        if self._prefixes and len(ids) - shared >= WORTH_A_COPY:
+            saved = self._prefixes.find(ids, shared + WORTH_A_COPY)
+        if self._prefixes and len(self._cached) - shared >= WORTH_A_COPY:
+            self._prefixes.keep(self._cached, self.steps)
         # First, so that an interrupted call leaves nothing stale.
-        del self._cached[0 if spare else shared :]
+        del self._cached[0 if saved else shared :]
         self._use(next(context for context in self.contexts if context >= room))
-        if spare:
-            self.steps.write_rows(spare.rows)
-            self._cached = spare.ids
+        if saved:
+            self.steps.write_rows(saved.rows)
+            self._cached = saved.ids
 
         missing = len(ids) - len(self._cached)
         if self.blocks and self._shortest_block and missing >= self._shortest_block:
             tail = missing % self.blocks.tokens
-            self._prefill(self.blocks, ids[: len(ids) - (tail < self._shortest_block) * tail])
+            by_steps = tail if tail < self._shortest_block else 0
+            self._prefill(self.blocks, ids[: len(ids) - by_steps])
         for id in ids[len(self._cached) :]:
-            self._checkpoint()
+            self._check_cancelled()
             self.steps.run(self.steps.stateful, [id], len(self._cached))
             self._note([id])
 
@@ -135,7 +137,7 @@ class Decoder:
         if done := len(self._cached):
             blocks.take_states(self.steps)
         for start in block_starts(done, len(ids), blocks):
-            self._checkpoint()
+            self._check_cancelled()
             blocks.run(blocks.stateful, ids[start : start + blocks.tokens], start)
         self.steps.take_states(blocks)
         self._note(ids[done:])

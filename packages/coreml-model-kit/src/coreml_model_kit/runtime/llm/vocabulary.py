@@ -6,7 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from bundle_spec.internal import FileError, read_json, read_text
+from bundle_spec import FileError
+from bundle_spec.strict_json import read_json
+from bundle_spec.text_files import read_text
 from coreml_model_kit.runtime.llm.messages import TAGS
 from coreml_model_kit.runtime.llm.template import Template
 from coreml_model_kit.runtime.text.tokenizer import Tokenizer

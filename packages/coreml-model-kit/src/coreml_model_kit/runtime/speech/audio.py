@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from bundle_spec.internal import refuse_pointer, user_path
+from bundle_spec.paths import user_path
+from bundle_spec.text_files import refuse_pointer
 from coreml_model_kit.runtime.files import replacing
 from mlprogram import Error
 from mlprogram.types import Array

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mlprogram import Error
-from mlprogram.internal import NotFiniteError
+from mlprogram import Error, NotFiniteError
 from mlprogram.types import Array
 
 

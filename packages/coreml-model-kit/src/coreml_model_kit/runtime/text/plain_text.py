@@ -1,10 +1,14 @@
 """From text as people paste it to the words that are to be spoken."""
 
+import re
 import unicodedata
+from collections.abc import Sequence
 from itertools import pairwise
+from pathlib import Path
 
 import regex
 
+from bundle_spec.text_files import read_text
 from coreml_model_kit.runtime.text.markdown import remove_markdown
 from mlprogram import InputError
 
@@ -50,3 +54,10 @@ def require_speakable(text: str) -> str:
     if not is_speakable(text):
         raise InputError("There is nothing to speak: the text has no letter or digit.")
     return text
+
+
+def read_prose(path: Path, encoding: str | None = None, likely: Sequence[str] = ()) -> str:
+    """A file, or stdin for "-". Its line ends and Unicode form are its editor's, and are evened
+    out."""
+    text = read_text(path, encoding=encoding, likely=likely)
+    return compose(re.sub(r"\r\n?", "\n", text).rstrip("\n"))

@@ -6,7 +6,7 @@ from pathlib import Path
 import tokenizers
 
 from bundle_spec import BundleError
-from bundle_spec.internal import read_text
+from bundle_spec.text_files import read_text
 from mlprogram import InputError
 
 LONGEST_TOKEN = 32

@@ -23,7 +23,7 @@ def _dtype_names() -> dict[int, str]:
     return {number: name.lower() for name, number in proto.module("MIL").DataType.items()}
 
 
-class Decoder:
+class ProtoReader:
     """Decodes the functions of the model file `where`. `weights` opens a blob file by name."""
 
     def __init__(self, where: str, weights: Callable[[str], WeightFile | AbsentWeightFile]) -> None:

@@ -13,7 +13,7 @@ from mlprogram.reader.integrity import check_function
 from mlprogram.reader.mlmodelc import is_compiled, layout
 from mlprogram.reader.mlmodelc.model import CompiledModel
 from mlprogram.reader.mlpackage import proto, wire
-from mlprogram.reader.mlpackage.decode import Decoder
+from mlprogram.reader.mlpackage.decode import ProtoReader
 from mlprogram.reader.program import Function
 from mlprogram.reader.signature import Feature, read_description
 from mlprogram.reader.weights import AbsentWeightFile, WeightFile
@@ -52,7 +52,7 @@ class Package:
 
     def function(self, name: str) -> Function:
         """Decode a function, checking its names, and that each weight lies within its file."""
-        function = Decoder(str(self.model_file), self._weight_file).function(
+        function = ProtoReader(str(self.model_file), self._weight_file).function(
             name, self.message(name)
         )
         if not self._weights_only:

@@ -9,7 +9,7 @@ from mlprogram.types import Array
 from zenz_coreml.contract import ATTENTION_MASK, INPUT_IDS, KEY_CACHE, LOGITS
 
 
-class Decoder:
+class Scorer:
     """Runs the stateless graph: the whole sequence, every time."""
 
     def __init__(self, model: Model) -> None:
@@ -34,7 +34,7 @@ class Decoder:
         return self._model.predict({INPUT_IDS: np.array([ids], np.int32)})[LOGITS][0, first:]
 
 
-class CachedDecoder(Decoder):
+class CachedScorer(Scorer):
     """Runs a stateful graph, keeping the prefix that a sequence shares with the last one.
 
     The published graph cannot rewind, and returns only its last row. So it gets one token a call,
@@ -81,8 +81,8 @@ def call_inputs(block: Sequence[int], start: int, mask_length: int) -> dict[str,
     return {INPUT_IDS: np.array([block], np.int32), ATTENTION_MASK: mask}
 
 
-def open_decoder(model: Model, *, can_rewind: bool = True) -> Decoder:
-    return CachedDecoder(model, can_rewind=can_rewind) if model.signature.states else Decoder(model)
+def open_scorer(model: Model, *, can_rewind: bool = True) -> Scorer:
+    return CachedScorer(model, can_rewind=can_rewind) if model.signature.states else Scorer(model)
 
 
 def _longest(feature: Feature) -> int:

@@ -1,4 +1,4 @@
-"""Compressed matrices that wait on disk, so that a model need not fit in memory."""
+"""Compressed matrices kept on disk, so that a model need not fit in memory."""
 
 import itertools
 from collections.abc import Hashable
@@ -12,30 +12,35 @@ from coreml_model_kit.converter.compression.forms import Factored, Matrix, Palet
 from mlprogram.types import Shape
 
 
-class Shelf:
+class DiskCache:
+    """Only a matrix's elements go to a file. The rest, such as its scales, stays in memory."""
+
     def __init__(self, folder: Path) -> None:
         self._paths = (folder / str(number) for number in itertools.count())
-        self._hollow: dict[Hashable, tuple[Path, Any, Shape, Any]] = {}
+        self._entries: dict[Hashable, tuple[Path, Any, Shape, Any]] = {}
 
     def __setitem__(self, key: Hashable, matrix: Matrix) -> None:
         core = matrix.core if isinstance(matrix, Factored) else matrix
         assert isinstance(core, Palettized | Quantized)
         elements = core.indices if isinstance(core, Palettized) else core.values
         (path := next(self._paths)).write_bytes(np.ascontiguousarray(elements).data)
-        self._hollow[key] = path, elements.dtype, elements.shape, _holding(matrix, None)
+        self._entries[key] = path, elements.dtype, elements.shape, _holding(matrix, None)
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries
 
     def __getitem__(self, key: Hashable) -> Matrix:
-        path, dtype, shape, hollow = self._hollow[key]
-        return _holding(hollow, np.fromfile(path, dtype).reshape(shape))
+        path, dtype, shape, rest = self._entries[key]
+        return _holding(rest, np.fromfile(path, dtype).reshape(shape))
 
     def mapped(self, key: Hashable) -> Matrix:
         """Without a copy, for brief use: it holds a file open."""
-        path, dtype, shape, hollow = self._hollow[key]
-        return _holding(hollow, np.asarray(np.memmap(path, dtype, "r", shape=shape)))
+        path, dtype, shape, rest = self._entries[key]
+        return _holding(rest, np.asarray(np.memmap(path, dtype, "r", shape=shape)))
 
     def clear(self) -> None:
-        while self._hollow:
-            _, (path, *_) = self._hollow.popitem()
+        while self._entries:
+            _, (path, *_) = self._entries.popitem()
             path.unlink()
 
 

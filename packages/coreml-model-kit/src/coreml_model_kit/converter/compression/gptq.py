@@ -1,6 +1,6 @@
-"""Rounding with error feedback: each column makes up for the errors of those rounded before it.
+"""GPTQ (Frantar et al., 2022): each column makes up for the errors of those rounded before it.
 
-This is GPTQ (Frantar et al., 2022) in the form of QuIP's LDLQ (Chee et al., 2023), which needs one
+It has the form of QuIP's LDLQ (Chee et al., 2023), which needs one
 Cholesky factor and no inverse.
 """
 
@@ -19,8 +19,9 @@ _COLUMNS_BY_HAND = 8
 _PANEL = 128
 
 
-class Feedback(NamedTuple):
-    """In `order`, column k takes on `shares[k, j]` of the error of each earlier column j."""
+class Hessian(NamedTuple):
+    """The factored Hessian of a product's error. In `order`, column k takes on `shares[k, j]` of
+    the error of each earlier column j."""
 
     order: Array
     shares: Array
@@ -31,9 +32,9 @@ class Inputs:
 
     def __init__(self, samples: Array) -> None:
         self.samples = samples.reshape(-1, samples.shape[-1]).astype(np.float32, copy=False)
-        self._known: dict[int, tuple[Array | None, Feedback]] = {}
+        self._known: dict[int, tuple[Array | None, Hessian]] = {}
 
-    def feedback(self, basis: Array | None) -> Feedback:
+    def hessian(self, basis: Array | None) -> Hessian:
         """For a matrix whose inputs first go through `basis`, in blocks."""
         if id(basis) not in self._known:
             self._known[id(basis)] = basis, _factor(self._covariance(basis))
@@ -59,13 +60,13 @@ class Inputs:
         return covariance
 
 
-def _factor(covariance: Array) -> Feedback:
+def _factor(covariance: Array) -> Hessian:
     """The largest inputs go first, while there are most columns left to make up for them."""
     rising = np.argsort(covariance.diagonal(), kind="stable")
     spare = covariance.take(rising, 0)  # the two take turns, as each may be hundreds of MB
     lower = _cholesky(spare.take(rising, 1, covariance, "clip"))
     np.divide(lower[::-1, ::-1], lower.diagonal()[::-1], out=spare)
-    return Feedback(rising[::-1], spare.T)
+    return Hessian(rising[::-1], spare.T)
 
 
 def _cholesky(matrix: Array) -> Array:
@@ -78,12 +79,12 @@ def _cholesky(matrix: Array) -> Array:
     return matrix
 
 
-def round_to(levels: Array, weight: Array, feedback: Feedback | None) -> Array:
+def round_to(levels: Array, weight: Array, hessian: Hessian | None) -> Array:
     """For `weight` [rows, columns], uint8 indices into the rising `levels`."""
     nearest, levels = _finder(levels), levels.astype(np.float32)
-    if feedback is None:
+    if hessian is None:
         return nearest(weight)
-    order, shares = feedback
+    order, shares = hessian
     errors = np.ascontiguousarray(weight.T[order])  # a column's values, until it is rounded
     wanted, indices = errors.copy(), np.empty(errors.shape, np.uint8)
     for run, later in _by_halves(0, len(order)):

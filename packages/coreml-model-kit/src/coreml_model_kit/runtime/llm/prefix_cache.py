@@ -11,36 +11,36 @@ WORTH_A_COPY = 16
 _MOST = 4  # a chat, and the requests for its title, tags and follow-up questions
 
 
-class Spare(NamedTuple):
+class Prefix(NamedTuple):
     ids: list[int]
     rows: Rows
 
 
-class Spares:
+class PrefixCache:
     """The most recently used, with at most `room` tokens in all."""
 
     def __init__(self, room: int) -> None:
-        self._room, self._spares = room, list[Spare]()
+        self._room, self._saved = room, list[Prefix]()
 
     def keep(self, ids: list[int], chain: Chain) -> None:
         """`chain` holds `ids`."""
-        if any(spare.ids[: len(ids)] == ids for spare in self._spares):
+        if any(prefix.ids[: len(ids)] == ids for prefix in self._saved):
             return
-        others = [spare for spare in self._spares if spare.ids != ids[: len(spare.ids)]]
-        self._spares = [Spare(list(ids), chain.read_rows(len(ids))), *others][:_MOST]
-        while sum(len(spare.ids) for spare in self._spares) > self._room:
-            self._spares.pop()
+        others = [prefix for prefix in self._saved if prefix.ids != ids[: len(prefix.ids)]]
+        self._saved = [Prefix(list(ids), chain.read_rows(len(ids))), *others][:_MOST]
+        while sum(len(prefix.ids) for prefix in self._saved) > self._room:
+            self._saved.pop()
 
-    def find(self, ids: Sequence[int], at_least: int) -> Spare | None:
+    def find(self, ids: Sequence[int], at_least: int) -> Prefix | None:
         """The longest start of `ids` that is kept."""
-        lengths = [shared_length(spare.ids, ids) for spare in self._spares]
+        lengths = [shared_length(prefix.ids, ids) for prefix in self._saved]
         if (best := max(lengths, default=0)) < at_least:
             return None
-        self._spares.insert(0, spare := self._spares.pop(lengths.index(best)))
-        return Spare(spare.ids[:best], spare.rows)
+        self._saved.insert(0, prefix := self._saved.pop(lengths.index(best)))
+        return Prefix(prefix.ids[:best], prefix.rows)
 
     def clear(self) -> None:
-        self._spares.clear()
+        self._saved.clear()
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

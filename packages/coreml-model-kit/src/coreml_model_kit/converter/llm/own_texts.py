@@ -1,0 +1,50 @@
+"""The model writes the texts that it is calibrated on."""
+
+import numpy as np
+
+from bundle_spec.progress import tracked
+from coreml_model_kit.converter.compression.disk_cache import DiskCache
+from coreml_model_kit.converter.compression.forms import Quantized
+from coreml_model_kit.converter.compression.linear import quantize
+from coreml_model_kit.converter.llm.forward import Forward, Past
+from coreml_model_kit.converter.llm.head import head_weight
+from coreml_model_kit.llm_names import LM_HEAD
+from mlprogram.types import Array
+
+_CACHED_ELEMENTS = 2**21
+
+
+def write_texts(forward: Forward, prompts: Array, known: int, cache: DiskCache) -> Array:
+    """An 8-bit copy of the model replaces each -1 in `prompts` [texts, T] by an id below `known`.
+
+    It goes on past the end of its turn, and so writes the user's next turn too.
+    """
+    ids, length, weights = prompts.copy(), prompts.shape[1], forward.architecture.weights
+    for name in forward.architecture.matrices:
+        cache[name] = quantize(forward.architecture.matrix(name))
+    spoken = min(known, weights.shapes[LM_HEAD][0])
+    cache[LM_HEAD] = head_weight(weights.rows(LM_HEAD, np.arange(spoken)), 8)
+
+    def multiply(name: str, x: Array) -> Array:
+        matrix = cache.mapped(name)
+        assert isinstance(matrix, Quantized)
+        step = max(
+            _CACHED_ELEMENTS // x.shape[-1], 64
+        )  # widened by parts, which stay in the CPU's cache
+        parts = np.split(matrix.values, range(step, len(matrix.values), step))
+        columns = np.ascontiguousarray(x.reshape(-1, x.shape[-1]).T)
+        y = np.concatenate([part.astype(np.float32) @ columns for part in parts])
+        scaled = np.multiply(y.T, matrix.scales.astype(np.float32), order="C")
+        return scaled.reshape(*x.shape[:-1], -1)
+
+    past, random = Past(length), np.random.Generator(np.random.PCG64(0))
+    for position in tracked(
+        range((prompts >= 0).sum(1).min(), length), "Writing calibration texts"
+    ):
+        hidden = forward.hidden(ids[:, past.count : position], multiply, past)
+        logits = forward.cap(multiply(LM_HEAD, hidden[:, -1]))
+        totals = np.exp(logits - logits.max(1, keepdims=True)).cumsum(1)
+        drawn = (totals < random.random((len(ids), 1), np.float32) * totals[:, -1:]).sum(1)
+        ids[:, position] = np.where(ids[:, position] < 0, drawn, ids[:, position])
+    cache.clear()
+    return ids

@@ -1,0 +1,68 @@
+"""The graphs and the tables, under the names that the published card gives them."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from bundle_spec import Draft
+from coreml_model_kit import converter
+from coreml_model_kit.defaults import CacheWrite
+from coreml_model_kit.llm_names import Role
+from gemma_ru_coreml import contract
+from gemma_ru_coreml.converter.app_files import Contents
+from gemma_ru_coreml.converter.gemma4 import Gemma4
+
+_HEAD_BITS = {"int4": 4, "int8": 8, "fp16": 16}
+
+
+def write_tables(draft: Draft, model: Gemma4, contents: Contents) -> None:
+    """What an app looks up on the CPU. `old2new` has -1 for a token that was dropped."""
+    layout, new_ids = contents.layout, np.arange(len(contents.kept))
+    old_to_new = np.full(contents.config.vocab_size, -1, np.int32)
+    old_to_new[contents.kept] = new_ids
+    draft.add_sidecar(contract.OLD_TO_NEW, old_to_new)
+    draft.add_sidecar(contract.NEW_TO_OLD, contents.kept.astype(np.int32))
+    for tensor, table in model.tables.items():
+        rows = model.weights.rows(table, new_ids)
+        converter.write_table(draft, rows, **layout.table_paths(tensor))
+    for kind, tables in model.rope_tables(layout.context).items():
+        converter.write_rope(draft, kind, tables)
+
+
+def write_graphs(
+    draft: Draft,
+    model: Gemma4,
+    contents: Contents,
+    calibrate: Callable[[converter.Compressor], None],
+    cache_write: CacheWrite,
+) -> None:
+    layout = contents.layout
+    recipe = (
+        converter.PlainRecipe(8, palettes=True)
+        if layout.bits is None
+        else converter.Recipe(layout.bits, model.matrices)
+    )
+    with converter.compressing(draft, model, recipe) as compressor:
+        calibrate(compressor)
+        head = converter.HeadPackage(
+            path=layout.head_path, bits=_HEAD_BITS[layout.head], functions={"main": 1}
+        )
+        converter.write_packages(draft, compressor, _chunks(contents), head, cache_write)
+
+
+def _chunks(contents: Contents) -> dict[range, list[converter.ChunkPackage]]:
+    config, layout, chunks = contents.config, contents.layout, {}
+    for index, layers in enumerate(config.chunks()):
+        roles: list[Role] = ["decode"]
+        if layers.start < config.first_shared or layout.prefill_chunks == "all":
+            roles.append("prefill")
+        chunks[layers] = [
+            converter.ChunkPackage(
+                name=contract.graph_name(role, index),
+                path=layout.chunk_path(role, index),
+                role=role,
+                functions={"main": (layout.tokens(role), layout.context)},
+            )
+            for role in roles
+        ]
+    return chunks

@@ -1,0 +1,83 @@
+"""`--bits`: the calibrated compression that chat models have."""
+
+import json
+
+import numpy as np
+import pytest
+from gemma_support import CONTEXT, small_config, write_checkpoint
+
+import bundle_spec
+import gemma_ru_coreml
+from coreml_model_kit.converter import Forward, Past
+from gemma_ru_coreml import stand_in
+from gemma_ru_coreml.cli import app
+from gemma_ru_coreml.converter.checkpoint import open_weights
+from gemma_ru_coreml.converter.config import Config
+from gemma_ru_coreml.converter.gemma4 import Gemma4
+from gemma_ru_coreml.reference import Reference
+
+OPTIONS = {"context": CONTEXT, "prefill_length": 4, "prefill_chunks": "stateful"}
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    config = small_config("SFSFSF", num_kv_shared_layers=2)
+    return write_checkpoint(tmp_path_factory.mktemp("bits") / "checkpoint", config)
+
+
+def layers_kl(bundle):
+    result = gemma_ru_coreml.verify(bundle, positions=16, engine="numpy", record=False)
+    (steps,) = (row for row in result.comparisons if row["subject"] == "steps")
+    return steps["figures"]["layers_kl"]["value"]
+
+
+def test_the_graphs_code_run_in_numpy_is_upstream_with_and_without_a_cache(checkpoint):
+    config = Config.read(checkpoint)
+    forward = Forward(Gemma4(config, open_weights(checkpoint, config)))
+    ids = np.random.default_rng(0).integers(config.vocab_size, size=(2, 3 * config.sliding_window))
+    upstream = Reference(checkpoint, np.arange(config.vocab_size))
+    expected = np.stack([upstream.run(text.tolist()).hidden for text in ids])
+    np.testing.assert_allclose(forward.hidden(ids), expected, atol=2e-3)
+    forward.hidden(ids[:, :-3], past=(past := Past(ids.shape[1])))
+    np.testing.assert_allclose(forward.hidden(ids[:, -3:], past=past), expected[:, -3:], atol=2e-3)
+
+
+def test_more_bits_come_closer_to_upstream_and_the_files_say_their_form(checkpoint, tmp_path):
+    errors = []
+    for bits, form in ((4, "pal4"), (6, "mixed"), (8, "int8")):
+        bundle = gemma_ru_coreml.build(tmp_path / form, checkpoint=checkpoint, bits=bits, **OPTIONS)
+        assert bundle_spec.validate(bundle) == []
+        assert (bundle / f"decode_dec1_s{CONTEXT}_v2_{form}.mlpackage").is_dir()
+        record = json.loads((bundle / "compression.json").read_bytes())
+        assert (record["bits"], record["calibration"]["source"]) == (bits, "self")
+        assert record["weights"]["lm_head.weight"]["form"] == "int8"
+        errors.append(layers_kl(bundle))
+    assert errors[0] > 2 * errors[1] > 4 * errors[2]
+
+
+def test_the_trained_stand_in_still_proofreads_at_five_bits(tmp_path):
+    bundle = gemma_ru_coreml.build(tmp_path / "b", stand_in=True, bits=5, context=128)
+    assert gemma_ru_coreml.verify(bundle, positions=8).passed
+    sentence = next(each for each in stand_in.sentences() if each.typed != each.corrected)
+    assert gemma_ru_coreml.Pipeline(bundle).proofread(sentence.typed).text == sentence.corrected
+
+
+def test_a_file_to_calibrate_on_leaves_only_its_digest(checkpoint, tmp_path):
+    (text := tmp_path / "text.txt").write_text("Кошка купила пирог. " * 200, "utf-8")
+    options = OPTIONS | {"bits": 4, "calibration": text}
+    bundle = gemma_ru_coreml.build(tmp_path / "b", checkpoint=checkpoint, **options)
+    assert json.loads((bundle / "compression.json").read_bytes())["calibration"]["source"] == "file"
+    assert not list(bundle.rglob("calibration_ids.npy"))
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        (["--bits", 3], "from 4 to 8, or 16"),
+        (["--bits", 4, "--compression", "none"], "not both"),
+        (["--calibration", "none"], "needs --bits"),
+    ],
+)
+def test_options_that_do_not_fit_are_refused(options, said, run_cli, tmp_path):
+    result = run_cli(app, "build", "--stand-in", "--out", tmp_path / "b", *options)
+    assert (result.code, said in result.err, (tmp_path / "b").exists()) == (2, True, False)
