@@ -13,7 +13,7 @@ from shown_names import offered
 import bundle_spec
 from bundle_spec.spec.digests import is_verified
 
-WITHDRAWN = {"onnx"}  # each has its upgrade step in a changelog
+WITHDRAWN = {"onnx"}  # each has its upgrade step in the changelog
 NUMPY = ("--engine", "numpy")
 
 

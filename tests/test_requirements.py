@@ -1,6 +1,7 @@
 """The packages declare what they import, within bounds. `nox -s install-check` tries the bounds."""
 
 import ast
+import re
 import sys
 from collections import defaultdict
 
@@ -47,13 +48,23 @@ def test_a_package_declares_what_it_imports(package):
 
 
 @each_package
-def test_siblings_are_taken_from_the_checkout_and_within_their_minor_version(package):
+def test_a_siblings_compatible_releases_are_admitted_and_no_breaking_one(package):
     project = (ROOT / "packages" / package / "pyproject.toml").read_text()
-    for name in PROJECTS.keys() & {each.name for each in REQUIRED[package]}:
-        major, minor, _ = Version(PROJECTS[name]["version"]).release
-        bounds = {each.specifier for each in REQUIRED[package] if each.name == name}
-        assert Requirement(f"{name}>={major}.{minor},<{major}.{minor + 1}").specifier in bounds
+    for name in PROJECTS.keys() & {each.name for each in REQUIRED[package]} - {package}:
+        bounds = [each.specifier for each in REQUIRED[package] if each.name == name]
+        major, minor, patch = Version(PROJECTS[name]["version"]).release
+        now, later, breaking = (
+            f"{major}.{v}" for v in (f"{minor}.{patch}", f"{minor}.99", minor + 1)
+        )
+        admitted = [all(v in each for each in bounds) for v in (now, later, breaking)]
+        assert admitted == [True, True, False], name
         assert f"{name} = {{ workspace = true }}" in project
+
+
+@each_package
+def test_a_packages_version_is_its_newest_in_the_changelog(package):
+    listed = re.findall(rf"^## {package} (\S+)$", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.M)
+    assert listed[:1] == [PROJECTS[package]["version"]]
 
 
 def test_a_library_has_the_same_bounds_in_every_package():

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as functional
 
 import mlprogram
-from coreml_model_kit.converter.compression.linear import quantize
 from coreml_model_kit.converter.compression.palette import palettize
+from coreml_model_kit.converter.compression.rounding import quantize
 from coreml_model_kit.converter.graph import layers
 from coreml_model_kit.converter.graph.builder import scope
 from coreml_model_kit.converter.graph.package import Function, Input, Range, save_package

@@ -3,8 +3,8 @@ import pytest
 from coremltools._deps import kmeans1d
 
 from coreml_model_kit.converter.compression.forms import to_fp16
-from coreml_model_kit.converter.compression.linear import quantize
 from coreml_model_kit.converter.compression.palette import palettize
+from coreml_model_kit.converter.compression.rounding import quantize
 from coreml_model_kit.errors import CheckpointError
 
 

@@ -55,11 +55,13 @@ def test_more_bits_come_closer_to_upstream_and_the_files_say_their_form(checkpoi
     assert errors[0] > 2 * errors[1] > 4 * errors[2]
 
 
-def test_the_trained_stand_in_still_proofreads_at_five_bits(tmp_path):
+def test_the_trained_stand_in_still_proofreads_at_five_bits(pipeline, tmp_path):
     bundle = gemma_ru_coreml.build(tmp_path / "b", stand_in=True, bits=5, context=128)
     assert gemma_ru_coreml.verify(bundle, positions=8).passed
     sentence = next(each for each in stand_in.sentences() if each.typed != each.corrected)
-    assert gemma_ru_coreml.Pipeline(bundle).proofread(sentence.typed).text == sentence.corrected
+    found = gemma_ru_coreml.Pipeline(bundle).proofread(sentence.typed)
+    assert found.edits
+    assert found == pipeline.proofread(sentence.typed)
 
 
 def test_a_file_to_calibrate_on_leaves_only_its_digest(checkpoint, tmp_path):

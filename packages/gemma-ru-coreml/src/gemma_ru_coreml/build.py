@@ -90,12 +90,11 @@ def build(
 
     from gemma_ru_coreml.converter import packages, prune
     from gemma_ru_coreml.converter.app_files import Contents, write_app_files
-    from gemma_ru_coreml.converter.checkpoint import Pruned, open_weights
+    from gemma_ru_coreml.converter.checkpoint import Pruned, open_weights, require_gemmas_format
     from gemma_ru_coreml.converter.config import Config
     from gemma_ru_coreml.converter.gemma4 import Gemma4
     from gemma_ru_coreml.converter.relations import declare_relations
     from gemma_ru_coreml.converter.tokenizer import Vocabulary
-    from gemma_ru_coreml.converter.tuning import require_gemmas_format
 
     with (
         ADAPTER.open(adapter) if adapter is not None else nullcontext() as tuning,

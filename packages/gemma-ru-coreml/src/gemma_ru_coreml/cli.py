@@ -111,36 +111,7 @@ def build(
     commands.print_build(bundle, as_json=as_json)
 
 
-@app.command()
-def verify(
-    bundle: BundleArgument,
-    adapter: commands.SourceOption = None,
-    text: Annotated[Path | None, typer.Option(metavar="FILE", help="Compare on this text.")] = None,
-    positions: Annotated[
-        int, typer.Option(help="Tokens to compare in each check.")
-    ] = contract.DEFAULT_POSITIONS,
-    encoding: EncodingOption = None,
-    checkpoint: commands.SourceOption = None,
-    record: commands.RecordOption = True,
-    report: commands.ReportOption = None,
-    engine: EngineOption = "auto",
-    compute_units: ComputeUnitsOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Compare every package with transformers."""
-    result = gemma_ru_coreml.verify(
-        bundle,
-        adapter=adapter,
-        text=text,
-        positions=positions,
-        encoding=encoding,
-        checkpoint=checkpoint,
-        record=record,
-        report=report,
-        engine=engine,
-        compute_units=compute_units,
-    )
-    commands.print_verification(result, as_json=as_json)
+chatting.add_verify(app, gemma_ru_coreml, contract.DEFAULT_POSITIONS)
 
 
 @app.command()
@@ -280,21 +251,7 @@ def train(
     print(f"{result.adapter}: an adapter trained on {result.trained_pairs:,} pairs")
 
 
-@app.command()
-def benchmark(
-    bundle: BundleArgument,
-    tokens: chatting.TokensOption = contract.DEFAULT_TOKENS,
-    runs: chatting.RunsOption = 3,
-    engine: EngineOption = "auto",
-    compute_units: ComputeUnitsOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Measure load time, memory, and tokens a second."""
-    from gemma_ru_coreml.benchmark import benchmark
-
-    chatting.print_benchmark(
-        benchmark(bundle, tokens, runs, engine, compute_units), as_json=as_json
-    )
+chatting.add_benchmark(app, gemma_ru_coreml)
 
 
 def _open(

@@ -43,7 +43,6 @@ DEFAULT_CONTEXT = 2048
 DEFAULT_PREFILL_LENGTH = 512
 DEFAULT_VOCAB_SIZE = 49_344
 DEFAULT_POSITIONS = 48  # that `verify` compares
-DEFAULT_TOKENS = 16  # that `benchmark` times
 
 # How checkpoints and adapters name their tensors: from the whole model, or from the text one.
 TEXT_PREFIXES = ("model.language_model.", "model.")

@@ -69,38 +69,7 @@ def build(
     commands.print_build(bundle, as_json=as_json)
 
 
-@app.command()
-def verify(
-    bundle: BundleArgument,
-    checkpoint: commands.SourceOption = None,
-    adapter: commands.SourceOption = None,
-    text: Annotated[Path | None, typer.Option(metavar="FILE", help="Compare on this text.")] = None,
-    positions: Annotated[
-        int, typer.Option(help="Tokens to compare in each check.")
-    ] = DEFAULT_POSITIONS,
-    encoding: EncodingOption = None,
-    record: commands.RecordOption = True,
-    report: commands.ReportOption = None,
-    engine: EngineOption = "auto",
-    compute_units: ComputeUnitsOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Compare the packages with transformers."""
-    result = llm_coreml.verify(
-        bundle,
-        checkpoint=checkpoint,
-        adapter=adapter,
-        text=text,
-        positions=positions,
-        encoding=encoding,
-        record=record,
-        report=report,
-        engine=engine,
-        compute_units=compute_units,
-    )
-    commands.print_verification(result, as_json=as_json)
-
-
+chatting.add_verify(app, llm_coreml, DEFAULT_POSITIONS)
 chatting.add_chat(app, llm_coreml)
 
 
@@ -130,21 +99,7 @@ def evaluate(
         commands.print_records([result])
 
 
-@app.command()
-def benchmark(
-    bundle: BundleArgument,
-    tokens: chatting.TokensOption = 16,
-    runs: chatting.RunsOption = 3,
-    engine: EngineOption = "auto",
-    compute_units: ComputeUnitsOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Measure load time, memory, and tokens a second."""
-    from llm_coreml.benchmark import benchmark
-
-    chatting.print_benchmark(
-        benchmark(bundle, tokens, runs, engine, compute_units), as_json=as_json
-    )
+chatting.add_benchmark(app, llm_coreml)
 
 
 def _parse_lengths(given: list[str] | None) -> list[int] | None:

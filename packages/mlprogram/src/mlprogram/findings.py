@@ -32,7 +32,7 @@ class Finding:
 
 
 def group_repeats(findings: Iterable[Finding]) -> list[list[Finding]]:
-    """Those of one published rule together, since they share their cure, in order of the first."""
+    """Those of one published rule together, since they share their fix, in order of the first."""
     groups: dict[object, list[Finding]] = {}
     for index, each in enumerate(findings):
         key = (each.rule, each.message, each.waived) if each.source else index

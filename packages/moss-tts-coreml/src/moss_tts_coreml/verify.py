@@ -221,7 +221,8 @@ def _speak(speech: "SpeechModel") -> tuple[Array, list[_Call]]:
             chosen.append(sampler.draw(audio_logits[-1], random))
         codes = np.array(chosen)
         rows = np.concatenate([rows, audio_rows(Token.AUDIO_ASSISTANT_SLOT, codes[None])])
-        for step, logits in enumerate([text_logits, *audio_logits] * (frame < _LOCAL_FRAMES)):
+        compared = [text_logits, *audio_logits] if frame < _LOCAL_FRAMES else []
+        for step, logits in enumerate(compared):
             output = AUDIO_LOGITS if step else TEXT_LOGITS
             script.append(_Call(calls.local_inputs(hidden, step, codes), output, logits))
     return rows[-_SPOKEN_FRAMES:, 1:], script

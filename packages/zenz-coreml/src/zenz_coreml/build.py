@@ -40,9 +40,8 @@ def build(
     from zenz_coreml.converter.app_files import Contents, write_app_files
     from zenz_coreml.converter.checkpoint import Config, read_weights
     from zenz_coreml.converter.gpt2 import GPT2
+    from zenz_coreml.converter.graphs import stateful, stateless
     from zenz_coreml.converter.relations import declare_relations
-    from zenz_coreml.converter.stateful import stateful
-    from zenz_coreml.converter.stateless import stateless
     from zenz_coreml.converter.tokenizer import read_vocabulary, write_tokenizer
 
     variants = [VARIANTS[only]] if only else list(VARIANTS.values())

@@ -162,8 +162,8 @@ def _blame(failed: list[Comparison]) -> Iterator[Finding]:
         elif tables > layers:
             yield fault_in("head", row, "Build with --head fp16.", "mean_kl", "tables_kl")
         else:
-            cure = f"Build with --only {VARIANTS[row['subject']].role}-fp16."
-            yield fault_in("layers", row, cure, "mean_kl", "layers_kl")
+            fix = f"Build with --only {VARIANTS[row['subject']].role}-fp16."
+            yield fault_in("layers", row, fix, "mean_kl", "layers_kl")
 
 
 def _as_an_input_method_would(scorer: Scorer, ids: list[int]) -> Array:

@@ -173,4 +173,5 @@ def _misplaced(before: Array, after: Array, write: Any) -> Iterator[str]:
         if not _is_same(second, first).all():
             yield f"row {row} changed"
     for layer, row in np.argwhere(~changed[:, start:end]):
-        yield f"row {start + row} is as it was" + f", at index {layer} of axis 0" * (axis > 0)
+        place = f", at index {layer} of axis 0" if axis > 0 else ""
+        yield f"row {start + row} is as it was{place}"

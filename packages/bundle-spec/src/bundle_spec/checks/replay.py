@@ -60,7 +60,7 @@ def run_engines(
     if session.trace is None and has_non_finite(first.comparisons):
         _log.info("An output is not finite. Running the probes in fp16, to find the op.")
         traced = run_probes(session.traced(), probes)
-        return [first, replace(traced, findings=[])]  # they would say the same again
+        return [first, replace(traced, findings=[])]  # the second run's findings repeat the first's
     rounded = run_in_fp16(session, probes) if fp16 and first.run["passed"] else None
     return [first, rounded] if rounded else [first]
 

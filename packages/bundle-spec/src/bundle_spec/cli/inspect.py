@@ -36,7 +36,7 @@ def print_bundle(bundle: str, *, cost: bool, as_json: bool) -> None:
 
 def _summary(manifest: Manifest, *, is_declared: bool) -> Iterator[str]:
     version = manifest["version"] if is_declared else f"(no {MANIFEST}: read from its files)"
-    yield f"{manifest['name']} {version}" + " (a stand-in)" * bool(manifest.get("stand_in"))
+    yield f"{manifest['name']} {version}" + (" (a stand-in)" if manifest.get("stand_in") else "")
     yield from manifest.get("description", "").splitlines()
     yield f"Minimum OS: {', '.join(' '.join(each) for each in manifest['minimum_os'].items())}"
     if formats := manifest.get("required_formats"):
@@ -82,7 +82,7 @@ def _print_contract(manifest: Manifest) -> None:
 def _feature_rows(graph: Graph) -> Iterator[tuple[str, ...]]:
     for name, function in graph["functions"].items():
         is_default = name == graph["default_function"] and len(graph["functions"]) > 1
-        label = name + " (default)" * is_default
+        label = f"{name} (default)" if is_default else name
         for kind, key, feature in signatures.each_feature(function):
             yield label, kind.removesuffix("s"), key, signatures.show(feature)
             label = ""

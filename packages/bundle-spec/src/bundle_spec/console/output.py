@@ -53,9 +53,17 @@ def print_findings(findings: Iterable[Finding]) -> None:
         repeats = f" ({finding.count} times)" if finding.count > 1 else ""
         label = "waived" if finding.waived else finding.severity
         print(printable(f"{label} [{finding.rule}] {finding.where}: {finding.message}{repeats}"))
-        for field in ("layer", "expected", "found", "cure", "source", "waived"):
-            if (text := getattr(finding, field)) is not None:
-                print(f"    {field.replace('cure', 'fix')}: {printable(text)}")
+        details = {
+            "layer": finding.layer,
+            "expected": finding.expected,
+            "found": finding.found,
+            "fix": finding.cure,
+            "source": finding.source,
+            "waived": finding.waived,
+        }
+        for heading, text in details.items():
+            if text is not None:
+                print(f"    {heading}: {printable(text)}")
         for other in others[:_ALSO_SHOWN]:
             print(printable(f"    also: {other.where}{f': {other.found}' if other.found else ''}"))
         if len(others) > _ALSO_SHOWN:

@@ -142,7 +142,7 @@ class Remote:
             if file.matches(target):
                 return
             target.unlink()  # what an earlier try left was bad
-        self._call(fetch, waits=())  # it tries again by itself
+        self._call(fetch, waits=())  # `fetch` does its own retries
         if not file.matches(target):
             found = hash_file(target)
             target.unlink()
@@ -251,7 +251,7 @@ def explain(error: BaseException, repository: str, revision: str) -> HubError | 
         return HubError(f"{repository}: {text}", status=status, retry_after=retry)
 
     def answered(status: int, said: str | None, wait: float) -> HubError:
-        cure = {
+        fix = {
             401: "Run `hf auth login`, or set HF_TOKEN.",
             403: "Use a token with access to this repository.",
             412: f"Someone else has just pushed to {revision}. Look at that, then push again.",
@@ -259,7 +259,7 @@ def explain(error: BaseException, repository: str, revision: str) -> HubError | 
         }.get(status, "Try again.")
         retry = wait if status in (408, 429) or status >= 500 else None
         detail = f" ({said})" if said else ""
-        return failure(f"the Hub answered {status}{detail}. {cure}", status, retry)
+        return failure(f"the Hub answered {status}{detail}. {fix}", status, retry)
 
     if isinstance(error, ConnectionError | RuntimeError) and (
         xet := _XET_STATUS.search(str(error))
@@ -295,5 +295,7 @@ def _wait_asked(headers: Mapping[str, str]) -> int:
     from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
     wait, limit = headers.get("Retry-After", ""), parse_ratelimit_headers(headers)
-    reset = limit.reset_in_seconds + 1 if limit and limit.remaining == 0 else 0  # it is rounded
+    reset = (
+        limit.reset_in_seconds + 1 if limit and limit.remaining == 0 else 0
+    )  # the Hub rounds it down
     return max(int(wait) if wait.isdecimal() else 0, reset)

@@ -76,7 +76,7 @@ def keep_licenses(old: Manifest, new: Manifest) -> bool:
     if "built" in old:
         as_built = old["built"]["licenses"]
     elif old.get("stand_in") and not new.get("stand_in"):
-        return False  # its licence may be only the toy's
+        return False  # a stand-in's licence is not the real model's
     else:
         as_built = license_ids(written)
     if not stated or license_ids(stated) == as_built:

@@ -47,7 +47,7 @@ def carry_over(
     if CARD in staying:
         (new / CARD).unlink(missing_ok=True)
     written = atomic.walk(new)[0]
-    is_pull = RECEIPT in written  # it can fetch again what it fetched before
+    is_pull = RECEIPT in written  # a pull can fetch its old files again
     measurements = [
         path
         for path in present

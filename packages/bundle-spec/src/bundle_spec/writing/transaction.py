@@ -71,7 +71,7 @@ def create(
     manifest["built"] = Built(by=origin.builder if origin else name, name=name, licenses=[])
     _check(manifest, root)
     with atomic.locked(root), atomic.replacing(root) as new:
-        finish_edit(root)  # or it could land on the new bundle
+        finish_edit(root)  # a pending edit must not apply to the new bundle
         old = Ownership(root, identity.existing_bundle(root))
         identity.require_same_bundle(root, old.manifest, manifest)
         if old.manifest:

@@ -77,8 +77,8 @@ def require_file(path: Path) -> Path:
         )
     if not path.is_file():
         is_cache = (path.parent / "snapshots").is_dir()
-        cure = " Of the Hub's cache, give a folder in snapshots/." if is_cache else ""
-        raise CheckpointError(f"{path}: the checkpoint lacks this file.{cure}")
+        fix = " Of the Hub's cache, give a folder in snapshots/." if is_cache else ""
+        raise CheckpointError(f"{path}: the checkpoint lacks this file.{fix}")
     try:
         refuse_pointer(path)
     except FileError as error:

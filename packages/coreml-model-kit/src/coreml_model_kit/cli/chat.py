@@ -1,4 +1,4 @@
-"""The `chat` command, and the other options that the language models share."""
+"""The commands and options that the language models share."""
 
 import logging
 import re
@@ -20,13 +20,12 @@ from bundle_spec.console import (
     JsonOption,
 )
 from bundle_spec.strict_json import read_json
-from coreml_model_kit.cli.commands import print_result
-from coreml_model_kit.cli.input import choose_input
+from coreml_model_kit.cli import commands
+from coreml_model_kit.cli.commands import choose_input
 from coreml_model_kit.llm_names import Prefill
 from mlprogram import InputError
 
 if TYPE_CHECKING:
-    from coreml_model_kit.jobs.llm.benchmark import Benchmark
     from coreml_model_kit.runtime.llm.generate import Reply
 
 AdapterOption = Annotated[
@@ -43,8 +42,6 @@ FileOption = Annotated[Path | None, typer.Option(help="Read the text from this f
 PrefillOption = Annotated[
     Prefill, typer.Option(help="Read the prompt in blocks of tokens. auto: if it is long.")
 ]
-TokensOption = Annotated[int, typer.Option(min=1, help="Tokens to generate and time.")]
-RunsOption = Annotated[int, typer.Option(min=1, help="Prefill blocks to time.")]
 
 _CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")
 _log = logging.getLogger(__name__)
@@ -176,5 +173,54 @@ def _read_json(path: Path | None, kind: type, encoding: str | None) -> Any:
     return value
 
 
-def print_benchmark(result: "Benchmark", *, as_json: bool) -> None:
-    print_result(result, [result.timings], result.machine, as_json=as_json)
+def add_verify(app: typer.Typer, package: ModuleType, default_positions: int) -> None:
+    @app.command()
+    def verify(
+        bundle: BundleArgument,
+        checkpoint: commands.SourceOption = None,
+        adapter: commands.SourceOption = None,
+        text: Annotated[
+            Path | None, typer.Option(metavar="FILE", help="Compare on this text.")
+        ] = None,
+        positions: Annotated[
+            int, typer.Option(help="Tokens to compare in each check.")
+        ] = default_positions,
+        encoding: EncodingOption = None,
+        record: commands.RecordOption = True,
+        report: commands.ReportOption = None,
+        engine: EngineOption = "auto",
+        compute_units: ComputeUnitsOption = None,
+        as_json: JsonOption = False,
+    ) -> None:
+        """Compare the packages with transformers."""
+        result = package.verify(
+            bundle,
+            checkpoint=checkpoint,
+            adapter=adapter,
+            text=text,
+            positions=positions,
+            encoding=encoding,
+            record=record,
+            report=report,
+            engine=engine,
+            compute_units=compute_units,
+        )
+        commands.print_verification(result, as_json=as_json)
+
+
+def add_benchmark(app: typer.Typer, package: ModuleType) -> None:
+    @app.command()
+    def benchmark(
+        bundle: BundleArgument,
+        tokens: Annotated[int, typer.Option(min=1, help="Tokens to generate and time.")] = 16,
+        runs: Annotated[int, typer.Option(min=1, help="Prefill blocks to time.")] = 3,
+        engine: EngineOption = "auto",
+        compute_units: ComputeUnitsOption = None,
+        as_json: JsonOption = False,
+    ) -> None:
+        """Measure load time, memory, and tokens a second."""
+        from coreml_model_kit.jobs.llm.benchmark import benchmark_chat
+
+        open_chat = partial(package.Pipeline, bundle, engine=engine, compute_units=compute_units)
+        result = benchmark_chat(open_chat, tokens, runs)
+        commands.print_result(result, [result.timings], result.machine, as_json=as_json)

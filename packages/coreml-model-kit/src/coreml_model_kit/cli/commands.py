@@ -4,6 +4,8 @@ Nothing here imports a job or NumPy before a command runs, so `--help` answers a
 """
 
 import dataclasses
+import logging
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +16,7 @@ import typer
 from bundle_spec import console
 from bundle_spec.spec import Figure, read_manifest
 from coreml_model_kit.defaults import CacheWrite
+from mlprogram import InputError
 
 if TYPE_CHECKING:
     from coreml_model_kit.jobs.verify import Verification
@@ -106,3 +109,17 @@ def print_records(records: Sequence[Any], labels: Sequence[str] = ()) -> None:
         rows = [{"": label} | row for label, row in zip(labels, rows, strict=True)]
     cells = [[f"{v:.4g}" if isinstance(v, float) else v for v in row.values()] for row in rows]
     console.print_table(list(rows[0]), cells)
+
+
+_log = logging.getLogger(__name__)
+
+
+def choose_input(text: str | None, file: Path | None) -> str | Path:
+    """The text itself, or else the file to read, which is "-" for stdin."""
+    if text is not None and file is not None:
+        raise InputError("Give a text or --file, not both.")
+    if text is None or text == "-":
+        return file or Path("-")
+    if "." in text and os.path.isfile(text):  # noqa: PTH113  (pathlib's raises for a long text)
+        _log.warning("Taking %s as the text itself. To read that file, use --file.", text)
+    return text

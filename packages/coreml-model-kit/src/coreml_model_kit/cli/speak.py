@@ -9,7 +9,7 @@ from typing import Any
 from bundle_spec import console
 from bundle_spec.progress import progress
 from bundle_spec.text_files import read_text
-from coreml_model_kit.cli.input import choose_input
+from coreml_model_kit.cli.commands import choose_input
 from coreml_model_kit.runtime.speech.audio import pcm16, write_audio
 from coreml_model_kit.runtime.speech.stream import Chunk, Recorder
 from coreml_model_kit.runtime.text.plain_text import MAX_CHARACTERS

@@ -6,12 +6,10 @@ from .compression.forms import (
     to_fp16 as to_fp16,
 )
 from .compression.gptq import Inputs as Inputs
-from .compression.linear import quantize as quantize
 from .compression.palette import palettize as palettize
-from .compression.plain import PlainRecipe as PlainRecipe
-from .compression.recipe import Recipe as Recipe
+from .compression.recipe import PlainRecipe as PlainRecipe, Recipe as Recipe
 from .compression.rotation import BLOCK as BLOCK, rotate_blocks as rotate_blocks
-from .compression.rounding import compress as compress
+from .compression.rounding import compress as compress, quantize as quantize
 from .graph import layers as layers
 from .graph.builder import scope as scope
 from .graph.package import (

@@ -22,7 +22,6 @@ from .evaluate_speech import (
     evaluate_samples as evaluate_samples,
 )
 from .extras import require_converter as require_converter, require_extra as require_extra
-from .llm.benchmark import Benchmark as Benchmark, benchmark_decoder as benchmark_decoder
 from .llm.texts import (
     cut_texts as cut_texts,
     open_texts as open_texts,

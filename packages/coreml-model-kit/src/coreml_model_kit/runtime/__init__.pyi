@@ -1,5 +1,4 @@
-from .app_config import read_checked_json as read_checked_json
-from .files import replacing as replacing
+from .files import read_checked_json as read_checked_json, replacing as replacing
 from .llm.chat import (
     Chat as Chat,
     Messages as Messages,

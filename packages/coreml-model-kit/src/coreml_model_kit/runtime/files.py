@@ -1,13 +1,19 @@
-"""Writing a user's file whole, or not at all."""
+"""Writing a user's file whole or not at all, and reading an app's config."""
 
+import json
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.resources.abc import Traversable
 from pathlib import Path
+from typing import Any
 
-from bundle_spec import FileError
+from bundle_spec import BundleError, FileError
 from bundle_spec.paths import user_path
+from bundle_spec.spec import violations
+from bundle_spec.strict_json import read_json
+from bundle_spec.text_files import MAX_BYTES
 from coreml_model_kit.scratch import in_use, remove_abandoned
 
 
@@ -33,3 +39,10 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def read_checked_json(path: Path, schema: Traversable, *, limit: int = MAX_BYTES) -> Any:
+    document = read_json(path, limit=limit)
+    for violation in violations(document, json.loads(schema.read_bytes())):
+        raise BundleError(f"{path}#{violation.pointer}: {violation.message}.")
+    return document

@@ -147,7 +147,7 @@ class Pool:
             except CrashError as error:
                 if error.had_started or not was_loaded:
                     raise
-                outcome = await self._attempt(seat, turn)  # it had died while idle
+                outcome = await self._attempt(seat, turn)  # the process had died while idle
         except RequestError as error:
             outcome = error
             if error.code == MODEL_CHANGED:  # its process can load no more of the old build
@@ -183,7 +183,7 @@ class Pool:
     async def _load(self, seat: _Seat, turn: Turn) -> Process:
         started = time.perf_counter_ns()
         self._stop(seat)
-        await self._stopped()  # so that their memory is free
+        await self._stopped()  # so that unloaded models have freed their memory
         seat.process = process = await Process.start()
         _log.info("Loading %s in process %d", turn.model.name, process.pid)
         try:

@@ -16,7 +16,7 @@ from coreml_serve.jobs import AudioFormat, Speak
 from mlprogram import InputError
 from mlprogram.types import Array
 
-_PCM_RATE = 24_000  # it has no header, so OpenAI's clients assume this, and one channel
+_PCM_RATE = 24_000  # PCM has no header, so OpenAI's clients assume this, and one channel
 _UNKNOWN_SIZE = 2**32 - 1
 _ENCODERS: dict[str, dict[str, Any]] = {
     # A player works a stream's length out from its first frames, which takes a constant rate.

@@ -46,7 +46,8 @@ class Allowance:
 
     def take(self, size: int) -> bool:
         fits = size <= self.left
-        self.left -= size * fits
+        if fits:
+            self.left -= size
         return fits
 
 
@@ -121,7 +122,7 @@ class Stepper(Model):
     def _evaluate(self, model: NumpyModel, values: Values, op: Op) -> list[Any]:
         operands = {each.name: values[each.name] for each in model.program.body.inputs}
         states = {name: operands[name] for name in operands if name in self.signature.states}
-        for buffer in states.values():  # it may be written to
+        for buffer in states.values():  # the op may write to this state
             for name in values.keys() - states.keys() - set(self._expired[op]):
                 values[name] = detached(values[name], buffer)
         return model.evaluate(operands, states)

@@ -69,7 +69,9 @@ def write_app_files(draft: Draft, speech: SpeechConfig, codec: CodecConfig) -> N
     _write_config(draft, sizes)
     _write_scripts(draft)
     is_compressed = draft.manifest["graphs"][contract.GLOBAL_DECODER]["compression"] != "none"
-    changes = "with two of the graphs' weights rounded to fp16" + " or compressed" * is_compressed
+    changes = "with two of the graphs' weights rounded to fp16"
+    if is_compressed:
+        changes += " or compressed"
     write_apache_license(draft, _CREDIT, changes)
     declare_relations(draft, sizes, speech.vocab_size)
 

@@ -44,7 +44,7 @@ _RUN = regex.compile(r"[。．]{2,}+|[，,]{2,}+|[!?！？]{2,}+")
 def clean_up(text: str) -> str:
     """Lines become sentences, which a space parts only after narrow punctuation."""
     lines = filter(None, map(_clean_line, _UNSPEAKABLE.sub(" ", text).split("\n")))
-    return "".join(line + " " * (line[-1] not in _WIDE_STOPS) for line in lines).rstrip()
+    return "".join(line if line[-1] in _WIDE_STOPS else f"{line} " for line in lines).rstrip()
 
 
 def _space_out(text: str) -> str:
@@ -80,7 +80,7 @@ def _spaced_from_cjk(run: regex.Match[str]) -> str:
     if run[0] != _SHIELD and not any(map(str.isalpha, run[0])):
         return run[0]
     before, after = _AFTER_CJK.match(run.string, run.start()), _AT_CJK.match(run.string, run.end())
-    return " " * bool(before) + run[0] + " " * bool(after)
+    return (" " if before else "") + run[0] + (" " if after else "")
 
 
 def _single(run: regex.Match[str]) -> str:

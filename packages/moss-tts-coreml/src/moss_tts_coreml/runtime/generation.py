@@ -102,13 +102,13 @@ def _check_room(frames: int, max_frames: int, free_rows: int) -> None:
     if frames < min(max_frames, free_rows):
         return
     is_full = frames >= free_rows
-    cause, cure = (
+    cause, fix = (
         ("the context was full", "Use a shorter reference")
         if is_full
         else ("it reached --max-frames", "Raise --max-frames")
     )
     error = LimitError(
-        f"The model was still speaking after frame {frames}, when {cause}. {cure} or lower "
+        f"The model was still speaking after frame {frames}, when {cause}. {fix} or lower "
         "--part-tokens. If it repeats itself, try another --seed, and leave out --greedy."
     )
     error.stop_reason, error.frames = "context" if is_full else "max_frames", frames

@@ -64,7 +64,8 @@ def write_licenses(
     for path in given:
         text = _read_english(Path(path))
         draft.write_text(_name_of(text, path), text)
-    write_notice(draft, _CREDITS, _CHANGES + "; step's layers are compressed" * is_compressed)
+    changes = f"{_CHANGES}; step's layers are compressed" if is_compressed else _CHANGES
+    write_notice(draft, _CREDITS, changes)
     draft.manifest["licenses"] = [
         License(id="CC-BY-NC-4.0", files=[NOTICE], credit=_STEP_CREDIT),
         License(id="LicenseRef-Boson-Higgs-Audio-2", files=[BOSON], credit=_CODEC_CREDIT),

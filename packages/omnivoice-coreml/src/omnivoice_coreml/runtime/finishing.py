@@ -32,7 +32,7 @@ class Finisher:
     def add(self, audio: Array, *, is_last: bool) -> Array:
         """From the next part's samples to those that are now final. About 0.5 s is held back."""
         self._added += 1
-        audio = _faded(audio, self._fade * (self._added > 1), self._fade * (not is_last))
+        audio = _faded(audio, self._fade if self._added > 1 else 0, 0 if is_last else self._fade)
         audio = np.pad(audio, (0, self._fade * (not is_last)))
         blocks = np.concatenate([self._held, silence.to_blocks(audio, self._rate)])
         cut = len(blocks) if is_last else silence.last_safe_cut(blocks, _PAUSE_BLOCKS)
@@ -53,8 +53,8 @@ class Finisher:
             peak = float(np.abs(audio).max())
             self._gain = _PEAK_WITHOUT_VOICE / peak if is_first else min(self._gain, 1 / peak)
         fade = min(self._fade, len(audio) // 2) if is_first and is_last else self._fade
-        audio = _faded(audio * self._gain, fade * is_first, fade * is_last)
-        return np.pad(audio, (self._fade * is_first, self._fade * is_last))
+        audio = _faded(audio * self._gain, fade if is_first else 0, fade if is_last else 0)
+        return np.pad(audio, (self._fade if is_first else 0, self._fade if is_last else 0))
 
 
 def _faded(audio: Array, rise: int, fall: int) -> Array:

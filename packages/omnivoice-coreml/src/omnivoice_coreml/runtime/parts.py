@@ -104,7 +104,7 @@ class Planner:
 
     def _part(self, text: str, pace: Pace, voice: Reference | None) -> Part | None:
         frames = pace(text)
-        if self._settings.bucket_for(0, frames) is None:  # so a long text is not even tokenized
+        if self._settings.bucket_for(0, frames) is None:  # refuse before tokenizing a long text
             return None
         transcript, voice_frames = voice or (None, 0)
         ids = self._prompter.ids(text, self._style, transcript)

@@ -99,7 +99,8 @@ def _changed_values(where: str, old: Any, new: Any) -> Iterator[tuple[str, str, 
             yield from _changed_values(where + schema.to_pointer(key), old[key], new[key])
     elif isinstance(old, list) and isinstance(new, list):
         if max(len(old), len(new)) <= 8 and not any(isinstance(e, dict | list) for e in old):
-            yield from [(where, schema.brief(old), schema.brief(new))] * (old != new)
+            if old != new:
+                yield where, schema.brief(old), schema.brief(new)
             return
         if len(old) != len(new):
             yield where, f"{len(old):,} items", f"{len(new):,} items"

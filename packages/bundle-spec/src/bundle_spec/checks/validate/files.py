@@ -89,7 +89,11 @@ def _references(
                 yield at("variants", name, "paths", index), path, path in listed
     for index, terms in enumerate(manifest.get("licenses", [])):
         for position, path in enumerate(terms["files"]):
-            yield at("licenses", index, "files", position), path, True  # it has a rule of its own
+            yield (
+                at("licenses", index, "files", position),
+                path,
+                True,
+            )  # a missing licence has its own rule
     for path, entry in files.items():
         if "schema" in entry:
             yield at("files", path, "schema"), entry["schema"], entry["schema"] in files

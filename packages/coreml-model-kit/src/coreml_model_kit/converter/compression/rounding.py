@@ -37,7 +37,7 @@ def compress(
     rows = weight.reshape(len(weight), -1).astype(np.float32, copy=False)
     basis = hadamard(block) if block > 1 else None
     rows = rows if basis is None else in_blocks(rows, inverse_for_weights(basis))
-    to_fp16(np.abs(rows).max(keepdims=True), name)  # it refuses what no form could hold
+    to_fp16(np.abs(rows).max(keepdims=True), name)  # raises if a weight is beyond fp16
     hessian = inputs.hessian(basis) if inputs else None
     core: Palettized | Quantized
     if bits == 8 and group is None:
@@ -78,3 +78,12 @@ def _to_palette(
     if group:
         return Palettized(indices, np.outer(scales, palette)), None
     return Palettized(indices, palette), scales
+
+
+def quantize(weight: Array, bits: int = 8) -> Quantized:
+    """Symmetric, one scale for each row: scales for blocks would leave the Neural Engine."""
+    top = 2 ** (bits - 1) - 1
+    rows = weight.reshape(len(weight), -1).astype(np.float32, copy=False)
+    scales = (np.abs(rows).max(axis=1) / top).astype(np.float16)
+    values = np.rint(rows / np.where(scales == 0, 1, scales)[:, None]).clip(-top, top)
+    return Quantized(values.astype(np.int8).reshape(weight.shape), scales, bits)

@@ -100,7 +100,7 @@ def _convert(program: Any, path: Path, *, optimize: bool) -> Any:
     # coremltools checks the whole program after each of 120 passes, which is much of a
     # conversion's time. Checking the result is enough.
     validate, program.validate = program.validate, lambda **_: None
-    with redirect_stderr(io.StringIO()), keeping_interrupts():  # it draws several progress bars
+    with redirect_stderr(io.StringIO()), keeping_interrupts():  # hides coremltools' bars
         model = ct.convert(
             program,
             minimum_deployment_target=_TARGET,

@@ -10,9 +10,8 @@ import numpy as np
 
 from coreml_model_kit.converter.compression.forms import Factored, Matrix, Quantized, cut, to_fp16
 from coreml_model_kit.converter.compression.gptq import Inputs
-from coreml_model_kit.converter.compression.linear import quantize
 from coreml_model_kit.converter.compression.rotation import Rotation, in_blocks, inverse_for_weights
-from coreml_model_kit.converter.compression.rounding import to_integers
+from coreml_model_kit.converter.compression.rounding import quantize, to_integers
 from coreml_model_kit.converter.graph import layers
 from coreml_model_kit.converter.graph.builder import scope
 from coreml_model_kit.converter.graph.package import Function, Input

@@ -5,7 +5,7 @@ import numpy as np
 from bundle_spec.progress import tracked
 from coreml_model_kit.converter.compression.disk_cache import DiskCache
 from coreml_model_kit.converter.compression.forms import Quantized
-from coreml_model_kit.converter.compression.linear import quantize
+from coreml_model_kit.converter.compression.rounding import quantize
 from coreml_model_kit.converter.llm.forward import Forward, Past
 from coreml_model_kit.converter.llm.head import head_weight
 from coreml_model_kit.llm_names import LM_HEAD

@@ -7,7 +7,7 @@ import numpy as np
 from bundle_spec import Draft
 from bundle_spec.spec import Scales
 from coreml_model_kit.converter.compression.forms import to_fp16
-from coreml_model_kit.converter.compression.linear import quantize
+from coreml_model_kit.converter.compression.rounding import quantize
 from coreml_model_kit.llm_names import Attention, rope_path
 from mlprogram.types import Array
 

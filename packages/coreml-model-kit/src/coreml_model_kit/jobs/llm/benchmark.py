@@ -11,6 +11,7 @@ from coreml_model_kit.jobs.benchmark import (
     peak_memory_mib,
     timed,
 )
+from coreml_model_kit.runtime.llm.chat import Chat
 from coreml_model_kit.runtime.llm.decoder import Decoder
 
 
@@ -38,16 +39,16 @@ class Benchmark:
     timings: Timings
 
 
-def benchmark_decoder(open_decoder: Callable[[], Decoder], tokens: int, runs: int) -> Benchmark:
-    """Times `tokens` single steps of each kind, and `runs` blocks. `open_decoder` must pickle."""
-    open_decoder()  # so that the bundle's notices and errors come from this process
+def benchmark_chat(open_chat: Callable[[], Chat], tokens: int, runs: int) -> Benchmark:
+    """Times `tokens` single steps of each kind, and `runs` blocks. `open_chat` must pickle."""
+    open_chat()  # so that the bundle's notices and errors come from this process
     with progress("Timing"):
-        timings = in_fresh_process(_measure, open_decoder, tokens, runs)
+        timings = in_fresh_process(_measure, open_chat, tokens, runs)
     return Benchmark(machine=describe_machine(), timings=timings)
 
 
-def _measure(open_decoder: Callable[[], Decoder], tokens: int, runs: int) -> Timings:
-    opened = open_decoder()
+def _measure(open_chat: Callable[[], Chat], tokens: int, runs: int) -> Timings:
+    opened = open_chat()._decoder
     session, host, steps, blocks = opened.session, opened.host, opened.steps, opened.blocks
     decoder, context = Decoder(session, host, "never"), steps.context
     stages = [*steps.chunks, steps.head, *(blocks.stateful if blocks else ())]

@@ -32,7 +32,7 @@ def make_probes(
     """
     ids = ids[:PROBE_TOKENS]
     prompt, step, last = ids[:-2], len(ids) - 2, len(ids) - 1
-    decoder.cache(prompt)  # it moves to its shortest context
+    decoder.cache(prompt)  # so that the decoder picks its shortest context
     steps, blocks = decoder.steps, decoder.blocks
     assert steps.head
     checks: dict[int, dict[Stage, _Expected]] = {}

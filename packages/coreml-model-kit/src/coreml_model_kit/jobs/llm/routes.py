@@ -76,7 +76,7 @@ def take_route(decoder: Decoder, route: str, ids: list[int], positions: list[int
             decoder.session.release(*stage)
         return rows
     if route == "steps":
-        decoder.hidden(ids[:1])  # or a prefill would bring it
+        decoder.hidden(ids[:1])  # so that position 0 comes by a step too, and not by a prefill
     if route == "rewind":  # past other tokens, whose keys must leave no trace
         decoder.cache(ids[: positions[0]] + ids[positions[-1] : positions[0] : -1])
     return _by_steps(decoder, ids, positions)

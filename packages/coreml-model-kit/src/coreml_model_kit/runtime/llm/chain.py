@@ -150,7 +150,8 @@ def read_chains(session: Session, host: Host) -> list[Chain]:
                 for each in reached:
                     for later in (target for source, _, target, _ in feeds if source == each):
                         order.add(later, each)
-                        reached += [later] * (later not in reached)
+                        if later not in reached:
+                            reached.append(later)
                 chains.append(Chain(session, host, list(order.static_order()), feeds))
     except (LookupError, ValueError, CycleError) as error:
         raise BundleError(

@@ -146,7 +146,7 @@ class Generator:
         defaults = {name: self.sampling[name] for name in self.sampling.keys() & vars(Sampler())}
         given = {name: value for name, value in sampling.items() if value is not None}
         if given.keys() & {"top_k", "top_p"} and defaults.get("temperature") == 0:
-            defaults["temperature"] = 1.0  # or they would do nothing
+            defaults["temperature"] = 1.0  # top-k and top-p have no effect when greedy
         sampler, random = Sampler(**defaults | given), seeded(seed)
 
         def choose(reply: list[int]) -> int:

@@ -45,7 +45,7 @@ class PrefixCache:
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     length = min(len(first), len(second))
-    if first[:length] == second[:length]:  # as at every step, where a loop would be felt
+    if first[:length] == second[:length]:  # the usual case, without a Python loop
         return length
     pairs = enumerate(zip(first, second, strict=False))
     return next((at for at, (a, b) in pairs if a != b), length)

@@ -78,7 +78,7 @@ def remove_markdown(text: str, *, keep_short_lines: bool = False) -> Iterator[st
 def _without_containers(line: str) -> tuple[str, bool]:
     """Without its quote marks and bullets, and whether it had a bullet."""
     marks = _CONTAINERS.match(line)
-    assert marks  # it may be empty
+    assert marks  # the pattern matches an empty string too
     return line[marks.end() :], bool(marks["bullet"])
 
 
@@ -102,7 +102,7 @@ def _unlinked(link: regex.Match[str]) -> str:
     words = " ".join(filter(None, (link["label"], link["target"])))
     before = _WORD_BEFORE.match(link.string, link.start())
     after = _WORD_AFTER.match(link.string, link.end())
-    return " " * bool(before) + words + " " * bool(after)
+    return (" " if before else "") + words + (" " if after else "")
 
 
 def _without_emphasis(text: str) -> str:
@@ -115,7 +115,8 @@ def _without_emphasis(text: str) -> str:
     opened: list[int] = []
     for index, token in enumerate(tokens):
         if token.nesting:
-            opened += [index] * (token.nesting > 0)
+            if token.nesting > 0:
+                opened.append(index)
             pieces.append((token.markup, opened[-1] if token.nesting > 0 else opened.pop()))
         elif token.type == "code_inline":
             pieces += [(token.markup, index), (token.content, None), (token.markup, index)]

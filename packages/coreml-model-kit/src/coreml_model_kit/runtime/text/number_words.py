@@ -95,7 +95,10 @@ def _chinese(number: int) -> str:
         return _HAN_DIGITS[number]
     scale = next(scale for scale in _HAN_SCALES if scale <= number)
     head, rest = _chinese(number // scale) + _HAN_SCALES[scale], number % scale
-    return head + "零" * (rest < scale // 10) + _chinese(rest) if rest else head
+    if not rest:
+        return head
+    gap = "零" if rest < scale // 10 else ""
+    return head + gap + _chinese(rest)
 
 
 _CARDINALS = [*_SMALL, *_TENS.values(), *_SCALES.values()]

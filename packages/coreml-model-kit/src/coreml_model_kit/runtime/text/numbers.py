@@ -184,13 +184,13 @@ def spell_numbers(text: str, language: Language) -> str:
 @lru_cache(maxsize=4096)
 def _phrase(written: str, language: Language) -> str:
     if language == "zh":
-        if written.startswith("第"):  # it would say 第两
+        if written.startswith("第"):  # wetext would say 第两
             return _plainly(written, language)
         written = _THOUSANDS_COMMA.sub(lambda number: number[0].replace(",", ""), written)
         written = _with_chinese_hyphens(written)
     elif sign := _SPOKEN_SIGN.match(written):
         return _SIGN_NAMES[sign[0]] + _phrase(written[1:], language)
-    elif decade := _DECADE.match(written):  # it would take the s for seconds
+    elif decade := _DECADE.match(written):  # wetext would take the s for seconds
         year = _phrase(decade[1] + decade[2], language)
         return number_words.plural(year) + _plainly(written[decade.end() :], language)
     elif telephone := _TELEPHONE.match(written):
@@ -250,10 +250,10 @@ def _checked_reading(written: str, language: Language) -> str | None:
 
     try:
         spoken: str = wetext.normalize(written, lang=language)
-    except (AssertionError, IndexError, KeyError, RuntimeError, ValueError):  # its grammar is stuck
+    except (AssertionError, IndexError, KeyError, RuntimeError, ValueError):  # from inside wetext
         return None
     if language == "en" and "thousand" not in written:
-        spoken = _BARE_THOUSAND.sub("one thousand", spoken)  # it drops the "one" of 1,234
+        spoken = _BARE_THOUSAND.sub("one thousand", spoken)  # wetext drops the "one" of 1,234
     # Words that both end with say nothing about the digits, though they may be numerals.
     same = Postfix.similarity(written, spoken) if language == "zh" else 0
     is_right = number_words.says_the_same(

@@ -153,7 +153,7 @@ class _Call:
         """Overwrite a view of a state. A value that is still to be read keeps what it saw."""
         check_fit(update, region)
         for name, value in self.values.items():
-            is_index = type(value) is np.ndarray and value.dtype.kind == "i"  # so no view of it
+            is_index = type(value) is np.ndarray and value.dtype.kind == "i"  # states hold floats
             if not is_index and name not in step.expired:
                 self.values[name] = _detached(value, region)
         self._journal.append((region, region.copy()))

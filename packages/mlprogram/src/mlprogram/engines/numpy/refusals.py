@@ -10,7 +10,7 @@ from mlprogram.errors import UnsupportedError, damaged
 from mlprogram.reader.program import Function, Op, Variable
 
 _ENGINE_OPS = {"const": {"val"}, "read_state": {"input"}, "write_state": {"input", "data"}}
-_CURE = 'Run it on a Mac with engine="coreml".'
+_FIX = 'Run it on a Mac with engine="coreml".'
 
 
 def check_support(function: Function, where: str) -> None:
@@ -18,12 +18,12 @@ def check_support(function: Function, where: str) -> None:
     used = list(function.body.walk())
     if unknown := sorted({op.type for op in used} - ops.HANDLERS.keys() - _ENGINE_OPS.keys()):
         raise UnsupportedError(
-            f"{where}: the portable engines have no op {', '.join(unknown)}. {_CURE}"
+            f"{where}: the portable engines have no op {', '.join(unknown)}. {_FIX}"
         )
     # Blocks side by side may reuse a name, but constants are looked up by name alone.
     defined = Counter(variable.name for op in used for variable in op.outputs)
     if reused := [op.name for op in used if op.is_constant and defined[op.outputs[0].name] > 1]:
-        raise UnsupportedError(f"{where}: two blocks define the constant {reused[0]!r}. {_CURE}")
+        raise UnsupportedError(f"{where}: two blocks define the constant {reused[0]!r}. {_FIX}")
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for variable in function.body.inputs:
         _check_size(variable, memory, where)
@@ -40,7 +40,7 @@ def _check_parameters(op: Op, where: str) -> None:
     if unknown := sorted(op.inputs.keys() - known):
         raise UnsupportedError(
             f"{where}: {op.type} {op.name!r} has the parameter {', '.join(unknown)}, "
-            f"which the portable engines do not know. {_CURE}"
+            f"which the portable engines do not know. {_FIX}"
         )
     if missing := sorted(required - op.inputs.keys()):
         raise damaged(where, f"{op.type} {op.name!r} has no {', '.join(missing)}")

@@ -83,7 +83,9 @@ class View(NamedTuple):
     def broadcast(self, shape: Shape) -> "View":
         if shape == self.shape:
             return self
-        own = (stride * (size > 1) for size, stride in zip(self.shape, self.strides, strict=True))
+        own = (
+            stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)
+        )
         return self.laid(shape, (0,) * (len(shape) - len(self.shape)) + tuple(own))
 
     def cut(self, axis: int, start: int, length: int, step: int = 1) -> "View":

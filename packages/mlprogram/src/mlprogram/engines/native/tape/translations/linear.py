@@ -124,7 +124,9 @@ def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = 
     items, rows, columns = math.prod(batch), left.shape[-2], right.shape[-1]
 
     def make() -> View:
-        if right.view.is_dense and min(rows, columns) > 1:  # as channels, under a weight `left`
+        if (
+            right.view.is_dense and min(rows, columns) > 1
+        ):  # a 1x1 convolution of `right`, by `left`
             result, source = dense((items, rows, 1, columns)), _items(right, batch)
             offsets = _offsets(x.tape, source.shape[1:2], source.strides[1:2])
             source = source.laid((items, 1, columns), (source.strides[0], 0, 1))

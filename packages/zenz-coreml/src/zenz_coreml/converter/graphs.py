@@ -1,15 +1,22 @@
-"""The cached graph.
+"""The two graphs around GPT-2: one with a KV cache in its states, and one without.
 
-Two Swift callers are known, and they disagree. One sends a mask as wide as its ids, and expects
-the model to remember the position. The other sends a wide mask whose ones count the whole
-sequence. The range form serves both, and the second rule is also how to rewind.
+Two Swift callers of the first are known, and they disagree. One sends a mask as wide as its ids,
+and expects the model to remember the position. The other sends a wide mask whose ones count the
+whole sequence. The range form serves both, and the second rule is also how to rewind.
 """
 
 from collections.abc import Mapping
 
 from coreml_model_kit.converter import Function, Input, KVCache, Range, State, Tensor, layers, where
 from zenz_coreml import contract
-from zenz_coreml.contract import ATTENTION_MASK, INPUT_IDS, KEY_CACHE, PAST_LENGTH, VALUE_CACHE
+from zenz_coreml.contract import (
+    ATTENTION_MASK,
+    INPUT_IDS,
+    KEY_CACHE,
+    LOGITS,
+    PAST_LENGTH,
+    VALUE_CACHE,
+)
 from zenz_coreml.converter.gpt2 import GPT2
 
 
@@ -43,3 +50,12 @@ def stateful(model: GPT2, context: int, shapes: contract.Shapes) -> Function:
         states=caches if fixed else {**caches, PAST_LENGTH: (1,)},
         forward=forward,
     )
+
+
+def stateless(model: GPT2, context: int) -> Function:
+    def forward(inputs: Mapping[str, Tensor], _: Mapping[str, State]) -> dict[str, Tensor]:
+        ids = inputs[INPUT_IDS]
+        positions = layers.arange(ids.length(1))
+        return {LOGITS: model(ids, positions, layers.causal_mask(positions, positions))}
+
+    return Function(inputs={INPUT_IDS: Input("int32", (1, Range(1, context)))}, forward=forward)
