@@ -11,7 +11,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, get_args
 
-from benchmarks import chart, results
+from benchmarks import chart, results, speculation
 from benchmarks.measures import memory_bandwidth
 from benchmarks.profiling import profile
 from benchmarks.quality import run as quality
@@ -23,6 +23,7 @@ from coreml_model_kit.jobs.benchmark import describe_machine
 from mlprogram import Engine
 from mlprogram.engines.native.kernels import thread_count
 
+_TABLES = [*quality.MODELS, *speculation.MODELS]
 _LIBRARIES = {"coremltools", "numpy", "omnivoice", "torch", "transformers"}
 
 
@@ -31,7 +32,7 @@ def parse() -> argparse.Namespace:
         prog="nox -s bench --",
         description="Time each row beside its peer, in turns, each side in its own process. "
         "A missed goal or a missing peer is reported; only a side that fails makes this exit 1.",
-        epilog="rows: " + ", ".join([*(r.name for s in SUITES for r in s), *quality.MODELS]),
+        epilog="rows: " + ", ".join([*(r.name for s in SUITES for r in s), *_TABLES]),
     )
     add, out = parser.add_argument, ROOT / "dist" / "bench"
     add("rows", nargs="*", metavar="ROW", help="a row's name, or how it begins (default: all)")
@@ -62,8 +63,9 @@ def chosen(prefixes: list[str]) -> list[list[Row]]:
 
 
 def chosen_models(prefixes: list[str]) -> list[str]:
-    """For the quality tables. The large model takes an hour, and so runs only when it is named."""
-    return [name for name in quality.MODELS if name.startswith(tuple(prefixes or ["quality-135m"]))]
+    """For the tables. The large model takes up to an hour, and so runs only when it is named."""
+    small = ["quality-135m", "speculation-135m"]
+    return [name for name in _TABLES if name.startswith(tuple(prefixes or small))]
 
 
 def describe(workspace: Workspace, bandwidth: float) -> dict[str, Any]:
@@ -110,7 +112,10 @@ def main() -> int:
     if judged:
         print(results.table(judged), end="\n\n")
     for name in chosen_models(options.rows):
-        print(quality.run(name, workspace, options.prose, options.out), end="\n\n")
+        if name in speculation.MODELS:
+            print(speculation.run(name, workspace), end="\n\n")
+        else:
+            print(quality.run(name, workspace, options.prose, options.out), end="\n\n")
     return int(any(result.verdict == "failed" for result in judged))
 
 

@@ -127,12 +127,12 @@ def test_bad_inputs_are_named_before_they_reach_core_ml(fake_mac, package, input
         model.predict(inputs, state=model.make_state())
 
 
-def test_state_moves_between_models_only_by_copying(fake_mac, package):
+def test_state_is_shared_or_copied_between_functions(fake_mac, package):
     first, second = mlprogram.load(package), mlprogram.load(package, "twice")
     state, copy = first.make_state(), second.make_state()
     first.predict({"x": X}, state=state)
-    with pytest.raises(mlprogram.InputError, match="not made by this model"):
-        second.predict({"x": X}, state=state)
+    shared = second.predict({"x": 0 * X}, state=state)["y"]
+    np.testing.assert_allclose(shared, 2 * X @ WEIGHT.T, atol=0.05)
     with pytest.raises(mlprogram.InputError, match="expected float32"):
         copy.write_state("total", X.astype(np.float16))
 

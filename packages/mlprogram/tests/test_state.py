@@ -178,8 +178,16 @@ def test_misuse_of_a_state_is_refused_as_core_ml_does(model, engine):
         cache.read_state("keys")
     with pytest.raises(InputError, match="keeps state"):
         call(model, None, noise(1, WIDTH), 0, 0)
-    with pytest.raises(InputError, match="not made by this model"):
-        call(model, other, noise(1, WIDTH), 0, 0)
+    call(model, other, noise(1, WIDTH), 0, 0)  # it is declared alike
+    assert other.read_state("cache").any()
+    with pytest.raises(InputError, match="on another engine"):
+        call(
+            model,
+            mlprogram.load(model.path, engine="numpy-fp16").make_state(),
+            noise(1, WIDTH),
+            0,
+            0,
+        )
 
 
 def test_large_states_start_at_zero_and_share_nothing(tmp_path, engine):

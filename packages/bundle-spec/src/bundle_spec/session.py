@@ -102,6 +102,10 @@ class Session:
         return next((model.engine for model in self._models.values()), self._engine)
 
     @property
+    def runs_on_core_ml(self) -> bool:
+        return uses_core_ml(self._engine) and self.trace is None
+
+    @property
     def hides_fp16(self) -> bool:
         """Whether it computes in fp32 though nobody chose that, and so shows no overflow."""
         return self._engine == "auto" and self.trace is None and not uses_core_ml("auto")
@@ -139,8 +143,7 @@ class Session:
 
     def model_path(self, graph: str) -> Path:
         """Core ML takes the compiled form first, as an app would, and other engines the package."""
-        compiled_first = uses_core_ml(self._engine) and self.trace is None
-        formats = sorted(self._graph(graph)["formats"].items(), reverse=not compiled_first)
+        formats = sorted(self._graph(graph)["formats"].items(), reverse=not self.runs_on_core_ml)
         paths = [self.file(relative) for _, relative in formats]
         return next((path for path in paths if path.is_dir()), paths[0])
 

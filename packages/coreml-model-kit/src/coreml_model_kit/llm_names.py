@@ -10,6 +10,9 @@ POSITION = "position"
 LOGITS = "logits"
 CACHE = "kv_cache"
 CALIBRATION_IDS = "sidecars/calibration_ids.npy"
+SUCCESSORS = "sidecars/successors.npy"  # what the model predicts after one or two tokens
+SUCCESSORS_KEPT = 8
+ANY_TOKEN = -1  # in that table, for the first of the two
 
 # In a checkpoint.
 TOKENS = "embed_tokens.weight"
@@ -19,6 +22,8 @@ MAX_AXIS = 16384  # the longest that most Neural Engines take
 
 Role = Literal["decode", "prefill"]
 Prefill = Literal["auto", "always", "never"]
+Rows = int | Literal["auto"]
+"""How many tokens a call of a reply takes: guesses fill the rows after the first."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from bundle_spec import console
+from coreml_model_kit.cli.chat import RowsOption, parse_rows
 from coreml_serve import durations
 from coreml_serve.access import Access
 from mlprogram import InputError
@@ -35,6 +36,7 @@ def serve(
     ],
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 11434,
+    rows: RowsOption = "auto",
     engine: console.EngineOption = "auto",
     compute_units: console.ComputeUnitsOption = None,
     voice: Annotated[
@@ -80,7 +82,9 @@ def serve(
     from coreml_serve.protocols.exchange import Service
 
     service = Service(
-        catalog=Catalog(engine, compute_units or {}, dict(map(_voice, voice or ()))),
+        catalog=Catalog(
+            engine, compute_units or {}, dict(map(_voice, voice or ())), parse_rows(rows)
+        ),
         pool=Pool(max_loaded=max_loaded, max_queue=max_queue, keep_alive=seconds),
         allow_pull=allow_pull,
     )

@@ -54,6 +54,7 @@ def build(
     context: int = contract.DEFAULT_CONTEXT,
     prefill_length: int | None = None,
     prefill_chunks: PrefillChunks = "all",
+    wide: bool = True,
     compression: Compression = "pal8",
     bits: float | None = None,
     calibration: StrPath = OWN_TEXTS,
@@ -66,6 +67,8 @@ def build(
     By default it keeps 49,344 tokens and prefills 512 at a time, or all that there are. Its layers
     have the card's 8-bit palettes, and its head is int4. With `bits`, the layers are calibrated and
     rounded as a chat model's are, and the head is int8. `compression="none"` is 16 bits for all.
+
+    `wide` adds a variant whose chunks and head take 16 rows, to check guesses.
     """
     if prefill_length is None:
         prefill_length = min(context, contract.DEFAULT_PREFILL_LENGTH)
@@ -74,6 +77,7 @@ def build(
         context=context,
         prefill_length=prefill_length,
         prefill_chunks=prefill_chunks,
+        wide=wide and context >= contract.WIDE_ROWS,
         bits=bits,
         head=head or ("int4" if bits is None else "fp16" if bits == 16 else "int8"),
     )

@@ -70,6 +70,9 @@ def build(
     prefill_chunks: Annotated[
         PrefillChunks, typer.Option(help="stateful: leave out prefill packages with no cache.")
     ] = "all",
+    wide: Annotated[
+        bool, typer.Option(help="Add the packages that take 16 tokens a call, with guesses.")
+    ] = True,
     compression: Annotated[
         Compression, typer.Option(help="none: fp16 weights and tables, too large for a phone.")
     ] = "pal8",
@@ -99,6 +102,7 @@ def build(
         context=context,
         prefill_length=prefill_length,
         prefill_chunks=prefill_chunks,
+        wide=wide,
         compression=compression,
         bits=bits,
         calibration=calibration,
@@ -132,6 +136,7 @@ def proofread(
     diff: Annotated[bool, typer.Option("--diff", help="Print a unified diff.")] = False,
     encoding: EncodingOption = None,
     prefill: chatting.PrefillOption = "auto",
+    rows: chatting.RowsOption = "auto",
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,
     as_json: JsonOption = False,
@@ -142,7 +147,7 @@ def proofread(
 
     if diff and as_json:
         raise InputError("Give --diff or --json, not both.")
-    pipeline = _open(bundle, prefill, engine, compute_units)
+    pipeline = _open(bundle, prefill, rows, engine, compute_units)
     document = _read(text, file, encoding)
     if not document.text.strip():
         _log.warning("The text is empty, so there is nothing to proofread.")
@@ -177,6 +182,7 @@ def evaluate(
     limit: Annotated[int | None, typer.Option(min=1, help="Only the first lines.")] = None,
     encoding: EncodingOption = None,
     prefill: chatting.PrefillOption = "auto",
+    rows: chatting.RowsOption = "auto",
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,
     as_json: JsonOption = False,
@@ -184,7 +190,7 @@ def evaluate(
     """Measure word-level precision, recall and F1."""
     from gemma_ru_coreml.evaluate import evaluate
 
-    pipeline = _open(bundle, prefill, engine, compute_units)
+    pipeline = _open(bundle, prefill, rows, engine, compute_units)
     result = evaluate(
         pipeline, sources, corrections, flagger=flagger, limit=limit, encoding=encoding
     )
@@ -255,10 +261,18 @@ chatting.add_benchmark(app, gemma_ru_coreml)
 
 
 def _open(
-    bundle: str, prefill: Prefill, engine: EngineOption, compute_units: ComputeUnitsOption
+    bundle: str,
+    prefill: Prefill,
+    rows: str,
+    engine: EngineOption,
+    compute_units: ComputeUnitsOption,
 ) -> "gemma_ru_coreml.Pipeline":
     return gemma_ru_coreml.Pipeline(
-        bundle, prefill=prefill, engine=engine, compute_units=compute_units
+        bundle,
+        prefill=prefill,
+        rows=chatting.parse_rows(rows),
+        engine=engine,
+        compute_units=compute_units,
     )
 
 

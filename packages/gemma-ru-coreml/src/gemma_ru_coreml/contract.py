@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Literal
 
-from coreml_model_kit.llm_names import Role
 from mlprogram import ComputeUnits
 
 NAME = "gemma-ru-coreml"
@@ -17,6 +16,7 @@ OLD_TO_NEW = "pruned_vocab/old2new.npy"
 NEW_TO_OLD = "pruned_vocab/new2old.npy"
 
 CHUNKS = 4
+WIDE_ROWS, WIDE_HEAD = 16, "wide_head"
 COMPUTE_UNITS: ComputeUnits = "cpuAndNeuralEngine"
 
 TOKEN_EMBEDDING = "token_embedding"
@@ -48,6 +48,7 @@ DEFAULT_POSITIONS = 48  # that `verify` compares
 TEXT_PREFIXES = ("model.language_model.", "model.")
 TOWERS = ("model.vision_tower.", "model.audio_tower.", "model.embed_vision.", "model.embed_audio.")
 
+Role = Literal["decode", "prefill", "wide"]
 Compression = Literal["pal8", "none"]
 HeadWeights = Literal["int4", "int8", "fp16"]
 PrefillChunks = Literal["all", "stateful"]
@@ -71,21 +72,27 @@ class Layout:
     context: int
     prefill_length: int
     prefill_chunks: PrefillChunks
+    wide: bool = False
     bits: float | None
     head: HeadWeights
 
     def tokens(self, role: Role) -> int:
         """How many a call takes."""
-        return 1 if role == "decode" else self.prefill_length
+        return {"decode": 1, "prefill": self.prefill_length, "wide": WIDE_ROWS}[role]
 
     def chunk_path(self, role: Role, index: int) -> str:
-        block = f"_t{self.prefill_length}" if role == "prefill" else ""
+        block = "" if role == "decode" else f"_t{self.tokens(role)}"
         weights = _FORMS.get(self.bits, "mixed")
-        return f"{role}_{role[:3]}{index + 1}_s{self.context}{block}_v2_{weights}.mlpackage"
+        stem = "wide/chunk" if role == "wide" else f"{role}_{role[:3]}"
+        return f"{stem}{index + 1}_s{self.context}{block}_v2_{weights}.mlpackage"
 
     @property
     def head_path(self) -> str:
         return f"pruned_vocab/lmhead/lmhead_{self.head}.mlpackage"
+
+    @property
+    def wide_head_path(self) -> str:
+        return f"wide/lmhead_t{WIDE_ROWS}_{self.head}.mlpackage"
 
     def table_paths(self, tensor: str) -> dict[str, str]:
         """The files for one of `TABLES`: its `values` and, if they are int8, its `scales`."""

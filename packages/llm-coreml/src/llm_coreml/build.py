@@ -29,6 +29,7 @@ def build(
     calibration: StrPath = OWN_TEXTS,
     context: int | Sequence[int] | None = None,
     prefill_length: int | None = None,
+    wide: Sequence[int] | None = None,
     separate: bool = False,
     license_file: StrPath | None = None,
     encoding: str | None = None,
@@ -39,6 +40,9 @@ def build(
 
     By default it has contexts of 512 and 2048 tokens and prefills 64 at a time, as far as the model
     allows. With `separate`, each function is a package, with its own copy of the weights.
+
+    `wide` has the rows of the further decode functions, which check guesses: by default 4 and 16,
+    or none with `separate`.
 
     `bits` is the layers' mean width, from 4 to 8, or 16. Their rounding is calibrated on texts that
     the model writes ("self"), on a text file, or not at all ("none").
@@ -65,7 +69,10 @@ def build(
     ):
         config, tuned = Config(source.folder), tuning.folder if tuning else None
         contexts, block = _sizes(context, prefill_length, config.max_position_embeddings)
-        layout = Layout(contexts=contexts, prefill_length=block, bits=bits, separate=separate)
+        rows = _wide_rows(wide, contexts[0], separate=separate)
+        layout = Layout(
+            contexts=contexts, prefill_length=block, wide=rows, bits=bits, separate=separate
+        )
         stated = config.open_weights(source.folder, tuned)
         weights = stated if bits == 16 else rotate(config, stated)
         vocabulary = app_files.read_vocabulary(source.folder, tuned, config)
@@ -105,6 +112,15 @@ def build(
                 "The licence's text (%s) is missing. To push, give --license-file.", each["id"]
             )
     return user_path(out)
+
+
+def _wide_rows(given: Sequence[int] | None, context: int, *, separate: bool) -> list[int]:
+    if given is None:
+        return [] if separate else [rows for rows in contract.DEFAULT_WIDE if rows <= context]
+    if not all(2 <= rows <= min(context, contract.WIDEST) for rows in given):
+        most = min(context, contract.WIDEST)
+        raise InputError(f"--wide: expected none, or rows from 2 to {most}; found {list(given)}.")
+    return sorted(set(given))
 
 
 def _sizes(

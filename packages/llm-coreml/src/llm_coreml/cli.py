@@ -39,6 +39,12 @@ def build(
     prefill_length: Annotated[
         int | None, typer.Option(help="Prompt tokens in each call. [default: 64]")
     ] = None,
+    wide: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N,...|none", help="Rows of the functions for guesses. [default: 4,16]"
+        ),
+    ] = None,
     separate: Annotated[
         bool, typer.Option("--separate", help="Write decode and prefill as separate packages.")
     ] = False,
@@ -58,8 +64,9 @@ def build(
         adapter=adapter,
         bits=bits,
         calibration=calibration,
-        context=_parse_lengths(context),
+        context=_parse_lengths("--context", context),
         prefill_length=prefill_length,
+        wide=[] if wide == "none" else _parse_lengths("--wide", [wide] if wide else None),
         separate=separate,
         license_file=license_file,
         encoding=encoding,
@@ -102,8 +109,8 @@ def evaluate(
 chatting.add_benchmark(app, llm_coreml)
 
 
-def _parse_lengths(given: list[str] | None) -> list[int] | None:
+def _parse_lengths(flag: str, given: list[str] | None) -> list[int] | None:
     try:
         return [int(each) for each in ",".join(given).split(",")] if given else None
     except ValueError:
-        raise InputError(f"--context: expected numbers like 512,2048; found {given}.") from None
+        raise InputError(f"{flag}: expected numbers like 512,2048; found {given}.") from None

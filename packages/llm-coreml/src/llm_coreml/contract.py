@@ -13,4 +13,6 @@ TOKEN_EMBEDDING = "token_embedding"
 DEFAULT_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.0}
 DEFAULT_CONTEXTS = (512, 2048)
 DEFAULT_PREFILL_LENGTH = 64
+DEFAULT_WIDE = (4, 16)  # a device uses 16. A CPU pays for each row, and often does better with 4
+WIDEST = 64
 DEFAULT_POSITIONS = 32  # that `verify` compares on each route

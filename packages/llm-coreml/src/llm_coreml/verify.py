@@ -64,7 +64,7 @@ class _ChatVerifier(Verifier):
     fewest_positions = 8
 
     def open_decoder(self, prefill: Prefill, at_least: int = 0) -> Decoder:
-        return open_decoder(self.session, prefill, at_least)
+        return open_decoder(self.session, prefill, at_least=at_least)
 
     def sample(self, text: str | None, count: int) -> list[int]:
         return samples.for_verify(self._vocabulary, text, count)

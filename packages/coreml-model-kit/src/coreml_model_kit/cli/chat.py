@@ -22,7 +22,7 @@ from bundle_spec.console import (
 from bundle_spec.strict_json import read_json
 from coreml_model_kit.cli import commands
 from coreml_model_kit.cli.commands import choose_input
-from coreml_model_kit.llm_names import Prefill
+from coreml_model_kit.llm_names import Prefill, Rows
 from mlprogram import InputError
 
 if TYPE_CHECKING:
@@ -39,12 +39,26 @@ CalibrationOption = Annotated[
     ),
 ]
 FileOption = Annotated[Path | None, typer.Option(help="Read the text from this file.")]
+RowsOption = Annotated[
+    str,
+    typer.Option(
+        metavar="auto|N", help="Tokens in a call, with guesses. 1: no guesses. 16: as on a device."
+    ),
+]
 PrefillOption = Annotated[
     Prefill, typer.Option(help="Read the prompt in blocks of tokens. auto: if it is long.")
 ]
 
 _CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")
 _log = logging.getLogger(__name__)
+
+
+def parse_rows(given: str) -> Rows:
+    if given == "auto":
+        return "auto"
+    if not given.isdecimal():
+        raise InputError(f"--rows: expected auto or a number, found {given!r}.")
+    return int(given)
 
 
 def add_chat(app: typer.Typer, package: ModuleType, likely_encodings: Sequence[str] = ()) -> None:
@@ -88,6 +102,7 @@ def add_chat(app: typer.Typer, package: ModuleType, likely_encodings: Sequence[s
         seed: Annotated[int, typer.Option(help="The same seed gives the same reply.")] = 0,
         encoding: EncodingOption = None,
         prefill: PrefillOption = "auto",
+        rows: RowsOption = "auto",
         engine: EngineOption = "auto",
         compute_units: ComputeUnitsOption = None,
         as_json: JsonOption = False,
@@ -97,7 +112,11 @@ def add_chat(app: typer.Typer, package: ModuleType, likely_encodings: Sequence[s
         turns += _read_json(messages, list, encoding) or []
         reply = partial(
             package.Pipeline(
-                bundle, prefill=prefill, engine=engine, compute_units=compute_units
+                bundle,
+                prefill=prefill,
+                rows=parse_rows(rows),
+                engine=engine,
+                compute_units=compute_units,
             ).chat,
             tools=_read_json(tools, list, encoding),
             schema=_read_json(schema, dict, encoding),

@@ -41,6 +41,7 @@ from .llm.head import head_function as head_function, head_weight as head_weight
 from .llm.links import axes as axes, link_outputs as link_outputs, link_states as link_states
 from .llm.packages import (
     ChunkPackage as ChunkPackage,
+    Head as Head,
     HeadPackage as HeadPackage,
     write_packages as write_packages,
 )

@@ -14,6 +14,7 @@ from typing import Any
 from bundle_spec import locate
 from bundle_spec.internal import is_on_hub
 from bundle_spec.spec import MANIFEST, read_manifest
+from coreml_model_kit.llm_names import HEAD, Rows
 from coreml_model_kit.runtime import Capability, Description
 from coreml_serve import jobs, runtimes
 from coreml_serve.core.process import Process, temporary_process
@@ -51,9 +52,14 @@ class Model:
 
 class Catalog:
     def __init__(
-        self, engine: Engine, compute_units: Mapping[str, ComputeUnits], voices: Mapping[str, Path]
+        self,
+        engine: Engine,
+        compute_units: Mapping[str, ComputeUnits],
+        voices: Mapping[str, Path],
+        rows: Rows = "auto",
     ) -> None:
         self._engine, self._units, self._voices = engine, compute_units, voices
+        self._rows = rows
         self._models: dict[str, Model] = {}
         self._pulling, self._refreshing = asyncio.Lock(), asyncio.Lock()
         self._retry_at: dict[str, float] = {}
@@ -144,7 +150,9 @@ class Catalog:
         roles = {graph["role"] for graph in graphs}
         roles |= {f.partition("_")[0] for graph in graphs for f in graph["functions"]} - {"main"}
         units = {role: each for role, each in self._units.items() if role in {*roles, "*"}}
-        options = {"engine": self._engine, "compute_units": units}
+        options: dict[str, object] = {"engine": self._engine, "compute_units": units}
+        if self._rows != "auto" and HEAD in roles:  # only a language model has a head
+            options["rows"] = self._rows
         description: Description = await process.run(jobs.Describe(runtime, folder, options))
 
         files = {p: p.stat() for p in sorted(folder.rglob("*")) if p.is_file()}

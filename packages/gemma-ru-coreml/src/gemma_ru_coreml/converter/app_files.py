@@ -7,9 +7,9 @@ from tokenizers import Tokenizer
 
 from bundle_spec import Draft
 from coreml_model_kit.converter import layers, write_apache_license
-from coreml_model_kit.llm_names import KINDS, Role, rope_path
+from coreml_model_kit.llm_names import KINDS, rope_path
 from gemma_ru_coreml import contract
-from gemma_ru_coreml.contract import Layout, graph_name
+from gemma_ru_coreml.contract import Layout, Role, graph_name
 from gemma_ru_coreml.converter.config import Config
 from gemma_ru_coreml.converter.tokenizer import Vocabulary
 from mlprogram.types import Array
@@ -58,6 +58,11 @@ def _model_config(draft: Draft, contents: Contents) -> dict[str, Any]:
             if (graph := graphs.get(graph_name(role, index)))
         ]
 
+    wide = {
+        "rows": contract.WIDE_ROWS,
+        "chunks": chunks("wide"),
+        "head": {"path": layout.wide_head_path},
+    }
     return {
         "model_name": sources["checkpoint"]["location"],
         "adapter": sources["adapter"]["location"] if "adapter" in sources else None,
@@ -86,6 +91,7 @@ def _model_config(draft: Draft, contents: Contents) -> dict[str, Any]:
             "chunks": chunks("prefill"),
             "call_pattern": _CALL_PATTERN,
         },
+        **({"wide": wide} if layout.wide else {}),
         "proofreading": {"prompt": contents.prompt},
         "golden": {
             "text": _GOLDEN_TEXT,

@@ -7,7 +7,6 @@ import numpy as np
 from bundle_spec import Draft
 from coreml_model_kit import converter
 from coreml_model_kit.defaults import CacheWrite
-from coreml_model_kit.llm_names import Role
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.converter.app_files import Contents
 from gemma_ru_coreml.converter.gemma4 import Gemma4
@@ -44,18 +43,22 @@ def write_graphs(
     )
     with converter.compressing(draft, model, recipe) as compressor:
         calibrate(compressor)
-        head = converter.HeadPackage(
-            path=layout.head_path, bits=_HEAD_BITS[layout.head], functions={"main": 1}
-        )
+        heads = [converter.HeadPackage(path=layout.head_path, functions={"main": 1})]
+        if layout.wide:
+            name, path, rows = contract.WIDE_HEAD, layout.wide_head_path, contract.WIDE_ROWS
+            heads.append(converter.HeadPackage(name=name, path=path, functions={"main": rows}))
+        head = converter.Head(packages=heads, bits=_HEAD_BITS[layout.head])
         converter.write_packages(draft, compressor, _chunks(contents), head, cache_write)
 
 
 def _chunks(contents: Contents) -> dict[range, list[converter.ChunkPackage]]:
     config, layout, chunks = contents.config, contents.layout, {}
     for index, layers in enumerate(config.chunks()):
-        roles: list[Role] = ["decode"]
+        roles: list[contract.Role] = ["decode"]
         if layers.start < config.first_shared or layout.prefill_chunks == "all":
             roles.append("prefill")
+        if layout.wide:
+            roles.append("wide")
         chunks[layers] = [
             converter.ChunkPackage(
                 name=contract.graph_name(role, index),

@@ -17,7 +17,11 @@ def declare_relations(draft: Draft, contents: Contents) -> None:
     link_outputs(draft, [*decode, (HEAD, "main")])
     link_outputs(draft, prefill)
     link_states(draft, prefill, decode)
-    _declare_variants(draft)
+    if wide := _stages(draft, "wide"):
+        link_outputs(draft, [*wide, (contract.WIDE_HEAD, "main")])
+        link_states(draft, wide, decode)
+        link_states(draft, prefill, wide)
+    _declare_variants(draft, contents)
 
 
 def _declare_dimensions(draft: Draft, contents: Contents) -> None:
@@ -77,7 +81,7 @@ def _stages(draft: Draft, role: str | None) -> list[tuple[str, str]]:
     return [(name, "main") for name, graph in graphs.items() if role in (None, graph["role"])]
 
 
-def _declare_variants(draft: Draft) -> None:
+def _declare_variants(draft: Draft, contents: Contents) -> None:
     graphs = draft.manifest["graphs"].values()
     decode = [g["formats"]["mlpackage"] for g in graphs if g["role"] == "decode"]
     prefill = [
@@ -92,3 +96,9 @@ def _declare_variants(draft: Draft) -> None:
             description="With the prefill packages that long input needs.", paths=steps + prefill
         ),
     }
+    if contents.layout.wide:
+        tables = [contract.TOKENIZER_FOLDER, contract.OLD_TO_NEW, contract.NEW_TO_OLD]
+        draft.manifest["variants"]["wide"] = Variant(
+            description="Sixteen tokens a call, with guesses: far fewer calls than `steps`.",
+            paths=[CONFIG, "wide", *tables, "pruned_vocab/sidecars", "sidecars"],
+        )

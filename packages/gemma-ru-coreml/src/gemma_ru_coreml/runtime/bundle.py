@@ -30,10 +30,11 @@ def read_config(session: Session) -> dict[str, Any]:
     return session.read(contract.CONFIG, partial(read_checked_json, schema=contract.CONFIG_SCHEMA))
 
 
-def open_decoder(session: Session, prefill: Prefill = "auto") -> Decoder:
+def open_decoder(session: Session, prefill: Prefill = "auto", **options: Any) -> Decoder:
+    """`options` are the decoder's own."""
     config = read_config(session)
     windows = {FULL.mask: None, SLIDING.mask: config["sliding_window"]}
-    return Decoder(session, Host.of(config, windows), prefill)
+    return Decoder(session, Host.of(config, windows), prefill, **options)
 
 
 def _refuse(where: object, files: Collection[str]) -> NoReturn:

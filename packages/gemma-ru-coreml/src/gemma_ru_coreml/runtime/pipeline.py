@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from bundle_spec import ComputeUnitsChoice
-from coreml_model_kit.llm_names import Prefill
+from coreml_model_kit.llm_names import Prefill, Rows
 from coreml_model_kit.runtime import Chat, Generator, Messages, Tokenizer, Tools, require_unicode
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.runtime.bundle import open_bundle, open_decoder, read_config
@@ -20,7 +20,9 @@ class Pipeline(Chat):
 
     It keeps the cache for the prefix that each prompt shares with the last: the instruction, or
     the turns so far. `prefill` says how new tokens get there: in blocks ("always"), one by one
-    ("never"), or by their number. It is not for several threads at once.
+    ("never"), or by their number. `rows` is how many tokens a call takes, with guesses at the next
+    ones: 1 for no guesses, 16 as on a device, or whichever is quickest here. It is not for several
+    threads at once.
     """
 
     def __init__(
@@ -28,12 +30,13 @@ class Pipeline(Chat):
         bundle: StrPath,
         *,
         prefill: Prefill = "auto",
+        rows: Rows = "auto",
         engine: Engine = "auto",
         compute_units: ComputeUnitsChoice = None,
     ) -> None:
         self._session = open_bundle(bundle, engine, compute_units)
         self._config = read_config(self._session)
-        super().__init__(open_decoder(self._session, prefill))
+        super().__init__(open_decoder(self._session, prefill, rows=rows))
 
     def proofread(self, text: str, *, flags: Iterable[Flag] | None = None) -> Proofreading:
         """Correct the flagged words, and leave every other character as it is.

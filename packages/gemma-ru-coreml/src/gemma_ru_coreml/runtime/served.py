@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from coreml_model_kit.llm_names import Rows
 from coreml_model_kit.runtime import CancelCheck, Description, Reply, Stream
-from gemma_ru_coreml.runtime.bundle import open_bundle, read_config
+from gemma_ru_coreml.runtime.bundle import open_bundle, open_decoder, read_config
 from gemma_ru_coreml.runtime.pipeline import Pipeline
 from mlprogram import InputError
 
@@ -15,12 +16,12 @@ class Served(Pipeline):
         self._decoder.share(check_cancelled)
 
     @staticmethod
-    def describe(folder: Path, **options: Any) -> Description:
-        config = read_config(open_bundle(folder, **options))
+    def describe(folder: Path, rows: Rows = "auto", **options: Any) -> Description:
+        config = read_config(session := open_bundle(folder, **options))
         return Description(
             capabilities=("completion", "proofreading"),
             architecture=config["architecture"],
-            context=config["context_length"],
+            context=open_decoder(session, rows=rows).context,
             width=config["hidden_size"],
             sampling=config["sampling"],
         )

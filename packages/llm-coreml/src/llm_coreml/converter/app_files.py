@@ -98,15 +98,7 @@ def write_config(
             "length": layout.prefill_length,
             "min_tokens": max(2, layout.prefill_length // 8),
         },
-        "contexts": [
-            {"length": context}
-            | {
-                role: [{"path": f"{graph}.mlpackage", "function": f} for graph, f in chain]
-                for (role, length), chain in chains.items()
-                if length == context
-            }
-            for context in layout.contexts
-        ],
+        "contexts": [_context(length, layout, chains) for length in layout.contexts],
         "tokenizer": TOKENIZER_FOLDER,
         "prefix_token_ids": tokenizer.prefix,
         "stop_token_ids": [id for id in dict.fromkeys(stops) if id is not None],
@@ -142,3 +134,18 @@ def write_config(
         f"/contexts/{len(layout.contexts) - 1}/length",
         *rows,
     )
+
+
+def _context(length: int, layout: Layout, chains: Chains) -> dict[str, Any]:
+    def named(graph: str, function: str) -> dict[str, str]:
+        return {"path": f"{graph}.mlpackage", "function": function}
+
+    entry: dict[str, Any] = {"length": length}
+    for call, chain in chains.items():
+        chunks, head = [named(*stage) for stage in chain], layout.head_stage(call)
+        if call.context == length and call.is_wide and head:
+            wide = {"rows": call.tokens, "chunks": chunks, "head": named(*head)}
+            entry.setdefault("wide", []).append(wide)
+        elif call.context == length:
+            entry[call.role] = chunks
+    return entry

@@ -1,9 +1,10 @@
 """Which packages a chat model's bundle has, and how `bundle.json` says that they fit together."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from bundle_spec import Draft
 from bundle_spec.spec import Bucket, Dimension
 from coreml_model_kit.converter import (
     ChunkPackage,
+    Head,
     HeadPackage,
     Recipe,
     axes,
@@ -20,75 +22,98 @@ from coreml_model_kit.converter import (
 from coreml_model_kit.llm_names import CACHE, HEAD, KINDS, MAX_AXIS, Role
 
 CHUNK_BYTES = 0.95e9  # an iPhone's Neural Engine takes 1 GB, with the program and the scales
-_ROLES: tuple[Role, ...] = ("decode", "prefill")
 
-Chains = dict[tuple[Role, int], list[tuple[str, str]]]
-"""For each role and context, the graphs and functions that a call goes through."""
+
+class Call(NamedTuple):
+    """One way through the chunks. A wide call is a decode call of several `tokens`."""
+
+    role: Role
+    context: int
+    tokens: int
+
+    @property
+    def is_wide(self) -> bool:
+        return self.role == "decode" and self.tokens > 1
+
+    @property
+    def suffix(self) -> str:
+        return f"_t{self.tokens}" if self.is_wide else ""
+
+
+Chains = dict[Call, list[tuple[str, str]]]
+"""The graphs and functions that each call goes through."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """A chunk has a function for each role and context. With `separate`, each is a package."""
+    """A chunk has a function for each call. With `separate`, each is a package."""
 
     contexts: Sequence[int]
     prefill_length: int
+    wide: Sequence[int]
     bits: float
     separate: bool
 
-    def tokens(self, role: Role) -> int:
-        return 1 if role == "decode" else self.prefill_length
+    @property
+    def calls(self) -> list[Call]:
+        calls = []
+        for context in self.contexts:
+            calls += [Call("decode", context, 1), Call("prefill", context, self.prefill_length)]
+        return calls + [Call("decode", each, rows) for each in self.contexts for rows in self.wide]
 
     def chunks(self, recipe: Recipe) -> dict[range, list[ChunkPackage]]:
         spans = enumerate(_split_layers(recipe), 1)
         return {layers: self._packages(number) for number, layers in spans}
 
-    def head(self, vocabulary: int) -> HeadPackage:
+    def head(self, vocabulary: int) -> Head:
         """It has 8 bits at any narrower width: no matrix loses more for each byte saved."""
-        functions = {"main": 1} if self.separate else {str(r): self.tokens(r) for r in _ROLES}
-        return HeadPackage(
-            path=f"{HEAD}.mlpackage",
-            bits=16 if self.bits == 16 else 8,
-            functions=functions,
-            slices=math.ceil(vocabulary / MAX_AXIS),
-        )
+        functions = defaultdict[str, dict[str, int]](dict)
+        for call in self.calls:
+            if stage := self.head_stage(call):
+                functions[stage[0]][stage[1]] = call.tokens
+        packages = [
+            HeadPackage(name=name, path=f"{name}.mlpackage", functions=each)
+            for name, each in functions.items()
+        ]
+        bits = 16 if self.bits == 16 else 8
+        return Head(packages=packages, bits=bits, slices=math.ceil(vocabulary / MAX_AXIS))
+
+    def head_stage(self, call: Call) -> tuple[str, str] | None:
+        if not self.separate:
+            return HEAD, call.role + call.suffix
+        return (HEAD + call.suffix, "main") if call.role == "decode" else None
 
     def chains(self, chunks: int) -> Chains:
-        return {
-            (role, context): [self._stage(number, role, context) for number in range(1, chunks + 1)]
-            for context in self.contexts
-            for role in _ROLES
-        }
+        numbers = range(1, chunks + 1)
+        return {call: [self._stage(number, call) for number in numbers] for call in self.calls}
 
     def declare(self, draft: Draft, chains: Chains) -> None:
-        masks = [kind.mask for kind in KINDS]
-        for (role, context), chain in chains.items():
-            if not self.separate:
-                link_outputs(draft, [*chain, (HEAD, role)])
-            else:
-                link_outputs(draft, [*chain, (HEAD, "main")] if role == "decode" else chain)
-            if role == "prefill":
-                link_states(draft, chain, chains["decode", context])
+        masks, earlier = [kind.mask for kind in KINDS], defaultdict[int, list[Call]](list)
+        for call, chain in chains.items():
+            head = self.head_stage(call)
+            link_outputs(draft, [*chain, head] if head else chain)
+            for other in earlier[call.context]:
+                link_states(draft, chain, chains[other])
+            earlier[call.context].append(call)
             for stage in chain:
                 spans = axes(draft, [stage], masks, 3) + axes(draft, [stage], [CACHE], 2)
-                rows = axes(draft, [stage], masks, 2)
                 dimensions = {
-                    "context": Dimension(value=context, places=spans),
-                    "tokens": Dimension(value=self.tokens(role), places=rows),
+                    "context": Dimension(value=call.context, places=spans),
+                    "tokens": Dimension(value=call.tokens, places=axes(draft, [stage], masks, 2)),
                 }
                 bucket = Bucket(graph=stage[0], function=stage[1], dimensions=dimensions)
                 draft.manifest.setdefault("buckets", []).append(bucket)
 
-    def _stage(self, number: int, role: Role, context: int) -> tuple[str, str]:
-        chunk, function = f"chunk{number}", f"{role}_{context}"
+    def _stage(self, number: int, call: Call) -> tuple[str, str]:
+        chunk, function = f"chunk{number}", f"{call.role}_{call.context}{call.suffix}"
         return (f"{chunk}_{function}", "main") if self.separate else (chunk, function)
 
     def _packages(self, number: int) -> list[ChunkPackage]:
-        roles, functions = dict[str, Role](), dict[str, dict[str, tuple[int, int]]]()
-        for context in self.contexts:
-            for role in _ROLES:
-                graph, function = self._stage(number, role, context)
-                roles.setdefault(graph, role)
-                functions.setdefault(graph, {})[function] = self.tokens(role), context
+        roles, functions = dict[str, Role](), defaultdict[str, dict[str, tuple[int, int]]](dict)
+        for call in self.calls:
+            graph, function = self._stage(number, call)
+            roles.setdefault(graph, call.role)
+            functions[graph][function] = call.tokens, call.context
         return [
             ChunkPackage(name=name, path=f"{name}.mlpackage", role=role, functions=functions[name])
             for name, role in roles.items()

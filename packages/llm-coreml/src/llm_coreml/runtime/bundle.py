@@ -15,6 +15,7 @@ def read_config(session: Session) -> dict[str, Any]:
     return session.read(contract.CONFIG, partial(read_checked_json, schema=contract.CONFIG_SCHEMA))
 
 
-def open_decoder(session: Session, prefill: Prefill = "auto", at_least: int = 0) -> Decoder:
+def open_decoder(session: Session, prefill: Prefill = "auto", **options: Any) -> Decoder:
+    """`options` are the decoder's own."""
     config = read_config(session)
-    return Decoder(session, Host.of(config, config["windows"]), prefill, at_least=at_least)
+    return Decoder(session, Host.of(config, config["windows"]), prefill, **options)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bundle_spec import ComputeUnitsChoice, Session
-from coreml_model_kit.llm_names import Prefill
+from coreml_model_kit.llm_names import Prefill, Rows
 from coreml_model_kit.runtime import TemplateChat, Vocabulary
 from llm_coreml.contract import TOKENIZER_FOLDER
 from llm_coreml.runtime.bundle import open_decoder, read_config
@@ -17,8 +17,9 @@ class Pipeline(TemplateChat):
     """Chats with one bundle. No package is loaded until it has to run.
 
     It keeps the cache for the prefix that each prompt shares with the last. `prefill` says how new
-    tokens get there: in blocks ("always"), one by one ("never"), or by their number. It is not for
-    several threads at once.
+    tokens get there: in blocks ("always"), one by one ("never"), or by their number. `rows` is how
+    many tokens a call takes, with guesses at the next ones: 1 for no guesses, 16 as on a device, or
+    whichever is quickest here. It is not for several threads at once.
     """
 
     def __init__(
@@ -26,12 +27,13 @@ class Pipeline(TemplateChat):
         bundle: StrPath,
         *,
         prefill: Prefill = "auto",
+        rows: Rows = "auto",
         engine: Engine = "auto",
         compute_units: ComputeUnitsChoice = None,
     ) -> None:
         session = Session(bundle, engine=engine, compute_units=compute_units, check_hashes=True)
         config, vocabulary = read_config(session), session.read(TOKENIZER_FOLDER, Vocabulary)
-        decoder = open_decoder(session, prefill)
+        decoder = open_decoder(session, prefill, rows=rows)
         super().__init__(decoder, vocabulary, config["stop_token_ids"], config["sampling"])
 
     @property

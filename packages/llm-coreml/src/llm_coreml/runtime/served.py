@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from bundle_spec import Session
+from coreml_model_kit.llm_names import Rows
 from coreml_model_kit.runtime import CancelCheck, Description, Reply, Stream, Vocabulary
 from llm_coreml.contract import DEFAULT_SAMPLING, TOKENIZER_FOLDER
 from llm_coreml.runtime.bundle import open_decoder, read_config
@@ -16,13 +17,13 @@ class Served(Pipeline):
         self._decoder.share(check_cancelled)
 
     @staticmethod
-    def describe(folder: Path, **options: Any) -> Description:
+    def describe(folder: Path, rows: Rows = "auto", **options: Any) -> Description:
         session = Session(folder, **options)
         config = read_config(session)
         return Description(
             capabilities=("completion", *session.read(TOKENIZER_FOLDER, Vocabulary).abilities),
             architecture=config["architecture"],
-            context=open_decoder(session).context,
+            context=open_decoder(session, rows=rows).context,
             width=config["hidden_size"],
             sampling=_stated_sampling(config),
         )

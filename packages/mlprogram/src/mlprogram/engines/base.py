@@ -61,7 +61,7 @@ class Model(ABC):
 
     @abstractmethod
     def make_state(self) -> State:
-        """A new state, for this model alone."""
+        """A new state. Any model on this engine that declares its states alike may use it."""
 
     def predict(self, inputs: Mapping[str, Any], state: State | None = None) -> dict[str, Any]:
         """Run once. As in coremltools, fp16 outputs come back as float32 and scalars as [1].
@@ -70,12 +70,19 @@ class Model(ABC):
         """
         if state is None and self.signature.states:
             raise InputError(f"{self.path}: this model keeps state. Pass state=model.make_state().")
-        if state is not None and getattr(state, "_model", None) is not self:
+        if state is not None and not self._can_use(state):
             raise InputError(
-                f"{self.path}: the state was not made by this model. "
+                f"{self.path}: the state was made for other tensors, or on another engine. "
                 "Make a new one, and copy into it with read_state and write_state."
             )
         return self._predict(check_inputs(self.signature.inputs, inputs, str(self.path)), state)
+
+    def _can_use(self, state: object) -> bool:
+        if not isinstance(state, State):
+            return False
+        maker = state._model
+        is_alike = maker.engine == self.engine and maker.signature.states == self.signature.states
+        return maker is self or is_alike
 
     @abstractmethod
     def _predict(self, inputs: dict[str, Any], state: Any) -> dict[str, Any]:

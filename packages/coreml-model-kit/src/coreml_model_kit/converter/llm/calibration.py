@@ -20,7 +20,7 @@ from coreml_model_kit.converter.llm.forward import Forward, Stream, product
 from coreml_model_kit.converter.llm.head import head_weight
 from coreml_model_kit.converter.llm.own_texts import write_texts
 from coreml_model_kit.converter.llm.sensitivity import Sensitivity
-from coreml_model_kit.llm_names import CALIBRATION_IDS, LM_HEAD
+from coreml_model_kit.llm_names import CALIBRATION_IDS, LM_HEAD, SUCCESSORS
 from mlprogram.types import Array
 
 _HELD_OUT = 2  # texts, to measure sensitivity on
@@ -34,7 +34,7 @@ class Compressor:
         self.architecture, self.recipe = architecture, recipe
         self._forward, self._cache = Forward(architecture), cache
         self._calibration: Mapping[str, object] | None = None
-        self._own_texts: Array | None = None
+        self._sidecars: dict[str, Array] = {}
         self._hidden: Array | None = None
 
     def matrix(self, name: str) -> Matrix:
@@ -48,8 +48,9 @@ class Compressor:
 
     def calibrate_on_own_texts(self, prompts: Array, known: int) -> None:
         """The arguments are as for `write_texts`."""
-        self._own_texts = write_texts(self._forward, self._enough(prompts), known, self._cache)
-        self.calibrate(self._own_texts, "self")
+        texts, successors = write_texts(self._forward, self._enough(prompts), known, self._cache)
+        self._sidecars = {CALIBRATION_IDS: texts, SUCCESSORS: successors}
+        self.calibrate(texts, "self")
 
     def calibrate(self, ids: Array, source: str, *, head_only: bool = False) -> None:
         """On texts [texts, T]. Each matrix is rounded to every width that it may get."""
@@ -76,8 +77,9 @@ class Compressor:
     def record(self, draft: Draft) -> None:
         """The model's own texts go into the bundle. A person's file leaves only its digest."""
         self.recipe.record(draft, self._calibration)
-        if self._own_texts is not None:
-            draft.add_sidecar(CALIBRATION_IDS, self._own_texts.astype(np.int32))
+        for path, values in self._sidecars.items():
+            if values.size:
+                draft.add_sidecar(path, values.astype(np.int32))
 
     def _enough(self, texts: Array) -> Array:
         return texts[:: max(len(texts) // _ENOUGH_AT_8_BITS, 1)] if self.recipe.bits == 8 else texts

@@ -27,11 +27,19 @@ class ChunkPackage:
 
 @dataclass(frozen=True, kw_only=True)
 class HeadPackage:
-    """`functions` has the tokens of each. The logits come in `slices` of equal length."""
+    """`functions` has the tokens of each."""
 
+    name: str = HEAD
     path: str
-    bits: int
     functions: Mapping[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    """The logits come in `slices` of equal length."""
+
+    packages: Sequence[HeadPackage]
+    bits: int
     slices: int = 1
 
 
@@ -39,7 +47,7 @@ def write_packages(
     draft: Draft,
     compressor: Compressor,
     chunks: Mapping[range, Sequence[ChunkPackage]],
-    head: HeadPackage,
+    head: Head,
     cache_write: CacheWrite,
 ) -> None:
     """`chunks` has the packages for each run of layers. Only one run is in memory at a time."""
@@ -58,7 +66,8 @@ def write_packages(
         )
         advance()
 
-    with progress("Writing packages", sum(map(len, chunks.values())) + 1) as advance:
+    count = sum(map(len, chunks.values())) + len(head.packages)
+    with progress("Writing packages", count) as advance:
         for layers, packages in chunks.items():
             chunk = Chunk(compressor.architecture, layers, compressor.matrix)
             for each in packages:
@@ -69,9 +78,11 @@ def write_packages(
         size = compressor.architecture.weights.shapes[LM_HEAD][0]
         rows = np.arange(size + -size % head.slices).clip(max=size - 1)  # the last row fills up
         weight = compressor.head(rows, head.bits)
-        functions = {
-            name: head_function(weight, tokens=tokens, slices=head.slices)
-            for name, tokens in head.functions.items()
-        }
-        save(HEAD, head.path, HEAD, functions, "none" if head.bits == 16 else f"int{head.bits}")
+        form = "none" if head.bits == 16 else f"int{head.bits}"
+        for package in head.packages:
+            functions = {
+                name: head_function(weight, tokens=tokens, slices=head.slices)
+                for name, tokens in package.functions.items()
+            }
+            save(package.name, package.path, HEAD, functions, form)
     compressor.record(draft)

@@ -11,7 +11,7 @@ from bundle_spec.metrics import cosine
 from coreml_model_kit.llm_names import HIDDEN_OUT, LOGITS
 from coreml_model_kit.runtime.llm.chain import Chain, Stage
 from coreml_model_kit.runtime.llm.decoder import Decoder
-from coreml_model_kit.runtime.llm.inputs import Host
+from coreml_model_kit.runtime.llm.inputs import Host, depths_of
 from mlprogram.types import Array
 
 PROBE_TOKENS = 6
@@ -67,13 +67,41 @@ def make_probes(
             padding = [other_pad if index % 2 else pad] * (blocks.tokens - (end - start))
             script.add(blocks, [*prompt[start:end], *padding], start)
         probes.append(finish(script, blocks))
+    every = Decoder(decoder.session, decoder.host, rows="auto", at_least=steps.context)
+    for width in sorted(every.widths.keys() - {steps.tokens}):
+        probes.append(_tree_probe(every, width, ids, hidden, logits, f"guesses{suffix}_t{width}"))
     return probes
+
+
+def _tree_probe(
+    decoder: Decoder, width: int, ids: Sequence[int], hidden: Array, logits: Array, name: str
+) -> Probe:
+    """One call from an empty cache. So that upstream has every row, each branch is the same
+    text."""
+    chain, depths, parents = decoder.widths[width], [0], [-1]
+    assert chain.head
+    while len(depths) < width:  # a branch leaves the first row, and goes as deep as the text
+        goes_on = depths[-1] + 1 < min(len(ids), width - 1)
+        parents.append(len(depths) - 1 if goes_on else 0)
+        depths.append(depths[-1] + 1 if goes_on else 1)
+    tokens = [ids[depth] for depth in depths]
+    found = chain.run(chain.chunks, tokens, 0, parents)
+    shape = chain.signature(chain.head)["outputs"][LOGITS]["shape"]
+    checks = {
+        chain.chunks[-1]: _expect(HIDDEN_OUT, found, hidden[depths], [1, *found.shape]),
+        chain.head: _expect(LOGITS, chain.logits(found), logits[depths], shape),
+    }
+    script = _Script(Probe(name, "A tree of tokens in one wide call."), decoder.host)
+    script.add(chain, tokens, 0, checks, parents=parents)
+    chain.unload()
+    return script.probe
 
 
 def _expect(tensor: str, found: Array, expected: Array, shape: list[int]) -> _Expected:
     slack = max(_LEAST_SLACK, _MARGIN * (1 - cosine(found, expected)))
     # A head that is cut into slices fills the last one with copies of the last token.
-    filled = np.pad(expected, (0, math.prod(shape) - len(expected)), mode="edge")
+    rows = np.atleast_2d(expected)
+    filled = np.pad(rows, ((0, 0), (0, math.prod(shape) // len(rows) - rows.shape[1])), mode="edge")
     return {tensor: (filled.reshape(shape), Tolerance(min_cosine=round(1 - slack, 4)))}
 
 
@@ -90,12 +118,14 @@ class _Script:
         start: int,
         checks: dict[Stage, _Expected] | None = None,
         handed_from: Chain | None = None,
+        parents: Sequence[int] = (),
     ) -> None:
         """With no `checks`, only the chunks that have state run."""
         rows = range(start, start + len(ids))
-        arrays = chain.inputs(ids, start)
+        arrays = chain.inputs(ids, start, parents)
+        positions = (start + depths_of(parents, len(ids))).tolist()
         given: dict[str, Array | Lookup | Output] = {**arrays}
-        for tables, indices in ((self._host.embeddings, ids), (self._host.rope, rows)):
+        for tables, indices in ((self._host.embeddings, ids), (self._host.rope, positions)):
             given |= {name: Lookup(arrays[name], path, indices) for name, path in tables.items()}
         handed = dict(zip(chain.stateful, handed_from.stateful, strict=True)) if handed_from else {}
         calls = dict[Stage, int]()

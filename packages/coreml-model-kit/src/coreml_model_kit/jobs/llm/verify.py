@@ -153,18 +153,15 @@ def _compare(
 
     decoder = model.open_decoder("always" if steps.blocks else "never")
 
-    def logits_of(hidden: Array) -> Array:
-        return np.stack([decoder.head(row) for row in hidden])
-
-    judged = {
-        **expected.checks,
-        HEAD: model.judge_head(logits_of(expected.hidden), expected.logits),
-    }
+    alone = np.stack([decoder.head(row) for row in expected.hidden])
+    judged = {**expected.checks, HEAD: model.judge_head(alone, expected.logits)}
     for subject in tracked(list(routes), "Comparing routes"):
         found = take_route(decoder, subject, ids, routes[subject])
-        hidden, rows = np.stack(list(found.values())), np.searchsorted(wanted, list(found))
-        theirs = expected.hidden[rows], expected.logits[rows]
-        judged[subject] = model.judge_route(hidden, logits_of(hidden), *theirs)
+        hidden, logits = (np.stack(each) for each in zip(*found.values(), strict=True))
+        rows = np.searchsorted(wanted, list(found))
+        judged[subject] = model.judge_route(
+            hidden, logits, expected.hidden[rows], expected.logits[rows]
+        )
     judged |= model.judge_more(decoder)
     decoder.reset()
 

@@ -18,23 +18,25 @@ from coreml_model_kit.runtime.text.tokenizer import Tokenizer
 from mlprogram.types import Array
 
 _RAW_LOGITS = [0.0, 1.5, -12.0, 40.0, -250.0]
+_TREE = [-1, 0, 1, 0, 3, 1, 2]
 _REPLY = "Да, 🎄 café"
 
 
 def decoder_vectors(
     session: DryRun,
-    open_decoder: Callable[[DryRun], Decoder],
+    open_decoder: Callable[..., Decoder],
     tokenizer: Tokenizer,
     config: Mapping[str, Any],
 ) -> Steps:
     """`config` is the bundle's `model_config.json`."""
 
     def fresh() -> Decoder:
-        return open_decoder(session)
+        return open_decoder(session, share_states=False)  # an app may copy them
 
     generator = Generator(fresh(), tokenizer, config["stop_token_ids"], config["sampling"])
     return {
         "inputs": list(_inputs(fresh())),
+        "tree_inputs": list(_tree_inputs(open_decoder(session, rows="auto"))),
         "calls": list(_calls(session, fresh)),
         "logit_cap": list(_logit_cap(session, fresh())),
         "sample": sample_vectors(Sampler(**config["sampling"])),
@@ -52,10 +54,25 @@ def _inputs(decoder: Decoder) -> Iterator[Vector]:
         start, ids = min(3, blocks.context - blocks.tokens), [last // 3, last // 2, last - 1]
         cases.append(("a padded block", blocks, ids[: blocks.tokens - 1], start))
     for name, chain, ids, position in cases:
-        taken = {tensor for stage in chain.chunks for tensor in chain.signature(stage)["inputs"]}
-        tensors = {k: v for k, v in chain.inputs(ids, position).items() if k in taken}
-        given = {"ids": ids, "position": position, "length": chain.tokens, "context": chain.context}
-        yield Vector(name, given, {"tensors": summarize(tensors)})
+        yield _input_vector(name, chain, ids, position)
+
+
+def _tree_inputs(decoder: Decoder) -> Iterator[Vector]:
+    last = decoder.host.vocabulary - 1
+    for width, chain in decoder.widths.items():
+        parents = _TREE[:width]
+        ids = [last // (row + 1) for row in range(len(parents))]
+        for position in sorted({0, chain.context - width}) if width > 1 else ():
+            yield _input_vector(f"{width} rows at {position}", chain, ids, position, parents)
+
+
+def _input_vector(
+    name: str, chain: Chain, ids: list[int], position: int, parents: list[int] | None = None
+) -> Vector:
+    taken = {tensor for stage in chain.chunks for tensor in chain.signature(stage)["inputs"]}
+    tensors = {k: v for k, v in chain.inputs(ids, position, parents or ()).items() if k in taken}
+    given = {"ids": ids, "position": position, "length": chain.tokens, "context": chain.context}
+    return Vector(name, given | {"parents": parents}, {"tensors": summarize(tensors)})
 
 
 def _calls(session: DryRun, fresh: Callable[[], Decoder]) -> Iterator[Vector]:

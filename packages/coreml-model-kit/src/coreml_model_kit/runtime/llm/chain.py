@@ -10,7 +10,7 @@ from bundle_spec import BundleError, Session
 from bundle_spec.spec import Function, Tensor
 from coreml_model_kit.llm_names import HEAD, HIDDEN, HIDDEN_OUT, LOGITS
 from coreml_model_kit.runtime.llm.inputs import Host
-from mlprogram import Model, State
+from mlprogram import State
 from mlprogram.types import Array
 
 
@@ -21,14 +21,15 @@ class Stage(NamedTuple):
 
 Feed = tuple[Stage, str, Stage, str]
 """A stage and its output, then the stage and the input that it goes to."""
-Rows = list[dict[str, Array]]
+Cached = list[dict[str, Array]]
 """For each chunk with state, the start of each cache: [..., tokens, size]."""
 
 
 class Chain:
     """Chunks that take `tokens` at a time into a cache of `context`, and perhaps a `head`.
 
-    It holds their states. Each chunk is loaded when it first has to run.
+    Each chunk is loaded when it first has to run. `states` has one for each chunk with a cache, by
+    its number. Chains that share their caches have the same dict.
     """
 
     def __init__(
@@ -43,11 +44,14 @@ class Chain:
             }
             for stage in stages
         }
-        self._states: dict[Stage, tuple[Model, State]] = {}
+        self.states: dict[int, State] = {}
+        self.has_run = False  # since it was last unloaded
         graphs = session.manifest["graphs"]
         self.head = next((each for each in stages if graphs[each.graph]["role"] == HEAD), None)
         self.chunks = [each for each in stages if each != self.head]
         self.stateful = [each for each in self.chunks if self.signature(each)["states"]]
+        graph, function = self.chunks[0]
+        self.role = graphs[graph]["role"] if function == "main" else function.partition("_")[0]
         inputs = self.signature(self.chunks[0])["inputs"]
         *_, self.tokens, self.context = inputs[min(host.windows.keys() & inputs)]["shape"]
 
@@ -57,18 +61,41 @@ class Chain:
     def is_on_disk(self, stages: Sequence[Stage]) -> bool:
         return all(self._session.has_graph(stage.graph) for stage in stages)
 
-    def inputs(self, ids: Sequence[int], start: int) -> dict[str, Array]:
-        return self._host.inputs(self._session, ids, start, self.tokens, self.context)
+    def load(self) -> None:
+        for stage in (*self.stateful, *(self.feeds if self.head else ())):
+            self._session.model(*stage)
 
-    def run(self, chunks: Sequence[Stage], ids: Sequence[int], start: int) -> Array:
-        """The hidden states [len(ids), hidden] after these chunks, for `ids` at `start`."""
-        given, outputs = self.inputs(ids, start), dict[Stage, dict[str, Array]]()
+    def unload(self) -> None:
+        self.has_run = False
+        for stage in self.chunks:
+            self._session.release(*stage)
+
+    def can_share_states(self, other: "Chain") -> bool:
+        """Not across compute units: nobody has reported that to work on a device."""
+
+        def declared(chain: Chain) -> list[object]:
+            units = self._session.compute_units
+            return [(chain.signature(each)["states"], units(*each)) for each in chain.stateful]
+
+        return declared(self) == declared(other)
+
+    def inputs(
+        self, ids: Sequence[int], start: int, parents: Sequence[int] = ()
+    ) -> dict[str, Array]:
+        return self._host.inputs(self._session, ids, start, self.tokens, self.context, parents)
+
+    def run(
+        self, chunks: Sequence[Stage], ids: Sequence[int], start: int, parents: Sequence[int] = ()
+    ) -> Array:
+        """The hidden states [len(ids), hidden] after these chunks. See `Host.inputs`."""
+        given, outputs = self.inputs(ids, start, parents), dict[Stage, dict[str, Array]]()
         for stage in chunks:
-            is_stateful = stage in self.stateful
-            model, state = self._held(stage) if is_stateful else (self._session.model(*stage), None)
+            model = self._session.model(*stage)
             fed = {name: outputs[source][out] for name, (source, out) in self.feeds[stage].items()}
             inputs = {name: (given | fed)[name] for name in model.signature.inputs}
+            state = self._state(stage) if stage in self.stateful else None
             outputs[stage] = model.predict(inputs, state)
+        self.has_run = True
         return outputs[chunks[-1]][HIDDEN_OUT][0, : len(ids)]
 
     def logits(self, hidden: Array) -> Array:
@@ -80,40 +107,32 @@ class Chain:
         return logits.reshape(self.tokens, -1)[: len(hidden), : self._host.vocabulary]
 
     def take_states(self, other: "Chain") -> None:
+        """Copy the caches of a chain that does not share them with this one."""
         for source, target in zip(other.stateful, self.stateful, strict=True):
-            (_, old), (_, new) = other._held(source), self._held(target)
-            self._session.hand_over(source.graph, old, target.graph, new)
+            old, new = other._state(source), self._state(target)
+            if other.context == self.context:
+                self._session.hand_over(source.graph, old, target.graph, new)
+                continue
+            for name in other.signature(source)["states"]:
+                new.write_state(name, self._fitted(old.read_state(name)))
 
-    def move_states(self, other: "Chain", *, keep: bool) -> None:
-        """Unload this chain, and with `keep` copy its caches to one of another context.
-
-        It goes chunk by chunk, so that no more than one is loaded twice.
-        """
-        for source, target in zip(self.stateful, other.stateful, strict=False):
-            if keep:
-                (_, old), (_, new) = self._held(source), other._held(target)
-                for name in self.signature(source)["states"]:
-                    new.write_state(name, other._fitted(old.read_state(name)))
-            self._states.pop(source, None)
-            self._session.release(*source)
-
-    def read_rows(self, tokens: int) -> Rows:
+    def read_rows(self, tokens: int) -> Cached:
         """A copy, in the fp16 that states are kept in."""
         return [
             {
-                name: self._held(stage)[1].read_state(name)[..., :tokens, :].astype(np.float16)
+                name: self._state(stage).read_state(name)[..., :tokens, :].astype(np.float16)
                 for name in self.signature(stage)["states"]
             }
             for stage in self.stateful
         ]
 
-    def write_rows(self, rows: Rows) -> None:
+    def write_rows(self, rows: Cached) -> None:
         for stage, states in zip(self.stateful, rows, strict=True):
             for name, values in states.items():
-                self._held(stage)[1].write_state(name, self._fitted(values))
+                self._state(stage).write_state(name, self._fitted(values))
 
     def forget(self) -> None:
-        self._states.clear()
+        self.states.clear()
 
     def _fitted(self, rows: Array) -> Array:
         """[..., tokens, size] -> float32 [..., context, size], cut or padded."""
@@ -121,12 +140,10 @@ class Chain:
         fitted[..., : rows.shape[-2], :] = rows[..., : self.context, :]
         return fitted
 
-    def _held(self, stage: Stage) -> tuple[Model, State]:
-        """A state works only with the model that made it, which the session may have dropped."""
-        if stage not in self._states:
-            model = self._session.model(*stage)
-            self._states[stage] = model, model.make_state()
-        return self._states[stage]
+    def _state(self, stage: Stage) -> State:
+        if (number := self.stateful.index(stage)) not in self.states:
+            self.states[number] = self._session.model(*stage).make_state()
+        return self.states[number]
 
 
 def read_chains(session: Session, host: Host) -> list[Chain]:

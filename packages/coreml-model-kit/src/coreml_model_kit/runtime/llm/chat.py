@@ -94,7 +94,8 @@ class Chat(ABC):
             opener = self._call_opener(tools)
         stops = Stops(options.pop("stop", ()))
         raw = self._generator.generate(prompt, seed=seed, constrain=constrain, **options)
-        return Stream(self._parsed(raw, len(prompt), opened, opener, stops, on_thinking))
+        pieces = self._parsed(raw, len(prompt), opened, opener, stops, on_thinking)
+        return Stream(pieces, raw.count_steps)
 
     @abstractmethod
     def prompt_ids(
@@ -103,8 +104,9 @@ class Chat(ABC):
         """The prompt that `chat` would answer."""
 
     def reset(self) -> None:
-        """Forget the cache."""
+        """Forget the cache, and what earlier replies taught about guessing."""
         self._decoder.reset()
+        self._generator.speculator.memory.clear()
 
     @property
     @abstractmethod

@@ -11,17 +11,21 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, TypedDict, TypeVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar
 
 from coreml_model_kit.runtime.llm.decoder import Decoder
+from coreml_model_kit.runtime.llm.speculation import Lookahead, Speculator
 from coreml_model_kit.runtime.sampling import Sampler, seeded
 from coreml_model_kit.runtime.text.tokenizer import LONGEST_TOKEN, Tokenizer
 from mlprogram import InputError
-from mlprogram.types import Array
+
+if TYPE_CHECKING:
+    from coreml_model_kit.runtime.llm.schema import Constraint
 
 StopReason = Literal["end", "stop", "length", "context"]
-_R = TypeVar("_R")
+_R = TypeVar("_R", bound="Reply")
 
 
 class ContextError(InputError):
@@ -32,12 +36,13 @@ class ContextError(InputError):
 class Reply:
     """`stop_reason` is "end" if the model finished, "stop" at a stop string, "length" at the token
     limit, and "context" if the context is full. `tokens` counts what was generated, without the
-    token that ends a turn."""
+    token that ends a turn. `steps` counts the model's calls after the prompt."""
 
     text: str
     stop_reason: StopReason
     prompt_tokens: int
     tokens: int
+    steps: int = field(default=0, compare=False)
 
     @property
     def message(self) -> dict[str, Any]:
@@ -65,13 +70,14 @@ class Options(TypedDict, total=False):
 
 
 class Stream(Iterator[str], Generic[_R]):
-    """Each step computes one token, and gives the text that it completes, which may be empty.
+    """Each step draws one token, and gives the text that it completes, which may be empty.
 
     Stop iterating to abandon it: nothing runs in between. Once it has ended, `reply` has the whole.
     """
 
-    def __init__(self, pieces: Coroutine[str, None, _R]) -> None:
+    def __init__(self, pieces: Coroutine[str, None, _R], count_steps: Callable[[], int]) -> None:
         self.reply: _R | None = None
+        self.count_steps = count_steps
         self._pieces = self._noting_reply(pieces)
 
     def __next__(self) -> str:
@@ -86,7 +92,8 @@ class Stream(Iterator[str], Generic[_R]):
         return self.reply
 
     def _noting_reply(self, pieces: Coroutine[str, None, _R]) -> Iterator[str]:
-        self.reply = yield from pieces
+        reply = yield from pieces
+        self.reply = replace(reply, steps=self.count_steps())
 
 
 @dataclass(frozen=True)
@@ -98,6 +105,10 @@ class Generator:
     stop_ids: Collection[int]
     sampling: Mapping[str, Any]
     shown: Mapping[int, bytes] = field(default_factory=dict)
+
+    @cached_property
+    def speculator(self) -> Speculator:
+        return Speculator(self.decoder)
 
     def to_bytes(self, token: int) -> bytes:
         return self.shown.get(token) or self.tokenizer.to_bytes([token])
@@ -134,10 +145,10 @@ class Generator:
         presence_penalty: float = 0,
         frequency_penalty: float = 0,
         stop: Sequence[str] = (),
-        constrain: Callable[[Array, Sequence[int]], None] | None = None,
+        constrain: "Constraint | None" = None,
         **sampling: Any,
     ) -> Stream[Reply]:
-        """The options are checked at once. `constrain` bans logits, given the reply so far."""
+        """The options are checked at once. `constrain` holds the reply to a schema."""
         stops = Stops(stop)
         if max_tokens is not None and max_tokens < 1:
             raise InputError(f"Expected a token limit of at least 1, found {max_tokens}.")
@@ -149,16 +160,19 @@ class Generator:
             defaults["temperature"] = 1.0  # top-k and top-p have no effect when greedy
         sampler, random = Sampler(**defaults | given), seeded(seed)
 
+        ahead = Lookahead(self.speculator, prompt)
+
         def choose(reply: list[int]) -> int:
-            ids = [*prompt, *reply]
-            logits = self.decoder.logits(ids)[: self.tokenizer.size].copy()  # not the spare rows
+            ids, wanted = [*prompt, *reply], (max_tokens or self.decoder.context) - len(reply) - 1
+            logits = ahead.logits(ids, lambda: constrain.forced(reply) if constrain else (), wanted)
+            logits = logits[: self.tokenizer.size].copy()  # a table may have rows for no token
             for id, count in Counter(reply).items():
                 logits[id] -= presence_penalty + frequency_penalty * count
             if constrain:
-                constrain(logits, reply)
+                constrain.ban(logits, reply)
             return sampler.draw(logits, random, ids)
 
-        return Stream(self._pieces(len(prompt), choose, max_tokens, stops))
+        return Stream(self._pieces(len(prompt), choose, max_tokens, stops), lambda: ahead.calls)
 
     def _pieces(
         self, prompt: int, choose: Callable[[list[int]], int], limit: int | None, stops: "Stops"

@@ -37,22 +37,45 @@ class Host:
         )
 
     def inputs(
-        self, session: Session, ids: Sequence[int], start: int, length: int, context: int
+        self,
+        session: Session,
+        ids: Sequence[int],
+        start: int,
+        length: int,
+        context: int,
+        parents: Sequence[int] = (),
     ) -> dict[str, Array]:
-        """For `ids` at `start`, padded on the right to `length`.
+        """For `ids` in the cache's rows from `start` on, padded on the right to `length`.
 
-        A pad is an ordinary token at a later position: no real token sees it, and its own row of
-        each mask is never empty.
+        Each follows the one before it, unless `parents` gives the earlier row that it follows, or
+        -1 for none. A pad is an ordinary token after the last: no real token sees it, and its own
+        row of each mask is never empty.
         """
         rows = np.array([*ids, *[0] * (length - len(ids))])
-        positions = np.arange(start, start + length)
+        positions, is_ancestor = start + depths_of(parents, length), np.eye(length, dtype=bool)
+        for row, parent in enumerate(_padded(parents, length)):
+            if parent >= 0:
+                is_ancestor[row] |= is_ancestor[parent]
         inputs: dict[str, Array] = {POSITION: np.array([start], np.int32)}
         for name, path in self.embeddings.items():
             inputs[name] = session.read_rows(path, rows)[None]  # [1, length, width]
         for name, path in self.rope.items():
             inputs[name] = session.read_rows(path, positions)[None, None]  # [1, 1, length, size]
         for name, window in self.windows.items():
+            first = positions[:, None] + 1 - (window or context)  # the first position that it sees
             inputs[name] = mask = np.full((1, 1, length, context), self.mask_value, np.float32)
-            for row, end in enumerate(range(start + 1, start + 1 + length)):
-                mask[0, 0, row, max(end - (window or context), 0) : end] = 0
+            mask[0, 0, :, :start][np.arange(start) >= first] = 0
+            mask[0, 0, :, start : start + length][is_ancestor & (positions >= first)] = 0
         return inputs
+
+
+def depths_of(parents: Sequence[int], length: int) -> Array:
+    """How many positions after the call's start each row's token is."""
+    depths: list[int] = []
+    for parent in _padded(parents, length):
+        depths.append(depths[parent] + 1 if parent >= 0 else 0)
+    return np.array(depths)
+
+
+def _padded(parents: Sequence[int], length: int) -> list[int]:
+    return [*parents, *range(len(parents) - 1, length - 1)]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from coreml_model_kit.runtime.llm.chain import Chain, Rows
+from coreml_model_kit.runtime.llm.chain import Cached, Chain
 
 WORTH_A_COPY = 16
 """In tokens. Fewer are computed again."""
@@ -13,7 +13,7 @@ _MOST = 4  # a chat, and the requests for its title, tags and follow-up question
 
 class Prefix(NamedTuple):
     ids: list[int]
-    rows: Rows
+    rows: Cached
 
 
 class PrefixCache:

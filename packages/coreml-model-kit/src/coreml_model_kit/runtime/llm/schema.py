@@ -60,26 +60,39 @@ class Constraint:
         self._matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0)
         self._stops, self._thoughts = tokenizer.eos_tokens, thoughts
         self._is_thinking = bool(thoughts and thoughts.is_open)
+        self._followed = 0  # tokens of the reply
         self._check()
 
-    def __call__(self, logits: Array, reply: Sequence[int]) -> None:
+    def ban(self, logits: Array, reply: Sequence[int]) -> None:
         """logits: [vocabulary], for the token after `reply`."""
-        thoughts = self._thoughts
-        if thoughts and not self._is_thinking and reply:
-            self._is_thinking = reply[0] == thoughts.opening
-        if thoughts and self._is_thinking:
-            if thoughts.closing not in reply[-1:]:
-                logits[self._stops] = -np.inf
-                return
-            self._thoughts = None
-        elif reply:
-            self._matcher.consume_token(reply[-1])
+        self._follow(reply)
+        if self._is_thinking:
+            logits[self._stops] = -np.inf
+            return
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         allowed = np.unpackbits(mask, count=len(logits), bitorder="little")
-        if thoughts and not reply:
-            allowed[thoughts.opening] = 1
+        if self._thoughts and not reply:
+            allowed[self._thoughts.opening] = 1
         logits[allowed == 0] = -np.inf
+
+    def forced(self, reply: Sequence[int]) -> list[int]:
+        """The tokens after `reply` for which the schema leaves no choice."""
+        self._follow(reply)
+        if self._is_thinking or (self._thoughts and not reply):
+            return []
+        return self._matcher.compute_ff_tokens()
+
+    def _follow(self, reply: Sequence[int]) -> None:
+        thoughts = self._thoughts
+        for index, token in enumerate(reply[self._followed :], self._followed):
+            if thoughts and self._is_thinking:
+                self._is_thinking = token != thoughts.closing
+            elif thoughts and index == 0 and token == thoughts.opening:
+                self._is_thinking = True
+            else:
+                self._matcher.consume_token(token)
+        self._followed = len(reply)
 
     def _check(self) -> None:
         if self._matcher.is_error():
