@@ -12,7 +12,7 @@ import mlprogram
 # A key is a pattern for the names of graphs in bundle.json.
 CAPS = {
     "zenz": {"stateful-*": 105, "stateless-*": 70},
-    "gemma-ru": {"*1": 180, "*2": 155, "*3": 110, "*4": 120, "head": 5},
+    "gemma-ru": {"*1": 180, "*2": 155, "*3": 110, "*4": 120, "*head": 5},
     "moss-tts": {"Global*": 120, "Local*": 75, "CodecEncoder": 455, "CodecDecoder": 340},
     "omnivoice": {"step": 185, "decoder": 440},
     "llm": {"chunk1": 170, "head": 5},

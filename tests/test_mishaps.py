@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -53,9 +54,11 @@ def start(*arguments):
 
 
 def test_a_second_build_is_refused_and_ctrl_c_ends_the_first_quietly(out, run_cli):
-    before = contents(out.parent)
+    before, recorded = contents(out.parent), set(out.parent.rglob("compression.json"))
     with start("-m", "zenz_coreml", "build", "--stand-in", "--out", out) as first:
-        assert any(line.startswith("Writing") for line in first.stderr)
+        while set(out.parent.rglob("compression.json")) <= recorded:  # until it has a draft
+            assert first.poll() is None
+            time.sleep(0.005)
         first.send_signal(signal.SIGSTOP)
         try:
             second = run_cli(zenz.app, "build", "--stand-in", "--out", out)

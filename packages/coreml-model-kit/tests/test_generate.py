@@ -31,7 +31,7 @@ def generator(tokenizer, logits, calls=None):
         return logits(ids[len(PROMPT) :])
 
     return Generator(
-        SimpleNamespace(logits=noted, context=200), tokenizer, [END], {"temperature": 0}
+        SimpleNamespace(logits=noted, rows=1, context=200), tokenizer, [END], {"temperature": 0}
     )
 
 

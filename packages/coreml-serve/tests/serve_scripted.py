@@ -15,17 +15,17 @@ from llm_coreml.runtime.served import Served
 
 class Scripted(Served):
     def __init__(self, folder, check_cancelled, **options):
-        def gated(chain, chunks, ids, start):
+        def gated(chain, chunks, ids, *others):
             with (folder / "calls").open("a") as calls:
                 print(len(ids), file=calls)
             for _ in range(6000):
                 if not (folder / "hold").exists():
                     break
                 time.sleep(0.01)
-            return run(chain, chunks, ids, start)
+            return run(chain, chunks, ids, *others)
 
         run, Chain.run = Chain.run, gated
-        super().__init__(folder, check_cancelled, **options)
+        super().__init__(folder, check_cancelled, rows=1, **options)
         self._logits = self._decoder.logits
 
     def stream(self, messages, **options):

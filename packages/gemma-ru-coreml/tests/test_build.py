@@ -75,7 +75,7 @@ def test_graphs_have_no_lookup_no_fused_attention_and_no_block_scales(toy):
         types = {op.type for op in ops}
         assert not types & {"gather", "scaled_dot_product_attention", "cast"}
         assert "float32" not in {out.type.dtype for op in ops for out in op.outputs}
-        compression = "blockwise_shift_scale" if name == "head" else "lut_to_dense"
+        compression = "blockwise_shift_scale" if name.endswith("head") else "lut_to_dense"
         assert {t for t in types if t.startswith("constexpr")} == {f"constexpr_{compression}"}
         assert graph["compute_units"] == "cpuAndNeuralEngine"
     assert manifest["graphs"]["head"]["compression"] == "int4"

@@ -22,11 +22,15 @@ def test_an_uncompressed_bundle_passes_and_its_probes_replay(random, tmp_path):
     result = gemma_ru_coreml.verify(bundle, positions=6, engine="numpy")
     assert result.passed
     bounds = {name: figure["minimum"] for name, figure in figures(result, "logit_cosine").items()}
-    assert bounds == dict.fromkeys(("prefill", "steps", "prefill, then steps", "rewind"), 0.9999)
+    assert bounds == dict.fromkeys(
+        ("prefill", "steps", "prefill, then steps", "rewind", "guesses"), 0.9999
+    )
     assert bundle_spec.validate(bundle) == []
 
     session = bundle_spec.Session(bundle, engine="numpy-fp16")
-    assert session.manifest["probes"] == ["probes/prefill.json", "probes/steps.json"]
+    assert session.manifest["probes"] == [
+        f"probes/{name}.json" for name in ("guesses_t16", "prefill", "steps")
+    ]
     assert bundle_spec.replay(session) == []
     session.hand_over = lambda *_: None
     assert [f.where.split("#")[0] for f in bundle_spec.replay(session)] == ["probes/prefill.json"]

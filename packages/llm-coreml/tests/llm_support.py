@@ -53,7 +53,7 @@ def write_checkpoint(folder, model_type="llama", change=None, without=(), seed=0
 
 
 def build(checkpoint, name="bundle", **options):
-    options = {"bits": 16, "context": CONTEXTS, "prefill_length": BLOCK} | options
+    options = {"bits": 16, "context": CONTEXTS, "prefill_length": BLOCK, "wide": ()} | options
     return llm_coreml.build(checkpoint.with_name(name), checkpoint=checkpoint, **options)
 
 

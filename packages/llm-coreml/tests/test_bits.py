@@ -208,5 +208,8 @@ class TestBlame:
         assert blamed == ([(f"verify-{rule}", True)] if broken else [])
 
     def test_a_lost_cache_is_not_put_down_to_rounding(self, biased, monkeypatch):
+        monkeypatch.setattr(
+            "coreml_model_kit.runtime.llm.chain.Chain.can_share_states", lambda *_: False
+        )
         monkeypatch.setattr("bundle_spec.Session.hand_over", lambda *_: None)
         assert [each.rule for each in self.verify(biased.at[8]).findings] == ["verify-cache"]

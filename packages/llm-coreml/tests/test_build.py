@@ -227,8 +227,7 @@ class TestVerify:
     @pytest.mark.parametrize(
         ("broken", "subject"),
         [
-            ("bundle_spec.Session.hand_over", "prefill, then steps"),
-            ("coreml_model_kit.runtime.llm.chain.Chain.move_states", "change of context"),
+            ("coreml_model_kit.runtime.llm.chain.Chain.take_states", "change of context"),
         ],
     )
     def test_a_cache_that_is_lost_fails_its_route(self, random, monkeypatch, broken, subject):

@@ -42,7 +42,7 @@ def scripted(folder, raw, **options):
         return np.eye(tokenizer.size)[script[len(ids) - prompts[0]]]
 
     chat = TemplateChat(
-        SimpleNamespace(context=999, logits=logits), vocabulary, [end], {"temperature": 0}
+        SimpleNamespace(context=999, rows=1, logits=logits), vocabulary, [end], {"temperature": 0}
     )
     texts, thoughts = [], []
     reply = chat.chat("Hi", on_text=texts.append, on_thinking=thoughts.append, **options)
@@ -189,6 +189,7 @@ class TestCommands:
             "thinking",
             "tool_calls",
             "stop_reason",
+            "steps",
             "prompt_tokens",
             "tokens",
         }

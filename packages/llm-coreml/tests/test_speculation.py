@@ -56,6 +56,7 @@ def check_replies(bundle, rows, monkeypatch, requests=14):
     """Each row of logits is held to plain steps. Replies may part only at a near tie, so the plain
     reply's tokens are drawn for both, after checking that they were the likely choice."""
     plain, quick = (Pipeline(bundle, engine="numpy", rows=each) for each in (1, rows))
+    quick._decoder.share(lambda: None)  # or so small a model would never repay a load
     random, draw, drawn, counts = seeded.Random(0), Sampler.draw, [], Counter()
 
     def record(sampler, logits, numbers, history):

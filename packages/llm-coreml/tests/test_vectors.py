@@ -7,7 +7,7 @@ from vector_checks import assert_sound, failed_steps, miswrite
 import bundle_spec
 from coreml_model_kit.jobs import DryRun
 from coreml_model_kit.runtime import Vocabulary
-from coreml_model_kit.runtime.llm import decoder, generate, messages, template
+from coreml_model_kit.runtime.llm import decoder, generate, inputs, messages, template
 from llm_coreml import vectors
 
 
@@ -25,8 +25,14 @@ def test_the_vectors_are_sound(toy):
             "True",
         ),
         ("inputs", bundle_spec.Session.read_rows, "along *=", "_ ="),
-        ("calls", decoder.block_starts, "min(start, last)", "min(start, last - 1)"),
-        ("calls", decoder.Decoder._prefill, "blocks.take_states(self.steps)", "pass"),
+        (
+            "calls",
+            decoder.Decoder._cache,
+            "tail < shortest",
+            "False",
+        ),
+        ("calls", decoder.Decoder._enter, "chain.take_states(self._holder)", "pass"),
+        ("tree_inputs", inputs.depths_of, "depths[parent] + 1", "len(depths)"),
         ("reply", generate.Generator._pieces, 'data, reason == "end"', "data, True"),
         ("split_reply", messages.split_reply, "is_whole and not calls", "False"),
     ],

@@ -19,7 +19,7 @@ from coreml_model_kit.converter.compression.palette import palettize
 from coreml_model_kit.converter.compression.rotation import BLOCK
 from coreml_model_kit.converter.compression.rounding import compress
 from coreml_model_kit.defaults import COMPRESSION_RECORD, check_bits
-from coreml_model_kit.llm_names import CALIBRATION_IDS
+from coreml_model_kit.llm_names import CALIBRATION_IDS, SUCCESSORS
 from mlprogram.types import Array, Shape
 
 WIDTHS = (4, 6, 8)  # those that have been seen to run on a Neural Engine
@@ -89,7 +89,7 @@ class Recipe:
         total = sum(self._stored[name]["bytes"] for name in counted)
         mean = 8 * total / sum(math.prod(self.shapes[name]) for name in counted)
         document = {"bits": float(self.bits), "stored_bits": round(mean, 4)}
-        draft.manifest["unread"] = [COMPRESSION_RECORD, CALIBRATION_IDS]
+        draft.manifest["unread"] = [COMPRESSION_RECORD, CALIBRATION_IDS, SUCCESSORS]
         draft.write_json(
             COMPRESSION_RECORD, document | {"calibration": calibration, "weights": self._stored}
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import get_args
 
 import numpy as np
@@ -14,8 +15,8 @@ from coreml_model_kit.runtime.llm.prefix_cache import WORTH_A_COPY, PrefixCache,
 from mlprogram import InputError, NotFiniteError
 from mlprogram.types import Array
 
-FIRST_CALL = 20
-"""Off a Mac, loading and planning a function takes about as long as this many steps."""
+# Off a Mac, loading and planning a function takes about as long as reading this many weights.
+_FIRST_CALL_BYTES = 12e9
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,20 @@ class Decoder:
     def are_rows_free(self) -> bool:
         """As on the Neural Engine, where a call takes as long for many rows as for one."""
         return self.rows != "auto" or self.session.runs_on_core_ml
+
+    @cached_property
+    def step_bytes(self) -> int:
+        """The size of the packages that a step goes through."""
+        manifest = self.session.manifest
+        graphs = (manifest["graphs"][stage.graph] for stage in self.steps.feeds)
+        folders = tuple(f"{graph['formats'].get('mlpackage')}/" for graph in graphs)
+        files = manifest["files"].items()
+        return sum(entry["size"] for path, entry in files if path.startswith(folders)) or 1
+
+    @property
+    def first_call(self) -> float:
+        """What a function's first call takes off a Mac, in steps."""
+        return _FIRST_CALL_BYTES / self.step_bytes
 
     def is_ready(self, width: int) -> bool:
         """Whether a call of this width can begin without a load."""
@@ -192,7 +207,7 @@ class Decoder:
         self.computed_tokens += len(self._cached) - before if is_prompt else 0
 
     def _narrowest_for(self, tokens: int) -> Chain:
-        is_worth_a_load = self.are_rows_free or tokens > 2 * FIRST_CALL
+        is_worth_a_load = self.are_rows_free or tokens > 4 * self.first_call
         usable = [n for n in self.widths if is_worth_a_load or self.is_ready(n)] or [
             min(self.widths)
         ]

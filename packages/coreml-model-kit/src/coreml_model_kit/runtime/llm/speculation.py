@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from coreml_model_kit.llm_names import SUCCESSORS
-from coreml_model_kit.runtime.llm.decoder import FIRST_CALL, Decoder
+from coreml_model_kit.runtime.llm.decoder import Decoder
 from coreml_model_kit.runtime.llm.guesses import Guess, Guesser, Memory, likeliest
 from mlprogram.internal import instruction_sets
 from mlprogram.types import Array
@@ -65,10 +65,10 @@ class Speculator:
         return ready[-1], guesses[: rooms[ready[-1]]]
 
     def _is_worth_loading(self, width: int, saved: float) -> bool:
-        """Once doing without a function has cost as much as its first call will."""
+        """Once doing without a function has cost twice what its first call will."""
         key = self.decoder.steps.context, width
         self._forgone[key] += saved
-        return self.decoder.is_ready(width) or self._forgone[key] >= FIRST_CALL
+        return self.decoder.is_ready(width) or self._forgone[key] >= 2 * self.decoder.first_call
 
     def _cost(self, width: int) -> float:
         return float(np.interp(width, _ROWS, self._costs))
