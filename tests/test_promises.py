@@ -65,13 +65,17 @@ def restoring(root, *paths):
         path.write_bytes(data)
 
 
-def replayed(root, graph=None):
-    """What a replay finds, in the probes that call `graph`."""
+def replayed(root, graph=None, function=None):
+    """What a replay finds, in the first probe that calls this function of `graph`."""
+
+    def is_wanted(call):
+        return call["graph"] == graph and function in (None, call.get("function", function))
+
     session = Session(root, engine="numpy")
     session.manifest["probes"] = [
         path
         for path in session.manifest["probes"]
-        if graph is None or any(call["graph"] == graph for call in load(root, path)["calls"])
+        if graph is None or any(map(is_wanted, load(root, path)["calls"]))
     ][: 1 if graph else None]
     return replay(session)
 
@@ -217,7 +221,7 @@ def test_the_probes_notice_one_wrong_write_in_any_function(root, fault):
             if ranks := [len(state["shape"]) for state in signature["states"].values()]:
                 with restoring(root, f"{package}/Data/com.apple.CoreML/model.mlmodel"):
                     break_cache(root / package, function, fault, max(ranks))
-                    assert "probe-state" in rules(replayed(root, name)), (name, function)
+                    assert "probe-state" in rules(replayed(root, name, function)), (name, function)
                 broken += 1
     assert broken
 

@@ -305,7 +305,7 @@ def test_after_a_rebuild_no_reply_mixes_two_builds(tmp_path):
         assert ask(long)["message"]["content"] == new
 
 
-def test_a_running_request_ends_on_the_old_build_or_fails_clearly(bundles, tmp_path):
+def test_a_running_request_ends_on_the_old_build(bundles, tmp_path):
     folder = shutil.copytree(bundles / "scripted", tmp_path / "scripted")
     gate, said = Gate(folder), "x" * 80
     with serving(tmp_path, folder) as server, ThreadPoolExecutor() as pool:
@@ -318,5 +318,5 @@ def test_a_running_request_ends_on_the_old_build_or_fails_clearly(bundles, tmp_p
             weights.unlink()
             weights.write_bytes(data[:130] + bytes([data[130] ^ 1]) + data[131:])
             bundle_spec.init(folder)
-        assert (answer.result().status_code, "Send it again" in answer.result().text) == (503, True)
+        assert answer.result().json()["message"]["content"] == said  # it has loaded all it needs
         assert server.ask("scripted", f"«{said}»").json()["message"]["content"] == said

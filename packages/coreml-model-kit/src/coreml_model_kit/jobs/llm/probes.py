@@ -76,24 +76,28 @@ def make_probes(
 def _tree_probe(
     decoder: Decoder, width: int, ids: Sequence[int], hidden: Array, logits: Array, name: str
 ) -> Probe:
-    """One call from an empty cache. So that upstream has every row, each branch is the same
-    text."""
-    chain, depths, parents = decoder.widths[width], [0], [-1]
+    """A padded call, and then a tree. Each branch is the same text, so upstream has every row."""
+    chain = decoder.widths[width]
     assert chain.head
-    while len(depths) < width:  # a branch leaves the first row, and goes as deep as the text
-        goes_on = depths[-1] + 1 < min(len(ids), width - 1)
-        parents.append(len(depths) - 1 if goes_on else 0)
-        depths.append(depths[-1] + 1 if goes_on else 1)
-    tokens = [ids[depth] for depth in depths]
-    found = chain.run(chain.chunks, tokens, 0, parents)
+    start = min(2, chain.context - width)
+    positions, parents = [start], [-1]
+    while len(positions) < width:  # a branch leaves the first row, and goes as far as the text
+        goes_on = positions[-1] + 1 < min(len(ids), start + width - 1)
+        parents.append(len(positions) - 1 if goes_on else 0)
+        positions.append(positions[-1] + 1 if goes_on else start + 1)
+    pad = min({*range(len(ids) + 1)} - {*ids})
+    first, tree = [*ids[:start], *[pad] * (width - start)], [ids[each] for each in positions]
+    chain.run(chain.stateful, first, 0)
+    found = chain.run(chain.chunks, tree, start, parents)
     shape = chain.signature(chain.head)["outputs"][LOGITS]["shape"]
     checks = {
-        chain.chunks[-1]: _expect(HIDDEN_OUT, found, hidden[depths], [1, *found.shape]),
-        chain.head: _expect(LOGITS, chain.logits(found), logits[depths], shape),
+        chain.chunks[-1]: _expect(HIDDEN_OUT, found, hidden[positions], [1, *found.shape]),
+        chain.head: _expect(LOGITS, chain.logits(found), logits[positions], shape),
     }
-    script = _Script(Probe(name, "A tree of tokens in one wide call."), decoder.host)
-    script.add(chain, tokens, 0, checks, parents=parents)
     chain.unload()
+    script = _Script(Probe(name, "Two wide calls, the second a tree of tokens."), decoder.host)
+    script.add(chain, first, 0)
+    script.add(chain, tree, start, checks, parents=parents)
     return script.probe
 
 

@@ -284,13 +284,12 @@ def _group(chains: list[Chain], rows: Rows, *, share_states: bool) -> dict[int, 
     contexts = {}
     for length in {each.context for each in chains}:
         own = [each for each in chains if each.context == length]
-        widths = {
-            each.tokens: each
-            for each in sorted(own, key=lambda each: each.tokens)
-            if each.role != "prefill" and each.head and each.is_on_disk([*each.chunks, each.head])
-        }
-        if not widths:
+        headed = [each for each in own if each.role != "prefill" and each.head]
+        if not headed:
             continue
+        # A copy of one variant lacks some. If it lacks all, the first load names the missing file.
+        present = [each for each in headed if each.is_on_disk(list(each.feeds))] or headed
+        widths = {each.tokens: each for each in sorted(present, key=lambda each: each.tokens)}
         steps = widths[min(widths)]
         if rows != "auto":
             if rows not in (1, *widths):

@@ -68,6 +68,36 @@ TEMPLATE void one_position(__m128 *y, const float *x, const Matrix *m, size_t fi
     *y = totals(of_rows);
 }
 
+// Up to four positions, as a short run of guesses has. Weights go from memory to the products
+// without a pass through a buffer, so that the two overlap. Past `positions`, the last is repeated.
+TEMPLATE void four_positions(__m128 *y, const float *x, size_t positions, const Matrix *m,
+                             size_t first, size_t last, Format format) {
+    const int together = format == PAL8 || format == PAL6 ? 1 : 2;
+    const size_t step = together * GROUP * bits_of(format) / 8;
+    const float *inputs[4];
+    Vector of_rows[4][4];  // by position, then by row
+    UNROLLED for (int p = 0; p < 4; p++) inputs[p] = x + least(p, positions - 1) * m->depth;
+    for (int r = 0; r < 4; r += together) {
+        Row rows[2];
+        Vector sums[2][4] = {0};
+        UNROLLED for (int j = 0; j < together; j++) rows[j] = open_row(m, least(first + r + j, last), format);
+        const uint8_t *ahead = rows[together - 1].bytes + AHEAD;
+        for (size_t k = 0; k + GROUP <= m->depth; k += GROUP, ahead += step) {
+            UNROLLED for (size_t at = 0; at < step; at += LINE) __builtin_prefetch(ahead + at, 0, USED_ONCE);
+            Vector weights[2][4];
+            UNROLLED for (int j = 0; j < together; j++) decode(weights[j], rows + j, k, format);
+            UNROLLED for (int i = 0; i < 4; i++)
+                UNROLLED for (int p = 0; p < 4; p++) {
+                    Vector input = load(inputs[p] + k + i * LANES);
+                    UNROLLED for (int j = 0; j < together; j++) sums[j][p] += weights[j][i] * input;
+                }
+        }
+        UNROLLED for (int j = 0; j < together; j++)
+            UNROLLED for (int p = 0; p < 4; p++) of_rows[p][r + j] = sums[j][p];
+    }
+    for (size_t p = 0; p < positions; p++) y[p] = totals(of_rows[p]);
+}
+
 enum { TOGETHER = LANES == 16 ? 4 : 3, WIDENED = 1024 };
 
 // Adds the products of four rows of fp32 or fp16, for up to TOGETHER positions.
@@ -122,6 +152,7 @@ void dot_products(float *y, size_t stride, const float *x, size_t positions, con
     __m128 sums[positions];
     for (; first <= last; first += 4, y += 4) {
         if (positions == 1) FOR_FORMAT(m->format, one_position(sums, x, m, first, last, format))
+        else if (LANES == 16 && positions <= 4) FOR_FORMAT(m->format, four_positions(sums, x, positions, m, first, last, format))
         else if (m->format == FP16) several_positions(sums, x, positions, m, first, last, FP16);
         else several_positions(sums, x, positions, m, first, last, WORD);
 
