@@ -1,6 +1,10 @@
 """Guesses on a trained chat model: tokens a call as on a device, and time on this machine."""
 
+import json
 import logging
+import subprocess
+import sys
+import tempfile
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
@@ -62,7 +66,7 @@ def _measure(
 ) -> dict[str, float]:
     """Each reply starts with no cache, and with no guesses but those that the build seeded."""
     total: dict[str, float] = defaultdict(float)
-    options = {"temperature": 0, "max_tokens": _MOST_TOKENS} | kind.options
+    options: dict[str, Any] = {"temperature": 0, "max_tokens": _MOST_TOKENS} | kind.options
     for prompt in kind.prompts:
         for pipeline in (plain, device, auto):
             pipeline.reset()
@@ -72,8 +76,10 @@ def _measure(
         total["served plain"] += seconds
         found, seconds = timed(partial(auto.chat, prompt, **options))
         total["served auto"] += seconds
-        total["new plain"] += _from_the_start(bundle, engine, 1, prompt, options)
-        total["new auto"] += _from_the_start(bundle, engine, "auto", prompt, options)
+        turns: list[Rows] = [1, "auto"] if total["replies"] % 2 else ["auto", 1]
+        for rows in turns:
+            name = "new plain" if rows == 1 else "new auto"
+            total[name] += _from_the_start(bundle, engine, rows, prompt, options)
         wide = device.chat(prompt, **options)
         total["replies"] += 1
         total["same"] += expected == found == wide
@@ -85,8 +91,20 @@ def _measure(
 def _from_the_start(
     bundle: Path, engine: Engine, rows: Rows, prompt: str, options: dict[str, Any]
 ) -> float:
-    """Seconds to open the bundle and reply, as one command does."""
-    return timed(lambda: Pipeline(bundle, engine=engine, rows=rows).chat(prompt, **options))[1]
+    """Seconds for one command, in a new process."""
+    command: list[str | Path] = [
+        Path(sys.executable).with_name("llm-coreml"),
+        "chat",
+        bundle,
+        prompt,
+    ]
+    command += ["--engine", engine, f"--rows={rows}", "--temperature=0"]
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as schema:
+        if "schema" in options:
+            print(json.dumps(options["schema"]), file=schema, flush=True)
+            command.append(f"--schema={schema.name}")
+        command.append(f"--max-tokens={_MOST_TOKENS}")
+        return timed(partial(subprocess.run, command, check=True, capture_output=True))[1]
 
 
 def _loops(text: str) -> bool:

@@ -176,7 +176,7 @@ def test_a_turn_copies_no_cache_and_a_served_model_loads_nothing_twice(bundle, m
 
 
 def test_a_build_seeds_the_guesses_only_from_the_models_own_texts(toy, bundle):
-    seeded_memory = Pipeline(toy)._generator.speculator.memory
+    seeded_memory = Pipeline(toy, rows=16)._generator.speculator.memory
     token = int(np.load(toy / "sidecars/successors.npy")[0, 1])
     assert seeded_memory.successors((-1, token))
     assert not (bundle / "sidecars/successors.npy").exists()

@@ -8,7 +8,6 @@ from .engines.coreml.compiler import (
     require_macos as require_macos,
 )
 from .engines.coreml.model import COMPUTE_UNIT_NAMES as COMPUTE_UNIT_NAMES
-from .engines.native.kernels import instruction_sets as instruction_sets
 from .findings import Severity as Severity, group_repeats as group_repeats
 from .ops import run_op as run_op
 from .reader.files import (

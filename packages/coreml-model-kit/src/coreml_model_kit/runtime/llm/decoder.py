@@ -16,7 +16,7 @@ from mlprogram import InputError, NotFiniteError
 from mlprogram.types import Array
 
 # Off a Mac, loading and planning a function takes about as long as reading this many weights.
-_FIRST_CALL_BYTES = 12e9
+_FIRST_CALL_BYTES = 16e9
 
 
 @dataclass(frozen=True)
@@ -197,7 +197,7 @@ class Decoder:
     ) -> None:
         self._rewind(ids, room)
         before, missing = len(self._cached), len(ids) - len(self._cached)
-        shortest = {"always": 1, "auto": self.host.min_prefill}.get(self._prefill)
+        shortest = self._shortest_block()
         if self.blocks and shortest and missing >= shortest and missing > may_leave:
             tail = missing % self.blocks.tokens
             self._fill(self.blocks, ids[: len(ids) - tail] if tail < shortest else ids)
@@ -206,14 +206,24 @@ class Decoder:
             self._run(chain, chain.stateful, ids[: len(self._cached) + chain.tokens])
         self.computed_tokens += len(self._cached) - before if is_prompt else 0
 
+    def _shortest_block(self) -> int | None:
+        """The fewest tokens that are worth a prefill call."""
+        if self._prefill != "auto":
+            return 1 if self._prefill == "always" else None
+        widest = max(self.widths)
+        if self.blocks and widest > 1 and not self.are_rows_free and self.is_ready(widest):
+            # A CPU pays for the padding too, and wide calls have less of it.
+            return max(self.host.min_prefill, self.blocks.tokens - widest + 1)
+        return self.host.min_prefill
+
     def _narrowest_for(self, tokens: int) -> Chain:
         is_worth_a_load = self.are_rows_free or tokens > 4 * self.first_call
-        usable = [n for n in self.widths if is_worth_a_load or self.is_ready(n)] or [
-            min(self.widths)
+        usable = [
+            width
+            for width, chain in self.widths.items()
+            if chain is self.steps or is_worth_a_load or self.is_ready(width)
         ]
-        return self.widths[
-            min((n for n in {min(self.widths), *usable} if n >= tokens), default=max(usable))
-        ]
+        return self.widths[next((width for width in usable if width >= tokens), usable[-1])]
 
     def _rewind(self, ids: Sequence[int], room: int) -> None:
         """Keep the longest start of `ids` that is known, in a context that has `room`."""

@@ -110,9 +110,10 @@ def _prior(kind: Kind) -> float:
 
 
 class Guesser:
-    """For one prompt and its reply."""
+    """For one prompt and its reply. With `only_copies`, it makes no use of earlier predictions."""
 
-    def __init__(self, memory: Memory, prompt: Sequence[int]) -> None:
+    def __init__(self, memory: Memory, prompt: Sequence[int], *, only_copies: bool = False) -> None:
+        self._only_copies = only_copies
         self._memory, self._text = memory, list(prompt)
         self._after = defaultdict[int, list[int]](
             list
@@ -184,6 +185,8 @@ class Guesser:
         if place.source is not None and not (place.matches and place.matches[0][0] >= _SURE_MATCH):
             for skipped, token in enumerate(text[place.source : place.source + _EDIT_REACH]):
                 yield token, (f"{min(place.since, 3)} after an edit", skipped)
+        if self._only_copies:
+            return
         for name, key in (("pair", place.last), ("token", (ANY_TOKEN, place.last[1]))):
             for token, probability in self._memory.successors(key):
                 yield token, (name, int(8 * probability))

@@ -7,21 +7,20 @@ change what is drawn.
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
 from coreml_model_kit.llm_names import SUCCESSORS
 from coreml_model_kit.runtime.llm.decoder import Decoder
 from coreml_model_kit.runtime.llm.guesses import Guess, Guesser, Memory, likeliest
-from mlprogram.internal import instruction_sets
 from mlprogram.types import Array
 
 # The time of a call, in single steps, by its rows. These are fixed, and not timed as it runs, so
 # that a command makes the same calls every time. docs/performance.md has the measurements.
-_ROWS = (1, 4, 16)
-_COSTS = {"avx512f": (1, 1.5, 3.2), "other": (1, 2.05, 5.5)}
-_LEAST_CHANCE = 0.1  # of a guess, where rows are not free
+_ROWS, _COSTS = (1, 4, 16, 64), (1, 2, 6.5, 26)
+_LEAST_SAVING = 0.1  # of a step, for each token; a smaller one is within the estimate's error
+_LEAST_CHANCE = 0.2  # of a guess, where rows are not free
 
 
 class Speculator:
@@ -35,7 +34,8 @@ class Speculator:
     def memory(self) -> Memory:
         session = self.decoder.session
         has_seed = SUCCESSORS in session.manifest.get("sidecars", {})
-        return Memory(np.array(session.sidecar(SUCCESSORS)) if has_seed else None)
+        is_used = has_seed and self.decoder.are_rows_free
+        return Memory(np.array(session.sidecar(SUCCESSORS)) if is_used else None)
 
     @property
     def is_on(self) -> bool:
@@ -54,13 +54,15 @@ class Speculator:
         # A token on a side branch must be sent again, which costs more rows than it saves.
         most = min(max(rooms.values()), wanted)
         guesses = guesser.propose(most, forced, least=_LEAST_CHANCE, branches=False)
+        if not guesses:
+            return min(rooms), []
         tokens = {w: 1 + sum(each.chance for each in guesses[:room]) for w, room in rooms.items()}
         narrowest, *others = sorted(rooms)
-        pace = {width: self._cost(width) / tokens[width] for width in rooms}
+        pace = {width: _cost(width) / tokens[width] for width in rooms}
         ready = [narrowest]
         for width in others:
             saved = pace[ready[-1]] - pace[width]  # steps, for each token
-            if saved > 0 and self._is_worth_loading(width, saved):
+            if saved > _LEAST_SAVING and self._is_worth_loading(width, saved):
                 ready.append(width)
         return ready[-1], guesses[: rooms[ready[-1]]]
 
@@ -70,12 +72,10 @@ class Speculator:
         self._forgone[key] += saved
         return self.decoder.is_ready(width) or self._forgone[key] >= 2 * self.decoder.first_call
 
-    def _cost(self, width: int) -> float:
-        return float(np.interp(width, _ROWS, self._costs))
 
-    @cached_property
-    def _costs(self) -> tuple[float, ...]:
-        return _COSTS["avx512f" if "avx512f" in instruction_sets() else "other"]
+@cache
+def _cost(width: int) -> float:
+    return float(np.interp(width, _ROWS, _COSTS))
 
 
 class Lookahead:
@@ -89,7 +89,9 @@ class Lookahead:
 
     @cached_property
     def _guesser(self) -> Guesser:
-        return Guesser(self._speculator.memory, self._prompt)
+        # A prediction comes true too seldom to pay for a row that is not free.
+        only_copies = not self._decoder.are_rows_free
+        return Guesser(self._speculator.memory, self._prompt, only_copies=only_copies)
 
     def logits(self, ids: Sequence[int], forced: Callable[[], Sequence[int]], wanted: int) -> Array:
         """[vocabulary], after `ids`: at first the prompt, and then one token more each time."""
@@ -114,7 +116,8 @@ class Lookahead:
         _, self._logits = decoder.check(width, ids, tokens, parents)
         self._children = {(each.parent, each.token): n for n, each in enumerate(guesses, 1)}
         self.calls += 1
-
+        if not decoder.are_rows_free:
+            return
         # Even a wrong guess's row says what the model would write after those two tokens.
         nodes = [ids[-1], *tokens]
         befores = [ids[-2] if len(ids) > 1 else ids[-1], *(nodes[each] for each in parents)]
