@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from bundle_spec.errors import BundleError
+from bundle_spec.progress import tracked
 from bundle_spec.spec.manifest import CARD, MANIFEST, File, fold, lineage, model_folder
 from mlprogram.internal import HEAD_BYTES, is_web_page
 
@@ -74,9 +75,8 @@ def hashing(root: Path, paths: Sequence[str]) -> Iterator[Iterator[tuple[str, st
     stop = threading.Event()
     pool = ThreadPoolExecutor(min(4, os.cpu_count() or 1))
     try:
-        yield zip(
-            paths, pool.map(lambda path: hash_file(root / path, stop=stop), paths), strict=True
-        )
+        hashes = pool.map(lambda path: hash_file(root / path, stop=stop), paths)
+        yield zip(tracked(paths, "Hashing files"), hashes, strict=True)
     finally:
         stop.set()
         pool.shutdown(cancel_futures=True)
