@@ -1,3 +1,4 @@
+from .adapter_config import ADAPTER_FILES as ADAPTER_FILES, base_of as base_of
 from .config import (
     Fields as Fields,
     read_config as read_config,
@@ -5,12 +6,7 @@ from .config import (
     require_file as require_file,
     require_ids_below as require_ids_below,
 )
-from .lora import (
-    ADAPTER_FILES as ADAPTER_FILES,
-    ADAPTER_PREFIX as ADAPTER_PREFIX,
-    Adapter as Adapter,
-    base_of as base_of,
-)
+from .lora import ADAPTER_PREFIX as ADAPTER_PREFIX, Adapter as Adapter
 from .random import (
     default_spread as default_spread,
     write_random_safetensors as write_random_safetensors,

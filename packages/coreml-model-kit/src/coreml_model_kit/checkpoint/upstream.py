@@ -17,7 +17,7 @@ from bundle_spec.internal import DEFAULT_BRANCH, explain
 from bundle_spec.paths import user_path
 from bundle_spec.spec import Manifest, Source, hash_file
 from bundle_spec.text_files import read_text
-from coreml_model_kit.checkpoint.lora import base_of
+from coreml_model_kit.checkpoint.adapter_config import base_of
 from coreml_model_kit.errors import CheckpointError
 from coreml_model_kit.scratch import scratch_folder
 from mlprogram.types import StrPath

@@ -62,7 +62,9 @@ class Speculator:
         ready = [narrowest]
         for width in others:
             saved = pace[ready[-1]] - pace[width]  # steps, for each token
-            if saved > _LEAST_SAVING and self._is_worth_loading(width, saved):
+            if saved > _LEAST_SAVING:
+                if not self._is_worth_loading(width, saved):
+                    break  # a wider one would be credited with this one's saving too
                 ready.append(width)
         return ready[-1], guesses[: rooms[ready[-1]]]
 
