@@ -46,7 +46,7 @@ def request(random):
         "max_tokens": random.choice([1, 9, 40, None]),
         "repetition_penalty": random.choice([1, 1, 1.3]),
         "frequency_penalty": random.choice([0, 0, 0.2]),
-        "stop": random.choice([(), (), ["e", "the"]]),
+        "stop": random.choice([(), (), list("aeiou")]),
         "schema": random.choice([None, None, SCHEMA]),
     }
     return "".join(words), options
@@ -81,8 +81,8 @@ def check_replies(bundle, rows, monkeypatch, requests=14):
         return found + [guesses.Guess(*each, 1.0) for each in zip(right, parents, strict=True)]
 
     monkeypatch.setattr(guesses.Guesser, "propose", with_foresight)
-    for _ in range(requests):
-        text, options = request(random)
+    for number in range(requests):
+        text, options = request(seeded.Random(number))
         monkeypatch.setattr(Sampler, "draw", record)
         expected = plain.chat(text, **options)
         monkeypatch.setattr(Sampler, "draw", follow)

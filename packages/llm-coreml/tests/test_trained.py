@@ -8,6 +8,7 @@ from llm_support import upstream_logits
 import bundle_spec
 import mlprogram
 from bundle_spec.metrics import kl_divergence
+from coreml_model_kit.runtime.llm.speculation import Lookahead
 from llm_coreml import Pipeline, samples, upstream
 from llm_coreml.runtime.bundle import open_decoder
 
@@ -55,10 +56,13 @@ def test_it_is_valid_and_has_no_lint_warning(smollm2_bundle):
 
 
 @pytest.mark.parametrize("question", QUESTIONS)
-def test_greedy_replies_are_transformers_but_for_near_ties(model, pipeline, monkeypatch, question):
-    seen, logits = [], pipeline._decoder.logits
-    monkeypatch.setattr(pipeline._decoder, "logits", lambda ids: seen.append(ids) or logits(ids))
-    reply = pipeline.chat(question, max_tokens=30)
+@pytest.mark.parametrize("rows", ["auto", 16])
+def test_greedy_replies_are_transformers_but_for_near_ties(
+    model, smollm2_bundle, monkeypatch, question, rows
+):
+    seen, logits = [], Lookahead.logits
+    monkeypatch.setattr(Lookahead, "logits", lambda *given: seen.append(given[1]) or logits(*given))
+    reply = Pipeline(smollm2_bundle, rows=rows).chat(question, max_tokens=30)
     ids, start = seen[-1] + [2] * (reply.stop_reason == "end"), reply.prompt_tokens
     rows = upstream_logits(model, ids)[start - 1 : -1]
     assert (rows.max(-1) - rows[range(len(rows)), ids[start:]]).max() < NEAR_TIE
