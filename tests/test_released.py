@@ -13,7 +13,7 @@ from shown_names import offered
 import bundle_spec
 from bundle_spec.spec.digests import is_verified
 
-WITHDRAWN = {"onnx"}  # each has its upgrade step in the changelog
+WITHDRAWN = {"onnx"}  # each has its upgrade step in its package's changelog
 NUMPY = ("--engine", "numpy")
 
 

@@ -63,7 +63,8 @@ def test_a_siblings_compatible_releases_are_admitted_and_no_breaking_one(package
 
 @each_package
 def test_a_packages_version_is_its_newest_in_the_changelog(package):
-    listed = re.findall(rf"^## {package} (\S+)$", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.M)
+    changelog = (ROOT / "packages" / package / "CHANGELOG.md").read_text("utf-8")
+    listed = re.findall(r"^## (\S+)$", changelog, re.M)
     assert listed[:1] == [PROJECTS[package]["version"]]
 
 
