@@ -9,6 +9,7 @@ from .comparison import compare as compare
 from .differences import Comparison as Comparison
 from .engines import load as load, uses_core_ml as uses_core_ml
 from .engines.base import Model as Model, State as State
+from .engines.coreml.model import COMPUTE_UNIT_NAMES as COMPUTE_UNIT_NAMES
 from .engines.coreml.placement import Placement as Placement, read_placement as read_placement
 from .errors import (
     Error as Error,

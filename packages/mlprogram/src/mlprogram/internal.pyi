@@ -7,7 +7,6 @@ from .engines.coreml.compiler import (
     compile_package as compile_package,
     require_macos as require_macos,
 )
-from .engines.coreml.model import COMPUTE_UNIT_NAMES as COMPUTE_UNIT_NAMES
 from .findings import Severity as Severity, group_repeats as group_repeats
 from .ops import run_op as run_op
 from .reader.files import (

@@ -295,7 +295,6 @@ def _wait_asked(headers: Mapping[str, str]) -> int:
     from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
     wait, limit = headers.get("Retry-After", ""), parse_ratelimit_headers(headers)
-    reset = (
-        limit.reset_in_seconds + 1 if limit and limit.remaining == 0 else 0
-    )  # the Hub rounds it down
+    # The Hub rounds the seconds down.
+    reset = limit.reset_in_seconds + 1 if limit and limit.remaining == 0 else 0
     return max(int(wait) if wait.isdecimal() else 0, reset)

@@ -43,9 +43,7 @@ class File(TypedDict):
     schema: NotRequired[str]
     added: NotRequired[bool]  # by a person, so a rebuild keeps it
     by_hand: NotRequired[bool]  # no tool wrote these bytes, so none may replace them
-    chosen: NotRequired[
-        bool
-    ]  # a person asked for it by name, so it is sent though it looks private
+    chosen: NotRequired[bool]  # by a person, so it is sent though it looks private
     measurement: NotRequired[bool]  # of this build, such as a benchmark's figures
 
 

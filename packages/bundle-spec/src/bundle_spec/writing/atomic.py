@@ -110,9 +110,8 @@ def copy_modes(old: Path, new: Path) -> None:
         with suppress(OSError):  # it is new, or the file system has no permissions
             before, now = (old / relative).lstat().st_mode, (new / relative).lstat().st_mode
             if before != now and stat.S_IFMT(before) == stat.S_IFMT(now):
-                writable = (
-                    stat.S_IRWXU if stat.S_ISDIR(now) else 0
-                )  # a read-only folder cannot be replaced
+                # A read-only folder cannot be replaced.
+                writable = stat.S_IRWXU if stat.S_ISDIR(now) else 0
                 (new / relative).chmod(stat.S_IMODE(before) | writable)
 
 

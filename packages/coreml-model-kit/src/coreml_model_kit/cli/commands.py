@@ -50,6 +50,8 @@ ReportOption = Annotated[
     ),
 ]
 
+_log = logging.getLogger(__name__)
+
 
 def print_build(bundle: Path, *, as_json: bool) -> None:
     manifest = read_manifest(bundle)
@@ -109,9 +111,6 @@ def print_records(records: Sequence[Any], labels: Sequence[str] = ()) -> None:
         rows = [{"": label} | row for label, row in zip(labels, rows, strict=True)]
     cells = [[f"{v:.4g}" if isinstance(v, float) else v for v in row.values()] for row in rows]
     console.print_table(list(rows[0]), cells)
-
-
-_log = logging.getLogger(__name__)
 
 
 def choose_input(text: str | None, file: Path | None) -> str | Path:

@@ -14,12 +14,7 @@ from moss_tts_coreml.contract import Sizes
 
 _SCHEMA = resources.files("moss_tts_coreml") / "schemas/config.schema.json"
 
-_UNITS: dict[str, mlprogram.ComputeUnits] = {  # by the names that coremltools gives them
-    "ALL": "all",
-    "CPU_ONLY": "cpuOnly",
-    "CPU_AND_GPU": "cpuAndGPU",
-    "CPU_AND_NE": "cpuAndNeuralEngine",
-}
+_UNITS = {name: ours for ours, name in mlprogram.COMPUTE_UNIT_NAMES.items()}
 
 
 def open_bundle(

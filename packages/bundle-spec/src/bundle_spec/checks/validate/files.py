@@ -89,11 +89,8 @@ def _references(
                 yield at("variants", name, "paths", index), path, path in listed
     for index, terms in enumerate(manifest.get("licenses", [])):
         for position, path in enumerate(terms["files"]):
-            yield (
-                at("licenses", index, "files", position),
-                path,
-                True,
-            )  # a missing licence has its own rule
+            # A missing licence has its own rule.
+            yield at("licenses", index, "files", position), path, True
     for path, entry in files.items():
         if "schema" in entry:
             yield at("files", path, "schema"), entry["schema"], entry["schema"] in files

@@ -11,10 +11,10 @@ from coreml_model_kit.runtime.llm.chain import Chain, read_chains
 from coreml_model_kit.runtime.llm.decoder import Decoder, block_starts
 from mlprogram.types import Array
 
-Rows = dict[int, tuple[Array, Array]]
+Outputs = dict[int, tuple[Array, Array]]
 
 
-def _by_steps(decoder: Decoder, ids: list[int], positions: Iterable[int]) -> Rows:
+def _by_steps(decoder: Decoder, ids: list[int], positions: Iterable[int]) -> Outputs:
     """The decoder fills its cache up to each of `positions`, or rewinds to it, and takes a step."""
     hidden = {p: decoder.hidden(ids[: p + 1]) for p in positions if 0 <= p < len(ids)}
     return {p: (row, decoder.head(row)) for p, row in hidden.items()}
@@ -30,10 +30,10 @@ def _by_blocks(blocks: Chain, ids: list[int], positions: Iterable[int]) -> dict[
     return {p: rows[p] for p in positions}
 
 
-def _by_guesses(decoder: Decoder, ids: list[int], positions: list[int]) -> Rows:
+def _by_guesses(decoder: Decoder, ids: list[int], positions: list[int]) -> Outputs:
     """Each wide function in turn gets a wrong guess first, and the text on a side branch."""
     wide = _wide_chains(decoder)
-    rows = Rows()
+    rows = Outputs()
     for chain, part in zip(wide, np.array_split(positions, len(wide)), strict=True):
         own = Decoder(decoder.session, decoder.host, rows=chain.tokens, at_least=chain.context)
         for position in part.tolist():
@@ -96,7 +96,7 @@ def _prefill_gives_hidden_states(decoder: Decoder) -> bool:
     return len(blocks.chunks) == len(decoder.steps.chunks) and blocks.is_on_disk(blocks.chunks)
 
 
-def take_route(decoder: Decoder, route: str, ids: list[int], positions: list[int]) -> Rows:
+def take_route(decoder: Decoder, route: str, ids: list[int], positions: list[int]) -> Outputs:
     """One of those that `plan_routes` names."""
     if route == "prefill":
         blocks = Decoder(decoder.session, decoder.host, at_least=len(ids)).blocks

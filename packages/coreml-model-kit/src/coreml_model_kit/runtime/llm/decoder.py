@@ -133,13 +133,12 @@ class Decoder:
         """[hidden] -> [vocabulary]."""
         return self.capped(self.steps.logits(hidden[None])[0])
 
-    def prepare(self, ids: Sequence[int], most_left: int, *, is_prompt: bool) -> int:
-        """Cache `ids` but for the last few, and return how many those are: 1 to `most_left`."""
+    def prepare(self, ids: Sequence[int], most_left: int, *, is_prompt: bool) -> None:
+        """Cache `ids` but for the last few: 1 to `most_left` of them."""
         if is_prompt and self._prefill != "auto":
             most_left = 1
         self._cache(ids[:-1], len(ids), may_leave=most_left - 1, is_prompt=is_prompt)
         self.computed_tokens += len(ids) - len(self._cached) if is_prompt else 0
-        return len(ids) - len(self._cached)
 
     def check(
         self, width: int, ids: Sequence[int], guesses: Sequence[int], parents: Sequence[int]
@@ -154,8 +153,7 @@ class Decoder:
         return hidden, chain.logits(hidden)
 
     def room_for_guesses(self, width: int, length: int) -> int:
-        """In a call of `width` rows that ends a prepared sequence of `length`. It may be below
-        0."""
+        """In a call of `width` rows after `prepare` of `length` ids. It may be negative."""
         return width - (length - self._start(self.widths[width]))
 
     def capped(self, logits: Array) -> Array:
@@ -283,8 +281,7 @@ class Decoder:
         known = len(ids) - start
         tree = [*range(-1, known - 1), *(known - 1 + each for each in parents)]
         hidden = chain.run(chunks, [*ids[start:], *guesses], start, tree)
-        # Guesses that each follow the one before lie at their own positions, so they are cached
-        # too.
+        # Guesses that each follow the one before lie at their own positions, so count as cached.
         in_line = shared_length(list(parents), list(range(len(parents))))
         self._cached += [*ids[start:], *guesses[:in_line]]
         return hidden

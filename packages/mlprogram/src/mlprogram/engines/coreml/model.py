@@ -26,7 +26,7 @@ from mlprogram.reader.mlmodelc import is_compiled
 from mlprogram.reader.signature import Description
 from mlprogram.types import Array, ComputeUnits
 
-COMPUTE_UNIT_NAMES = {
+COMPUTE_UNIT_NAMES: dict[ComputeUnits, str] = {
     "all": "ALL",
     "cpuOnly": "CPU_ONLY",
     "cpuAndGPU": "CPU_AND_GPU",
