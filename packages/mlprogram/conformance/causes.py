@@ -55,7 +55,7 @@ class NotRefusedError(Exception):
 
 
 def cause(record: Record, failure: BaseException) -> str:
-    if isinstance(failure, mlprogram.UnsupportedError):
+    if isinstance(failure.__cause__ or failure, mlprogram.UnsupportedError):
         return REFUSED
     if isinstance(failure, NeuralNetworkError):
         return _NEURAL_NETWORK

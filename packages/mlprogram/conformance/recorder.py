@@ -66,9 +66,7 @@ class Recorder(Plugin):
     def pytest_sessionstart(self) -> None:
         utilities = importlib.import_module(f"{suite.PACKAGE}.testing_utils")
         self._patches.setattr(utilities, "compare_backend", self._compare_backend)
-        model = import_coremltools().models.MLModel
-        model.make_state = lambda _: "state"
-        model.predict = self._predict
+        self._patches.setattr(import_coremltools().models.MLModel, "predict", self._predict)
 
     def pytest_sessionfinish(self) -> None:
         # Or a test that runs live later would write over the last record's package.

@@ -13,6 +13,7 @@ from recorder import Plugin, describe, run_pytest
 from records import Cache, Record
 
 import mlprogram
+from mlprogram.coremltools_patch import replace_core_ml
 from mlprogram.reader.mlpackage import proto
 from mlprogram.reader.mlpackage.package import Package
 from mlprogram.toolchain import import_coremltools
@@ -72,13 +73,18 @@ class _Live(Plugin):
         items[:] = [item for item in items if item.nodeid in self._records]
 
     def pytest_sessionstart(self) -> None:
-        def predict(mlmodel: Any, data: dict[str, Any], state: None = None) -> dict[str, Any]:
+        if not mlprogram.uses_core_ml(self._engine):
+            replace_core_ml(self._engine)
+        model = import_coremltools().models.MLModel
+        predict = model.predict
+
+        def noting_ops(mlmodel: Any, *arguments: Any, **options: Any) -> Any:
             if mlmodel.package_path is None:
                 raise NeuralNetworkError
             self._ops |= _contents(mlmodel.package_path)[0]
-            return mlprogram.load(mlmodel.package_path, engine=self._engine).predict(data)
+            return predict(mlmodel, *arguments, **options)
 
-        import_coremltools().models.MLModel.predict = predict
+        model.predict = noting_ops
 
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
         if call.when == "call":

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import pytest
 
+import mlprogram
 from mlprogram.toolchain import import_coremltools
 
 PACKAGE = "coremltools.converters.mil.mil.ops.tests"
@@ -47,7 +48,7 @@ def prepare() -> None:
     )
 
     ct = import_coremltools()
-    ct.utils._macos_version = lambda: (26, 0)
+    mlprogram.patch_coremltools(engine="numpy")
     settings: Any = importlib.import_module("coremltools.converters.mil.testing_reqs")
     settings._SUPPORTED_OPSET_VERSIONS_MLPROGRAM += (ct.target.iOS26,)
     settings.backends_internal += [

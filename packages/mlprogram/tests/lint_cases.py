@@ -552,3 +552,46 @@ case(
     near=capped_softplus(10),
 )
 case("ane-topk-index", broken=top(65537), near=top(65536))
+
+
+def norm_over_maximum(epsilon):
+    def body(x):
+        peak = mb.reduce_max(x=mb.abs(x=x), axes=[-1], keep_dims=True)
+        mean = mb.reduce_mean(x=mb.square(x=mb.real_div(x=x, y=peak)), axes=[-1], keep_dims=True)
+        root = mb.sqrt(x=mb.add(x=mean, y=epsilon(peak)))
+        return mb.real_div(x=x, y=mb.mul(x=root, y=peak), name="y")
+
+    return Graph(body)
+
+
+def biased_attention(batch, bias=True):
+    def body(q):
+        scores = mb.mul(x=mb.matmul(x=q, y=q, transpose_y=True), y=half(0.5))
+        scores = mb.add(x=scores, y=weights(2, 4, 4)) if bias else scores
+        return mb.matmul(x=mb.softmax(x=scores), y=q)
+
+    return Graph(body, [tensor(batch, 2, 4, 8)])
+
+
+def whole_numbers(product):
+    return Graph(lambda x: product(x, np.ones((6, 6), np.int32)), [tensor(3, 6, dtype=types.int32)])
+
+
+case(
+    "torch-norm-epsilon",
+    broken=[norm_over_maximum(lambda _: half(1e-5)), Graph(scaled_norm)],
+    near=[
+        norm_over_maximum(lambda peak: mb.real_div(x=mb.real_div(x=half(1e-5), y=peak), y=peak)),
+        Graph(plain_norm),
+    ],
+)
+case(
+    "gpu-attention-batch",
+    broken=biased_attention(12),
+    near=[biased_attention(9), biased_attention(12, bias=False)],
+)
+case(
+    "load-int32-linear",
+    broken=whole_numbers(lambda x, w: mb.linear(x=x, weight=w)),
+    near=[whole_numbers(lambda x, w: mb.matmul(x=x, y=w)), Graph(lambda x: project(x))],
+)

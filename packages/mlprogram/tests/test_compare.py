@@ -254,3 +254,13 @@ def test_in_other_peoples_packages_only_ops_with_weights_are_blamed(external_dat
     for where, error in comparison.outputs.items():
         name = where.rpartition(":")[2]
         assert error == pytest.approx(relative(found[name], expected[name]), 1e-3)
+
+
+def test_an_op_that_cannot_bear_the_rounding_of_its_operand_ranks_first(tmp_path):
+    def build(x):
+        scores = mb.add(x=mb.tanh(x=x), y=np.float16(17008))
+        return mb.sigmoid(x=mb.softmax(x=scores))
+
+    path = save(tmp_path, build, tensor(3, WIDTH, dtype="fp16"))
+    worst, second = mlprogram.compare(path, path, X, engine="numpy-fp16").ops[:2]
+    assert (worst.type, worst.own_error > 100 * second.own_error) == ("softmax", True)

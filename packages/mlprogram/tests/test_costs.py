@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from lint_cases import palettized
-from lint_graphs import Graph, accumulate, mb, project, ranged, state, tensor, weights
+from lint_graphs import Graph, accumulate, mb, project, ranged, state, tensor, types, weights
 
 import mlprogram
 
@@ -91,3 +91,21 @@ def test_each_function_has_its_own_cost(tmp_path):
 def test_a_flexible_axis_counts_as_one_and_says_so(tmp_path):
     counted = cost(Graph(lambda x: project(x), [ranged(1, 8, 32)]), tmp_path)["main"]
     assert (counted.multiply_adds, counted.exact) == (1024, False)
+
+
+@pytest.mark.parametrize("steps", [0, 7, None])
+def test_a_loop_counts_every_pass_where_their_number_is_known(tmp_path, steps):
+    def body(x, limit):
+        def step(index, hidden):
+            return mb.add(x=index, y=1), mb.tanh(x=project(hidden))
+
+        def test(index, _):
+            return mb.less(x=index, y=mb.squeeze(x=limit) if steps is None else steps)
+
+        return project(mb.while_loop(_cond=test, _body=step, loop_vars=(0, x))[1], 1)
+
+    path = Graph(body, [tensor(1, 32), tensor(1, dtype=types.int32)]).save(tmp_path / "m.mlpackage")
+    cost, inside = mlprogram.count_cost(path)["main"], (1 if steps is None else steps) * 32 * 32
+    assert (cost.multiply_adds, cost.exact) == (inside + 32, steps is not None)
+    # The Neural Engine has no loop, so it gets nothing that is inside one.
+    assert mlprogram.assess(path).functions["main"].share == pytest.approx(32 / (inside + 32))

@@ -137,6 +137,7 @@ UP_AND_DOWN = [2100] * 16 + [-2100] * 16
 SEESAW = [2100, -2100]
 
 # The fault, a graph, an input that causes it, and one that only just does not.
+SOFTMAX = Graph(lambda x: mb.softmax(x=x))
 CASES = [
     ("fp16-overflow", Graph(lambda x: mb.square(x=x)), 256, 255.875),
     ("fp16-overflow", Graph(lambda x: mb.exp(x=x)), 11.1, 11.08),
@@ -200,11 +201,22 @@ CASES = [
     ("ane-hidden-nan", Graph(lambda x: mb.softmax(x=x)), -np.inf, [-np.inf, 0]),
     ("ane-hidden-nan", Graph(lambda x: mb.mul(x=x, y=half(0))), -np.inf, -1e4),
     ("ane-hidden-nan", Graph(lambda x: mb.tanh(x=x)), [np.nan, 0], [np.inf, 0]),
+    ("fp16-coarse-scores", SOFTMAX, np.arange(8) + 17008, np.arange(8) + 1000),
+    ("fp16-coarse-scores", SOFTMAX, np.arange(8) - 2000, np.arange(8) - 1e4),  # a masked row
+    ("fp16-coarse-scores", SOFTMAX, [2000, 1999] + [0] * 30, [2000, 1900] + [0] * 30),
 ]
 
 
 def test_every_fault_has_a_case():
-    assert {rule for rule, *_ in CASES} == set(FAULTS)
+    assert {rule for rule, *_ in CASES} == set(FAULTS) - {"fp16-thin-headroom"}
+
+
+def test_thin_headroom_is_a_warning_and_no_fault(tmp_path):
+    path = Graph(lambda x: mb.mul(x=x, y=half(8), name="y")).save(tmp_path / "m.mlpackage")
+    for x, expected in ((2047, []), (4376, ["35008 (mul)"]), (9000, [])):
+        run(path, x, trace := mlprogram.Trace())
+        assert [each.found for each in trace.warnings] == expected
+        assert bool(trace.faults) == (x == 9000)
 
 
 @pytest.mark.parametrize(("rule", "graph", "bad", "near"), CASES)
@@ -227,7 +239,7 @@ def test_a_fault_is_reported_once_and_its_near_miss_is_not(tmp_path, rule, graph
         (through("fp32", "fp16", then=lambda x: mb.add(x=x, y=half(1))), 2e-8),
         (tail([1, 0]), 60000),  # not the last axis
         (Graph(mask_scores), -100),  # a mask may overflow downwards
-        (Graph(lambda x: mb.softmax(x=x)), [np.finfo(np.float32).min, 60000]),
+        (Graph(lambda x: mb.softmax(x=x)), [np.finfo(np.float32).min] * 31 + [60000]),
         (Graph(lambda x: mb.exp(x=x), [tensor(4, dtype=types.fp32)]), 100),
         (Graph(lambda x: mb.log(x=x, epsilon=half(1e-6))), 0),
     ],

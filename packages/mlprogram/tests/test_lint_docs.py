@@ -64,7 +64,7 @@ def test_the_tables_are_current_and_have_every_id():
 @pytest.mark.parametrize("page", ["lint.md", "debugging.md"])
 def test_ids_in_the_prose_exist_and_the_example_runs(page, tmp_path, monkeypatch, capsys):
     text = read(page)
-    assert set(re.findall(r'[`"]((?:ane|cast|fp16|load|state|torch)-[\w-]*\w)[`"]', text)) <= {
+    assert set(re.findall(r'[`"]((?:ane|cast|fp16|gpu|load|state|torch)-[\w-]*\w)[`"]', text)) <= {
         *CHECKS,
         *FAULTS,
     }

@@ -6,6 +6,7 @@ from .analysis.lint import (
     lint as lint,
 )
 from .comparison import compare as compare
+from .coremltools_patch import patch_coremltools as patch_coremltools
 from .differences import Comparison as Comparison
 from .engines import load as load, uses_core_ml as uses_core_ml
 from .engines.base import Model as Model, State as State
@@ -21,5 +22,7 @@ from .errors import (
 from .findings import Finding as Finding, OpDifference as OpDifference, Peak as Peak
 from .reader.describe import describe as describe
 from .reader.signature import Description as Description, Feature as Feature, Signature as Signature
+from .repair import Repair as Repair, fix as fix
+from .repair.editing import Change as Change
 from .trace import Trace as Trace
 from .types import ComputeUnits as ComputeUnits, Engine as Engine

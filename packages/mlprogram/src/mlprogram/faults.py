@@ -69,6 +69,13 @@ COARSE_ANGLE = _fault(
     cure="Keep the phase within one turn as it grows, compute it in fp32, or pass in the sines.",
     source=citations.KOKORO,
 )
+COARSE_SCORES = _fault(
+    "fp16-coarse-scores",
+    "a softmax's scores are so large that fp16's steps decide its result",
+    cure="Take away what a row's scores have in common before they are formed. In attention, "
+    "subtract the keys' mean from the keys.",
+    source=citations.TYPED_EXECUTION,
+)
 LOST_INTEGER = _fault(
     "fp16-lost-integer",
     "a whole number that is used as an index or a position rounds to another",
@@ -87,4 +94,11 @@ CAST_OVERFLOW = _fault(
     cure="Cast to int32, or clamp first. If the converter chose the type, convert without its "
     "add_int16_cast pass.",
     source=citations.COREMLTOOLS,
+)
+THIN_HEADROOM = FAULTS["fp16-thin-headroom"] = Rule(
+    id="fp16-thin-headroom",
+    severity="warning",
+    message="a value fits, but would overflow if another input made it four times as large",
+    cure="Try longer and stranger inputs, or scale it down: `coreml-bundle fix` does that.",
+    source=citations.ANE_GUIDE,
 )

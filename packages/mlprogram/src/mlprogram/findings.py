@@ -7,6 +7,9 @@ from typing import Any, Literal
 
 Severity = Literal["error", "warning", "note"]
 
+LEAST_HEADROOM = 2
+"""Doublings. With fewer left, another input may well push a value over."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:

@@ -7,8 +7,10 @@ from .engines.coreml.compiler import (
     compile_package as compile_package,
     require_macos as require_macos,
 )
+from .engines.saved_inputs import as_image as as_image
 from .findings import Severity as Severity, group_repeats as group_repeats
 from .ops import run_op as run_op
+from .reader.describe import class_labels as class_labels
 from .reader.files import (
     HEAD_BYTES as HEAD_BYTES,
     LFS_POINTER as LFS_POINTER,

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlprogram.findings import Finding, Peak, Rule
+from mlprogram.faults import THIN_HEADROOM
+from mlprogram.findings import LEAST_HEADROOM, Finding, Peak, Rule
 from mlprogram.report import fault_summary, trace_sections, write_page
 from mlprogram.types import StrPath
 
@@ -81,6 +82,20 @@ class Trace:
             for (package, function), gauges in self._gauges.items()
             for gauge in dict.fromkeys(gauges.values())  # an op's outputs share one
             if gauge.peak is not None
+        ]
+
+    @property
+    def warnings(self) -> list[Finding]:
+        """The ops that have not overflowed but nearly did, the nearest first."""
+        thin = (peak for peak in self.peaks if 0 < peak.headroom < LEAST_HEADROOM)
+        return [
+            THIN_HEADROOM.finding(
+                f"{peak.package}:{peak.function}:{peak.op}",
+                layer=peak.layer,
+                expected=f"at most {peak.limit / 2**LEAST_HEADROOM:g}",
+                found=f"{peak.value:g} ({peak.type})",
+            )
+            for peak in sorted(thin, key=lambda peak: peak.headroom)
         ]
 
     def write_html(self, path: StrPath, *, title: str = "fp16 trace") -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import mlprogram
 from bundle_spec.checks.arrays import read_arrays
 from bundle_spec.checks.lint import single_model
-from bundle_spec.checks.player import probe_array
+from bundle_spec.checks.probe_values import probe_input
 from bundle_spec.checks.replay import runnable_probes
 from bundle_spec.errors import BundleError
 from bundle_spec.progress import tracked
@@ -90,7 +90,7 @@ def compare_on_probes(forms: tuple[str, str], engines: tuple[Engine, Engine]) ->
                 {
                     name: outputs[each["call"]][side][each["output"]]
                     if "call" in each
-                    else probe_array(data, each)
+                    else probe_input(data, each, name, both.reference.signature)
                     for name, each in call["inputs"].items()
                 }
                 for side in (0, 1)

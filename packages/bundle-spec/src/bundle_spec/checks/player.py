@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 import mlprogram
+from bundle_spec.checks.probe_values import as_numbers, probe_array, probe_input
+from bundle_spec.errors import BundleError
 from bundle_spec.metrics import agreement, cosine, kl_divergence, max_error
 from bundle_spec.progress import Advance
 from bundle_spec.session import Session
@@ -16,6 +18,7 @@ from bundle_spec.spec import schema
 from bundle_spec.spec.manifest import Comparison, Figure
 from bundle_spec.spec.rules import broken
 from mlprogram import Finding
+from mlprogram.internal import class_labels
 from mlprogram.types import Array
 
 _log = logging.getLogger(__name__)
@@ -29,12 +32,6 @@ _MEASURES: dict[str, Callable[[Array, Array], float]] = {
 _REPEATS_PER_NOTICE = 50
 # Room for one rounding to fp16, and for a device that flushes its smallest values to zero.
 _is_same = partial(np.isclose, rtol=2**-10, atol=2**-14, equal_nan=True)
-
-
-def probe_array(data: bytes, entry: Any) -> Array:
-    dtype = np.dtype(entry["dtype"]).newbyteorder("<")
-    values = np.frombuffer(data, dtype, math.prod(entry["shape"]), entry["offset"])
-    return values.reshape(entry["shape"])
 
 
 class Player:
@@ -96,7 +93,9 @@ class Player:
                 source, _, handed = states[call["state_from"]]
                 self._session.hand_over(source, handed, graph, state)
             inputs = {
-                name: outputs[each["call"]][each["output"]] if "call" in each else self._array(each)
+                name: outputs[each["call"]][each["output"]]
+                if "call" in each
+                else probe_input(self._data, each, name, model.signature)
                 for name, each in call["inputs"].items()
             }
             writes = call.get("writes", {})
@@ -115,11 +114,18 @@ class Player:
                     )
                     break
             for name, entry in call["expected"].items():
-                for expected, found in self._score(graph, name, outputs[-1][name], entry):
+                values = as_numbers(outputs[-1][name], partial(self._labels, graph, model.function))
+                for expected, found in self._score(graph, name, values, entry):
                     where = self._at(index, "expected", name)
                     message = f"call {index}, to {graph}: {name} differs from the original's"
                     message += f" on {model.engine}{when}"
                     yield broken("probe-differs", where, message, expected=expected, found=found)
+
+    def _labels(self, graph: str, function: str) -> list[Any]:
+        package = self._session.manifest["graphs"][graph]["formats"].get("mlpackage")
+        if package is None:
+            raise BundleError(f"{self._path}: a classifier's labels are read from its .mlpackage.")
+        return class_labels(self._session.file(package), function)
 
     def _at(self, index: int, *keys: str) -> str:
         return f"{self._path}#{schema.to_pointer('calls', index, *keys)}"

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from bundle_spec.checks.arrays import read_arrays
+from bundle_spec.checks.probe_values import pack_image
 from bundle_spec.errors import BundleError
 from bundle_spec.spec import signatures
 from bundle_spec.spec.manifest import Feature, Function, Link, Manifest, Tensor
@@ -62,8 +63,8 @@ def record_probe(
         probe.call(
             graph,
             {
-                key: _storable(call.inputs, key, array, signature["inputs"][key])
-                for key, array in inputs.items()
+                key: _input(call.inputs, key, inputs[key], signature["inputs"][key])
+                for key in inputs
             },
             function=function,
             state="/".join(target) if signature["states"] else None,
@@ -114,9 +115,13 @@ def _takes(function: Function, inputs: Mapping[str, Array]) -> bool:
     features = function["inputs"]
     needed = {key for key, feature in features.items() if not feature.get("optional")}
     return needed <= inputs.keys() <= features.keys() and all(
-        signatures.overlap(features[key], Feature(dtype="", shape=list(array.shape) or [1]))
-        for key, array in inputs.items()
+        _fits(features[key], array) for key, array in inputs.items()
     )
+
+
+def _fits(feature: Feature, array: Array) -> bool:
+    shape = array.shape[:2] if feature["dtype"] == "image" else array.shape
+    return signatures.overlap(feature, Feature(dtype="", shape=list(shape) or [1]))
 
 
 def _hands_over(manifest: Manifest, earlier: Sequence[Target], target: Target) -> Target | None:
@@ -169,15 +174,20 @@ def _bounds(array: Array, chosen: Tolerance) -> Tolerance:
     return bounds or Tolerance(min_cosine=_MIN_COSINE, max_error=error)
 
 
+def _input(path: Path, key: str, array: Array, feature: Feature) -> Array:
+    is_image = feature["dtype"] == "image"
+    return pack_image(path, key, array) if is_image else _storable(path, key, array, feature)
+
+
 def _storable(path: Path, key: str, array: Array, feature: Feature) -> Array:
     """As float32 or int32, whichever the feature is nearer to."""
-    if not feature["dtype"].startswith(("float", "int")):
-        raise BundleError(f"{path}: {key} is of the kind {feature['dtype']}. A probe holds arrays.")
+    if feature["dtype"] in ("string", "int64"):
+        raise BundleError(f"{path}: {key} is a class's label. Give its probabilities alone.")
     if array.dtype.kind not in "fiub" or not math.prod(array.shape):
         raise BundleError(
             f"{path}: {key}: expected numbers, found {array.dtype} {list(array.shape)}."
         )
-    is_real = feature["dtype"].startswith("float")
+    is_real = not feature["dtype"].startswith("int")
     with np.errstate(all="ignore"):
         stored = np.atleast_1d(array.astype(np.float32 if is_real else np.int32))
     if np.isnan(array).any() or (not is_real and (stored != array).any()):

@@ -34,6 +34,12 @@ class Outcome:
     faults: list[Finding]
     comparisons: list[Comparison]
     run: Replay
+    trace: mlprogram.Trace | None = None
+
+    @property
+    def warnings(self) -> list[Finding]:
+        """Thin headroom, which a fault would make meaningless."""
+        return self.trace.warnings if self.trace and not self.faults else []
 
 
 def replay(session: Session, *, repeats: int = 1, fp16: bool = True) -> list[Finding]:
@@ -116,7 +122,9 @@ def run_probes(
         passed=not findings and not any(map(is_blocking, faults)),
     )
     comparisons = [each for player in players for each in player.comparisons.values()]
-    return Outcome(findings=findings, faults=faults, comparisons=comparisons, run=run)
+    return Outcome(
+        findings=findings, faults=faults, comparisons=comparisons, run=run, trace=session.trace
+    )
 
 
 def _can_arise(session: Session, fault: Finding) -> bool:

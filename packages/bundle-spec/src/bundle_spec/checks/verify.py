@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from bundle_spec.checks.recording import Call, record_probe
 from bundle_spec.checks.replay import Outcome, Probes, has_non_finite, read_probes, run_engines
+from bundle_spec.checks.report import write_report
 from bundle_spec.errors import BundleError
 from bundle_spec.session import Session
 from bundle_spec.spec.digests import is_verified
@@ -41,6 +42,7 @@ def verify(
     tolerance: Tolerance,
     fp16: bool,
     publish: bool,
+    report: Path | None = None,
 ) -> Verdict:
     """Run `calls`, and the probes made in this way before. A new probe is kept only if all pass.
 
@@ -65,6 +67,9 @@ def verify(
     outcomes = run_engines(session, probes, fp16=fp16)
     passed, comparisons = all(each.run["passed"] for each in outcomes), _rows(outcomes, probes)
     gaps = _unchecked(manifest, probes)
+    if report:
+        title = f"Verification of {manifest['name']} {manifest['version']}"
+        write_report(report, title=title, comparisons=comparisons, trace=outcomes[-1].trace)
     # New arrays that fail may be the wrong arrays. Recorded ones that fail speak of the bundle.
     # And so does a NaN, whatever was expected.
     if passed or new is None or has_non_finite(comparisons):
@@ -84,7 +89,8 @@ def verify(
         verified=is_verified(read_manifest(session.path)),
         probe=new.path if new and passed else None,
         comparisons=comparisons,
-        findings=[f for each in outcomes for f in (*each.findings, *each.faults)] + gaps,
+        findings=[f for each in outcomes for f in (*each.findings, *each.faults, *each.warnings)]
+        + gaps,
     )
 
 

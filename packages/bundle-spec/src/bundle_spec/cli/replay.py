@@ -20,6 +20,9 @@ Fp16Option = Annotated[
         "--fp16/--no-fp16", help="Off a Mac, and with no --engine, run under numpy-fp16 too."
     ),
 ]
+ReportOption = Annotated[
+    Path | None, typer.Option(metavar="FILE.html", help="Write an HTML report, in emulated fp16.")
+]
 
 
 @commands.command()
@@ -33,10 +36,7 @@ def replay(
     record: Annotated[
         bool, typer.Option("--record", help="Store the machine and the result in bundle.json.")
     ] = False,
-    report: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE.html", help="Write an HTML report, in emulated fp16."),
-    ] = None,
+    report: ReportOption = None,
     fp16: Fp16Option = True,
     as_json: JsonOption = False,
 ) -> None:
@@ -46,9 +46,7 @@ def replay(
 
     if record:
         require_recordable(bundle, "--record")
-    is_traced = engine == "numpy-fp16" or (engine == "auto" and report is not None)
-    trace = mlprogram.Trace() if is_traced else None
-    session = bundle_spec.Session(bundle, engine=engine, compute_units=compute_units, trace=trace)
+    session = open_session(bundle, engine, compute_units, report)
     outcomes = run_engines(session, repeats=repeat, fp16=fp16)
     comparisons = [row for each in outcomes for row in each.comparisons]
     findings = [finding for each in outcomes for finding in each.findings]
@@ -63,18 +61,27 @@ def replay(
         record_run(session, *runs)
     if report:
         title = f"Replay of {session.manifest['name']} {session.manifest['version']}"
-        write_report(report, title=title, comparisons=comparisons, trace=trace)
+        write_report(report, title=title, comparisons=comparisons, trace=outcomes[-1].trace)
     if as_json:
         details = {"findings": findings, "faults": faults, "comparisons": comparisons}
+        details["warnings"] = outcomes[-1].warnings
         console.print_json({**runs[0], "passed": passed, "runs": runs, **details})
     else:
-        console.print_findings([*findings, *faults])
+        console.print_findings([*findings, *faults, *outcomes[-1].warnings])
         for run in runs:
             verdict = "passed" if run["passed"] else "failed"
             where = f"{run['engine']} ({run['chip']}, {run['os']}{lacking(run)})"
             times = f", {repeat} times each" if run["repeats"] > 1 else ""
             print(console.printable(f"{bundle}: the probes {verdict} on {where}{times}"))
     console.finish(passed)
+
+
+def open_session(
+    bundle: str, engine: mlprogram.Engine, units: ComputeUnitsOption, report: Path | None
+) -> "bundle_spec.Session":
+    is_traced = engine == "numpy-fp16" or (engine == "auto" and report is not None)
+    trace = mlprogram.Trace() if is_traced else None
+    return bundle_spec.Session(bundle, engine=engine, compute_units=units, trace=trace)
 
 
 def require_recordable(bundle: str, action: str) -> None:

@@ -6,9 +6,8 @@ from typing import Annotated, Any, cast
 
 import typer
 
-import bundle_spec
 from bundle_spec import console
-from bundle_spec.cli.replay import Fp16Option, require_recordable
+from bundle_spec.cli.replay import Fp16Option, ReportOption, open_session, require_recordable
 from bundle_spec.console import ComputeUnitsOption, EngineOption, JsonOption
 from mlprogram import InputError
 
@@ -56,13 +55,13 @@ def verify(
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,
     fp16: Fp16Option = True,
+    report: ReportOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Compare a model of your own with the original's outputs, and keep them as a probe."""
     from bundle_spec.checks import verify as verifying
     from bundle_spec.checks.recording import Call
     from bundle_spec.writing.probe import Tolerance
-    from mlprogram import Trace
 
     inputs, outputs = inputs or [], outputs or []
     if len(inputs) != len(outputs):
@@ -96,8 +95,7 @@ def verify(
         raise InputError("--reference: expected some words, such as 'torch 2.8, fp32'.")
 
     require_recordable(folder, "verify")
-    trace = Trace() if engine == "numpy-fp16" else None
-    session = bundle_spec.Session(folder, engine=engine, compute_units=compute_units, trace=trace)
+    session = open_session(folder, engine, compute_units, report)
     result = verifying.verify(
         session,
         calls,
@@ -106,6 +104,7 @@ def verify(
         tolerance=cast(Tolerance, bounds),
         fp16=fp16,
         publish=publish,
+        report=report,
     )
     if as_json:
         console.print_json(result)

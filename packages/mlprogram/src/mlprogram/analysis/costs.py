@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mlprogram.analysis.dataflow import Dataflow, reading
+from mlprogram.analysis.loops import repeats
 from mlprogram.dtypes import SUB_BYTE_BITS, storage_dtype
 from mlprogram.reader.mlpackage.package import Package
 from mlprogram.reader.program import Constant, Op, Type
-from mlprogram.types import StrPath
+from mlprogram.types import ModelSource
 
 _LEAST_WEIGHT = 10  # values; coremltools too takes anything smaller for an op's setting
 
@@ -19,7 +20,7 @@ class Cost:
 
     `weight_bytes` are as stored, so compressed, and count a weight once however often it is used.
     `ops` leaves out constants. If `exact` is false, `multiply_adds` is a lower bound: a flexible
-    axis was counted as 1, or the body of a loop or branch as run once.
+    axis was counted as 1, or the ops of a branch, or of a loop whose inputs end it, as run once.
     """
 
     weight_bytes: int
@@ -29,7 +30,7 @@ class Cost:
     exact: bool
 
 
-def count_cost(path: StrPath) -> dict[str, Cost]:
+def count_cost(path: ModelSource) -> dict[str, Cost]:
     """The cost of each function of a `.mlpackage` or a `.mlmodelc`. No weight is read."""
     package = Package(path, weights="optional")
     costs = {}
@@ -48,19 +49,24 @@ def _cost(flow: Dataflow) -> Cost:
         if isinstance(argument, Constant) and _is_weight(argument.type)
     }
     states = (each.type for each in flow.function.body.inputs if each.type.kind == "state")
-    factors = [_factors(op, flow) for op in flow.ops]
+    factors = _all_factors(flow).values()
     return Cost(
         weight_bytes=sum(map(byte_size, weights.values())),
         state_bytes=sum(map(byte_size, states)),
         multiply_adds=sum(map(_product, factors)),
         ops=len(flow.ops),
-        exact=not any(None in each for each in factors) and not any(op.blocks for op in flow.ops),
+        exact=not any(None in each for each in factors),
     )
 
 
-def multiply_adds(op: Op, flow: Dataflow) -> int:
-    """Those of products, convolutions, attention and recurrent layers. Other ops count 0."""
-    return _product(_factors(op, flow))
+def multiply_adds(flow: Dataflow) -> dict[Op, int]:
+    """Those of each product, convolution, attention and recurrent layer, in one call."""
+    return {op: count for op, each in _all_factors(flow).items() if (count := _product(each))}
+
+
+def _all_factors(flow: Dataflow) -> dict[Op, tuple[int | None, ...]]:
+    times = repeats(flow)
+    return {op: (*_factors(op, flow), times.get(op, 1)) for op in flow.ops}
 
 
 def byte_size(type: Type) -> int:

@@ -20,7 +20,10 @@ LOOKUPS = frozenset({"gather", "gather_along_axis", "gather_nd"})
 MOVES = RESHAPES | SLICES | {"concat", "reverse", "slice_update", "stack", "tile"}
 """Ops that only copy values from place to place."""
 
-_MASK_PATH = MOVES | {"add", "cast", "select"}
+MASKED = -5000.0
+"""A score at or below this is masked. Masks are written as anything from -1e4 to minus infinity."""
+
+_MASK_PATH = MOVES | {"add", "cast", "maximum", "minimum", "select"}
 _PARAMETER = re.compile(r"(?:p_)?(.+)_(?:weight|bias)(?:_.*)?")
 
 
@@ -81,6 +84,18 @@ class Dataflow:
             return None
         self.unread += constant.is_absent
         return None if constant.is_absent else constant.read()
+
+    def constants_behind(self, op: Op) -> Iterator[Op]:
+        """The constant ops that an op reads, each after those that it is made from."""
+        for name in op.reads():
+            if (source := self.producers.get(name)) and source.is_constant:
+                yield from self.constants_behind(source)
+                yield source
+
+    def fp16_ops(self, *types: str) -> Iterator[Op]:
+        """The ops of these types whose operand `x` is fp16."""
+        ops = (op for op in self.ops if op.type in types)
+        return (op for op in ops if self.type(op.inputs["x"][0]).dtype == "float16")
 
     def name_of(self, op: Op) -> str:
         """What every check calls an op: its first result, which is also what a waiver names."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mlprogram.analysis.dataflow import reading
+from mlprogram.analysis.dataflow import MASKED, reading
 from mlprogram.comparison.pairing import pair_values, weights
 from mlprogram.comparison.stepping import Stepper, Values, detached
 from mlprogram.differences import Comparison
@@ -24,7 +24,6 @@ from mlprogram.types import Array
 
 Call = Mapping[str, Any]
 
-_MASKED = -5000.0  # masks are written as anything from -1e4 down to minus infinity
 _BLOCK = 2**16
 
 
@@ -60,7 +59,7 @@ class _Tally:
             same = (found == expected) | (np.isnan(found) & np.isnan(expected))
             ignored = same & ~np.isfinite(expected)
             if is_masked:
-                ignored |= (found < _MASKED) & (expected < _MASKED)
+                ignored |= (found <= MASKED) & (expected <= MASKED)
             wide = expected[~ignored].astype(np.float64)
             gap = found[~ignored] - wide
             noise, signal = float(gap @ gap), float(wide @ wide)
@@ -150,7 +149,9 @@ class Lockstep:
             self._own[op].add(held[name], expected, is_masked=is_masked)
             self._accumulated[op].add(free[name], expected, is_masked=is_masked)
             if held[name].shape == expected.shape:
-                held[name] = expected.astype(held[name].dtype, copy=False)
+                # An op that cannot bear the rounding of its operands is then the one to blame.
+                given = expected.astype(held[name].dtype, copy=False)
+                held[name] = self.candidate.as_held(name, given)
 
     def result(self) -> Comparison:
         """Over all the calls so far."""

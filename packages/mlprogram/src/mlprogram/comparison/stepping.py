@@ -4,25 +4,24 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from mlprogram.analysis.dataflow import Dataflow
-from mlprogram.engines import open_function, portable
+from mlprogram.engines import chosen_function, open_function, portable
 from mlprogram.engines.base import Model
 from mlprogram.engines.inputs import check_inputs
 from mlprogram.engines.numpy.features import caller_outputs, program_inputs
-from mlprogram.engines.numpy.model import NumpyModel
+from mlprogram.engines.numpy.model import Excerpt, NumpyModel
 from mlprogram.engines.numpy.plan import last_uses
 from mlprogram.engines.numpy.refusals import check_support
 from mlprogram.engines.numpy.rounding import round_quickly
 from mlprogram.engines.numpy.state import BufferState, in_place_updates
 from mlprogram.errors import InputError, UnsupportedError
-from mlprogram.reader.program import Block, Function, Op, Variable
-from mlprogram.reader.signature import Description
-from mlprogram.types import Array, Engine, StrPath
+from mlprogram.reader.mlpackage.package import path_of
+from mlprogram.reader.program import Block, Op, Variable
+from mlprogram.types import Array, Engine, ModelSource
 
 Values = dict[str, Any]
 """A call's live values by name, its states among them. Only a state's array is ever changed."""
@@ -51,23 +50,11 @@ class Allowance:
         return fits
 
 
-@dataclass(frozen=True)
-class _Excerpt:
-    """What an engine needs of a package, for a function that is one op and its constants."""
-
-    path: Path
-    description: Description
-    program: Function
-
-    def function(self, name: str) -> Function:
-        return self.program
-
-
 class Stepper(Model):
     """Each op runs on the engine's own code, as a model of its own."""
 
     def __init__(
-        self, path: StrPath, function: str | None, engine: Engine, allowance: Allowance
+        self, path: ModelSource, function: str | None, engine: Engine, allowance: Allowance
     ) -> None:
         self._engine: Engine = "numpy" if engine == "auto" else engine
         if engine == "coreml":
@@ -76,7 +63,7 @@ class Stepper(Model):
             )
         if self._engine not in _ENGINES:
             raise InputError(f"engine: expected one of {', '.join(_ENGINES)}; found {engine!r}.")
-        source, name = open_function(Path(path), function)
+        source, name = open_function(path_of(path), chosen_function(path, function))
         super().__init__(source.path, name, source.description.functions[name])
         self.program = source.function(name)
         check_support(self.program, str(self.path))
@@ -91,6 +78,13 @@ class Stepper(Model):
         self._allowance = allowance
         self._kept: dict[tuple[Op, str | None], NumpyModel] = {}
         self._in_place = in_place_updates(body)
+
+    def as_held(self, name: str, value: Array) -> Array:
+        """Another run's value as this engine would hold it, unless that would be infinite."""
+        if self._engine != "numpy-fp16" or self.flow.type(name).dtype != "float16":
+            return value
+        rounded = round_quickly(value)
+        return np.where(np.isinf(rounded), value, rounded)
 
     def make_state(self) -> BufferState:
         return BufferState(self)
@@ -173,8 +167,8 @@ class Stepper(Model):
         constants = dict.fromkeys(self._constants_behind(reads))
         inputs = (self._variables[name] for name in dict.fromkeys(reads) if name in self._variables)
         body = Block(tuple(inputs), (*constants, *ops), tuple(outputs))
-        excerpt = _Excerpt(self.path, self._description, replace(self.program, body=body))
-        return portable(cast(Any, excerpt), self.function, self._engine, None)
+        excerpt = Excerpt(self.path, self._description, replace(self.program, body=body))
+        return portable(excerpt, self.function, self._engine, None)
 
     def _constants_behind(self, names: list[str]) -> Iterator[Op]:
         for name in names:

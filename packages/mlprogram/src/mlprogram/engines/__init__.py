@@ -6,29 +6,29 @@ from typing import get_args
 
 from mlprogram.engines.base import Model
 from mlprogram.engines.coreml.model import CoreMLModel
-from mlprogram.engines.numpy.model import NumpyModel
+from mlprogram.engines.numpy.model import Excerpt, NumpyModel
 from mlprogram.errors import InputError, UnsupportedError
 from mlprogram.reader.describe import describe
-from mlprogram.reader.mlpackage.package import Package
+from mlprogram.reader.mlpackage.package import Package, path_of
 from mlprogram.reader.signature import Description
 from mlprogram.trace import Trace
-from mlprogram.types import ComputeUnits, Engine, StrPath
+from mlprogram.types import ComputeUnits, Engine, ModelSource
 
 
 def load(
-    path: StrPath,
+    path: ModelSource,
     function: str | None = None,
     engine: Engine = "auto",
     compute_units: ComputeUnits | None = None,
     trace: Trace | None = None,
 ) -> Model:
-    """Load one function of a `.mlpackage` or a `.mlmodelc`.
+    """Load one function of a `.mlpackage`, a `.mlmodelc` or a model of coremltools'.
 
     `auto` is Core ML on a Mac. Elsewhere it is `native`, which gives way to `numpy` on a machine
     that cannot have its kernels. With a `trace` it is `numpy-fp16`, the one engine that fills it.
     `compute_units` matters to Core ML alone, where None means all of them.
     """
-    path = Path(path)
+    function, path = chosen_function(path, function), path_of(path)
     _check_choice("engine", engine, get_args(Engine))
     _check_choice("compute_units", compute_units or "all", get_args(ComputeUnits))
     if trace is not None:
@@ -42,6 +42,11 @@ def load(
     return portable(*open_function(path, function), engine, trace)
 
 
+def chosen_function(model: ModelSource, function: str | None) -> str | None:
+    """A model of coremltools' was loaded for one function, which is then the default."""
+    return (getattr(model, "function_name", None) or None) if function is None else function
+
+
 def open_function(path: Path, function: str | None) -> tuple[Package, str]:
     """What a portable engine reads a function from, and the function's name."""
     package = Package(path)
@@ -52,7 +57,9 @@ def open_function(path: Path, function: str | None) -> tuple[Package, str]:
     return package, _function_name(path, package.description, function)
 
 
-def portable(package: Package, name: str, engine: Engine, trace: Trace | None) -> NumpyModel:
+def portable(
+    package: Package | Excerpt, name: str, engine: Engine, trace: Trace | None
+) -> NumpyModel:
     """Two engines are imported on demand, so that a command that runs nothing starts sooner."""
     if engine == "numpy-fp16":
         from mlprogram.engines.fp16.model import Fp16Model

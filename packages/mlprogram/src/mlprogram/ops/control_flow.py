@@ -18,7 +18,7 @@ def cond(context: Context, pred: bool) -> tuple[Any, ...]:
 @op
 def while_loop(context: Context, loop_vars: Arrays) -> tuple[Any, ...]:
     condition, body = context.blocks
-    deciding = _deciding_variables(context.op)
+    deciding = deciding_variables(context.op)
     while condition(*loop_vars)[0]:
         before, loop_vars = loop_vars, tuple(body(*loop_vars))
         if deciding is not None and all(_is_same(before[i], loop_vars[i]) for i in deciding):
@@ -26,7 +26,7 @@ def while_loop(context: Context, loop_vars: Arrays) -> tuple[Any, ...]:
     return loop_vars
 
 
-def _deciding_variables(loop: Op) -> set[int] | None:
+def deciding_variables(loop: Op) -> set[int] | None:
     """The loop variables that can ever reach its test. None if chance or a state might too."""
     condition, body = loop.blocks
     types = {each.type for block in loop.blocks for each in block.walk()}

@@ -70,6 +70,13 @@ class Op:
                 yield from op.reads()
 
 
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class EditedOp(Op):
+    """An op with other operands or results. It is saved with the attributes of its `origin`."""
+
+    origin: Op
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Block:
     inputs: tuple[Variable, ...]

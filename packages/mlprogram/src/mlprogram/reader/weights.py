@@ -15,14 +15,14 @@ from mlprogram.errors import PackageError, damaged
 from mlprogram.reader.files import open_file
 from mlprogram.types import Array
 
-_HEADER = struct.Struct("<II")  # record count, version
-_RECORD = struct.Struct("<IIQQ")  # sentinel, dtype, byte size, data offset
-_SLOT = 64
-_VERSION = 2
-_SENTINEL = 0xDEADBEEF
+HEADER = struct.Struct("<II")  # record count, version
+RECORD = struct.Struct("<IIQQ")  # sentinel, dtype, byte size, data offset
+SLOT = 64
+VERSION = 2
+SENTINEL = 0xDEADBEEF
 _CHUNK = 2**20
 
-EMPTY_WEIGHT_FILE = _HEADER.pack(0, _VERSION).ljust(_SLOT, b"\0")
+EMPTY_WEIGHT_FILE = HEADER.pack(0, VERSION).ljust(SLOT, b"\0")
 
 
 class WeightFile:
@@ -40,19 +40,19 @@ class WeightFile:
         status = os.fstat(self._descriptor)
         self._length, self._written = status.st_size, status.st_mtime_ns
         self.identity = self._identity()
-        _, version = _HEADER.unpack_from(self.read(0, _SLOT).data)
-        if version != _VERSION:
-            raise damaged(path, f"expected a weight file of version {_VERSION}, found {version}")
+        _, version = HEADER.unpack_from(self.read(0, SLOT).data)
+        if version != VERSION:
+            raise damaged(path, f"expected a weight file of version {VERSION}, found {version}")
 
     def blob(self, offset: int, size: int) -> "Blob":
         """The `size` bytes that the record at `offset` points at."""
-        if offset + _SLOT > self._length:
+        if offset + SLOT > self._length:
             raise damaged(
                 self.path,
                 f"expected a record at byte {offset}, but the file ends at {self._length}",
             )
-        sentinel, _, stored, start = _RECORD.unpack_from(self.read(offset, _SLOT).data)
-        if sentinel != _SENTINEL:
+        sentinel, _, stored, start = RECORD.unpack_from(self.read(offset, SLOT).data)
+        if sentinel != SENTINEL:
             raise damaged(self.path, f"no record starts at byte {offset}")
         if stored != size:
             raise damaged(
@@ -62,7 +62,7 @@ class WeightFile:
             raise damaged(
                 self.path, f"a tensor ends at byte {start + size}, past the end, {self._length}"
             )
-        return Blob(self, start, size, self.read(start, min(size, _SLOT)).tobytes())
+        return Blob(self, start, size, self.read(start, min(size, SLOT)).tobytes())
 
     def read(self, start: int, size: int) -> Array:
         data, done = np.empty(size, np.uint8), 0
@@ -141,7 +141,7 @@ class AbsentWeightFile:
         self.length = 0
 
     def blob(self, offset: int, size: int) -> "AbsentBlob":
-        self.length = max(self.length, offset + _SLOT + size)
+        self.length = max(self.length, offset + SLOT + size)
         return AbsentBlob(self.name, offset)
 
 

@@ -4,12 +4,11 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from html import escape
 
-from mlprogram.findings import Peak
+from mlprogram.findings import LEAST_HEADROOM, Peak
 
 _WIDTH, _HEIGHT = 960, 260
 LEFT, RIGHT, TOP, BOTTOM = 60, 948, 26, 222
 _LEAST, _MOST = -4, 20  # doublings; ops beyond these sit on the edge
-_TIGHT = 2
 COLUMNS = 900
 _TICKS = 5
 _LABEL = 26  # characters
@@ -62,7 +61,7 @@ def _axes(peaks: Sequence[Peak]) -> Iterator[str]:
     yield f'<text x="{LEFT}" y="12">doublings left, from the first op to the last</text>'
     yield (
         f'<text x="{RIGHT}" y="12" text-anchor="end"><tspan class="op">●</tspan> op  '
-        f'<tspan class="tight">●</tspan> under {_TIGHT} doublings  '
+        f'<tspan class="tight">●</tspan> under {LEAST_HEADROOM} doublings  '
         '<tspan class="fault">●</tspan> fault</text>'
     )
     for height in range(_LEAST, _MOST + 1, 4):
@@ -80,7 +79,7 @@ def _dots(peaks: Sequence[Peak], faulty: Collection[str]) -> Iterator[str]:
         columns[column] = min(rank, columns.get(column, rank))
     for sound, headroom, index in sorted(columns.values(), reverse=True):  # faults on top
         peak = peaks[index]
-        kind = "fault" if not sound else "tight" if headroom < _TIGHT else "op"
+        kind = "fault" if not sound else "tight" if headroom < LEAST_HEADROOM else "op"
         place = f'cx="{x_of(index, len(peaks)):.1f}" cy="{_y(headroom):.1f}"'
         about = ", ".join(filter(None, (peak.op, peak.type, peak.layer, f"peak {peak.value:.6g}")))
         radius = 2.5 if kind == "op" else 4

@@ -12,7 +12,7 @@ from mlprogram.analysis.lint.registry import CHECKS, Hit, Subject
 from mlprogram.findings import Finding, Severity
 from mlprogram.reader.mlpackage.package import Package
 from mlprogram.reader.program import Op
-from mlprogram.types import Chip, StrPath
+from mlprogram.types import Chip, ModelSource
 
 _EXAMPLES = 4
 
@@ -64,7 +64,7 @@ class _Place:
 
 
 def lint(
-    path: StrPath,
+    path: ModelSource,
     *,
     neural_engine: bool = False,
     waivers: Sequence[Waiver] = (),
@@ -81,7 +81,7 @@ def lint(
 
 
 def assess(
-    path: StrPath,
+    path: ModelSource,
     *,
     neural_engine: bool = True,
     waivers: Sequence[Waiver] = (),

@@ -141,6 +141,18 @@ def load_mixed_shapes(subject: Subject) -> Iterator[Hit]:
 
 
 @rule(
+    "warning",
+    "a linear op computes on int32, which has failed to load with error -14",
+    cure="Cast both operands to floating point before the product.",
+    source=citations.coremltools_issue(2575),
+)
+def load_int32_linear(subject: Subject) -> Iterator[Hit]:
+    for op in subject.ops:
+        if op.type == "linear" and subject.type(op.inputs["x"][0]).dtype == "int32":
+            yield subject.hit(op, "int32")
+
+
+@rule(
     "note",  # one report, and the published MOSS-TTS-Nano has this form
     "a function with state has a fixed input beside one with a range, which has aborted the load",
     cure="If it aborts with 'a mixture of enumerated and range shape', fix every input's shape.",

@@ -19,6 +19,7 @@ _TAKE_INFINITY = {
     "not_equal", "pad", "threshold",
 }  # fmt: skip
 _MAX_TOPK_AXIS = 65536
+_WRONG_BATCH = 10
 _NEARBY = 6  # ops between a maximum and the scale that is made from it
 
 # Functions share weights, so each is scanned once for its package.
@@ -38,6 +39,44 @@ def fp16_unscaled_norm(subject: Subject) -> Iterator[Hit]:
         is_norm = _squares(op, subject) and any(_has_root(each, subject) for each in sums)
         if is_norm and not _is_scaled_down(op.inputs["x"][0], subject):
             yield subject.hit(op, op.type)
+
+
+@rule(
+    "warning",
+    "a norm divides x by its maximum but not epsilon, as converted nn.RMSNorm does, so it is "
+    "wrong for small values, for rows with one large value, and for zeros",
+    cure="Write the norm out. With s = max(|x|, 1), divide x by s, and epsilon by s twice.",
+    source=citations.coremltools_issue(2821),
+)
+def torch_norm_epsilon(subject: Subject) -> Iterator[Hit]:
+    for op in subject.ops:
+        if op.type not in ("square", "mul", "pow") or not _squares(op, subject):
+            continue
+        division = subject.origin(op.inputs["x"][0])
+        if division is None or division.type != "real_div":
+            continue
+        sums = (
+            _readers(op, subject, *_SUMS) if _from_maximum(division.inputs["y"][0], subject) else ()
+        )
+        for addition in (each for total in sums for each in _readers(total, subject, "add")):
+            is_fixed = any(map(subject.is_constant, (*addition.inputs["x"], *addition.inputs["y"])))
+            if is_fixed and _has_root(addition, subject):
+                yield subject.hit(addition, "a constant epsilon")
+
+
+@rule(
+    "note",
+    "attention adds a bias at a batch of 10 or more, which has given wrong results on the GPU",
+    cure="Run it on the CPU or the Neural Engine, or in batches of at most 9.",
+    source=citations.coremltools_issue(2650),
+)
+def gpu_attention_batch(subject: Subject) -> Iterator[Hit]:
+    for op in subject.ops:
+        is_fused = op.type == "scaled_dot_product_attention" and "attn_mask" in op.inputs
+        if is_fused or (op.type == "softmax" and _is_biased_attention(op, subject)):
+            shape = op.outputs[0].type.shape or ()
+            if len(shape) > 3 and (shape[0] or 0) >= _WRONG_BATCH:
+                yield subject.hit(op, f"a batch of {shape[0]}", "at most 9")
 
 
 @rule(
@@ -152,6 +191,14 @@ def _readers(op: Op, subject: Subject, *types: str) -> list[Op]:
         elif reader.type in _VIEWS:
             found += _readers(reader, subject, *types)
     return found
+
+
+def _is_biased_attention(softmax: Op, subject: Subject) -> bool:
+    addition = subject.origin(softmax.inputs["x"][0])
+    if addition is None or addition.type != "add" or not _readers(softmax, subject, "matmul"):
+        return False
+    terms = (subject.origin(name, _VIEWS | {"mul", "real_div"}) for name in variables(addition))
+    return any(term is not None and term.type == "matmul" for term in terms)
 
 
 def _squares(op: Op, subject: Subject) -> bool:

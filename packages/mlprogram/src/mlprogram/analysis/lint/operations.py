@@ -75,7 +75,10 @@ def ane_fp32(subject: Subject) -> Iterator[Hit]:
     obstacle=True,
 )
 def ane_unsupported_op(subject: Subject) -> Iterator[Hit]:
-    return (subject.hit(op, op.type) for op in subject.ops if _is_unsupported(op, subject))
+    for op in subject.ops:
+        if _is_unsupported(op, subject):
+            inside = (each for block in op.blocks for each in block.walk() if not each.is_constant)
+            yield Hit(subject.name_of(op), op.type, ops=(op, *inside))
 
 
 @rule(

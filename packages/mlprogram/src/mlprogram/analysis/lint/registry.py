@@ -37,11 +37,6 @@ class Subject(Dataflow):
     def hit(self, op: Op, found: str, expected: str | None = None) -> Hit:
         return Hit(self.name_of(op), found, expected, (op,))
 
-    def fp16_ops(self, *types: str) -> Iterator[Op]:
-        """The ops of these types whose operand `x` is fp16."""
-        ops = (op for op in self.ops if op.type in types)
-        return (op for op in ops if self.type(op.inputs["x"][0]).dtype == "float16")
-
     def is_projection(self, op: Op) -> bool:
         """Whether an op multiplies each position by one stored matrix."""
         if op.type == "conv":
@@ -50,7 +45,7 @@ class Subject(Dataflow):
 
     @cached_property
     def multiply_adds(self) -> dict[Op, int]:
-        return {op: count for op in self.ops if (count := multiply_adds(op, self))}
+        return multiply_adds(self)
 
     @cached_property
     def edge(self) -> set[Op]:

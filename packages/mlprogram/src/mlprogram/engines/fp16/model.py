@@ -8,7 +8,7 @@ from typing import Any
 
 from mlprogram.analysis.dataflow import MOVES, Dataflow
 from mlprogram.engines.fp16.watcher import Watcher
-from mlprogram.engines.numpy.model import NumpyModel
+from mlprogram.engines.numpy.model import Excerpt, NumpyModel
 from mlprogram.engines.numpy.rounding import round_with_peak
 from mlprogram.engines.numpy.state import BufferState
 from mlprogram.reader.mlpackage.package import Package
@@ -19,7 +19,7 @@ from mlprogram.trace import Trace
 class Fp16Model(NumpyModel):
     engine = "numpy-fp16"
 
-    def __init__(self, package: Package, function: str, trace: Trace | None) -> None:
+    def __init__(self, package: Package | Excerpt, function: str, trace: Trace | None) -> None:
         super().__init__(package, function)
         site = (package.path.resolve(), function)
         self._watcher = None if trace is None else Watcher(Dataflow(self.program), trace, site)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mlprogram import faults, ops
-from mlprogram.analysis.dataflow import MOVES, Dataflow
+from mlprogram.analysis.dataflow import MASKED, MOVES, Dataflow
 from mlprogram.dtypes import round_to_fp16
 from mlprogram.reader.program import Op
 from mlprogram.trace import Occurrence
@@ -17,11 +17,14 @@ from mlprogram.types import Array
 
 ANGLE_LIMIT = 512.0
 """From here fp16 is off by up to 0.25 radians: twice the worst of the Neural Engine's own sine."""
+COARSE_SCORE = 1024.0
+"""From here fp16 counts in whole steps, and one step changes a softmax's weight by 2.7 times."""
 COUNT_LIMIT = 2048.0
 TINY = 2.0**-20
 """Below this, fp16 has at most four bits left."""
 
 _LEAST_SHARE = 0.01  # of the angles: one outlier in a waveform does not ruin it
+_CLOSE = 4.0  # a score that is further below the best has under 2% of its weight
 _VISIBLE = 2.0**-10
 _RUINED = 0.05
 _COPIES = MOVES | {"cast"}
@@ -85,6 +88,20 @@ class Precision:
                 self._flow.is_constant(s) and not self._flow.type(s).shape for s in sides
             )
         return op.type in ("equal", "floor_div", "mod", "not_equal")
+
+
+def coarse_scores(scores: Array, axis: int) -> Iterator[Occurrence]:
+    """Rows of a softmax whose best score is coarse, and has a rival that rounding may have
+    moved."""
+    best = scores.max(axis, keepdims=True)
+    is_coarse = (np.abs(best) >= COARSE_SCORE) & (best > MASKED) & np.isfinite(best)
+    if is_coarse.any():
+        step = np.spacing(np.abs(best).astype(np.float16)).astype(np.float32)
+        has_rival = (scores >= best - step - _CLOSE).sum(axis, keepdims=True) > 1
+        if (ruined := best[is_coarse & has_rival]).size:
+            worst = float(np.abs(ruined).max())
+            found = f"{worst:g} in {ruined.size} of {best.size} rows"
+            yield Occurrence(faults.COARSE_SCORES, found, "below 1024", worst)
 
 
 def wrapped(op: Op, x: Array) -> Iterator[Occurrence]:

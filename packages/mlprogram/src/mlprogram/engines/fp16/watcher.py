@@ -13,7 +13,7 @@ from mlprogram import faults
 from mlprogram.analysis.dataflow import SLICES, Dataflow
 from mlprogram.dtypes import round_to_fp16
 from mlprogram.engines.fp16.partial_sums import PRODUCT_LIMIT, PartialSums, is_limited_product
-from mlprogram.engines.fp16.precision import Precision, wrapped
+from mlprogram.engines.fp16.precision import Precision, coarse_scores, wrapped
 from mlprogram.engines.numpy.rounding import FP16_MAX, FP16_OVERFLOW
 from mlprogram.reader.program import Op
 from mlprogram.trace import Gauge, Occurrence, Site, Trace
@@ -67,7 +67,7 @@ class Watcher:
 
     def moved(self, op: Op, index: int, arguments: Mapping[str, Any], result: Array) -> None:
         """Look at one result of an op that computes nothing."""
-        if op.type in SLICES and _starts_inside_last_axis(op, index, arguments):
+        if op.type in SLICES and starts_inside_last_axis(op, index, arguments):
             name = op.outputs[index].name
             if (peak := self._finite_peak(name, result)) > SLICE_LIMIT:
                 occurrence = Occurrence(faults.SLICE_OVERFLOW, f"{peak:g}", "at most 4094", peak)
@@ -128,7 +128,9 @@ def _overflow(peak: float) -> Occurrence:
 
 def _out_of_range(op: Op, arguments: Mapping[str, Any], exact: Array) -> Iterator[Occurrence]:
     """Faults of ops whose true result fits fp16 well."""
-    if op.type == "softplus":
+    if op.type == "softmax":
+        yield from coarse_scores(arguments["x"], arguments.get("axis", -1))
+    elif op.type == "softplus":
         if (high := _greatest(arguments["x"])) > SOFTPLUS_LIMIT:
             yield Occurrence(faults.SOFTPLUS_RANGE, f"an input of {high:g}", "at most 10.4", high)
     elif op.type == "reduce_log_sum_exp":
@@ -191,7 +193,7 @@ def _zeros(x: Array, arguments: Mapping[str, Any]) -> int:
     return int(np.count_nonzero(x == -epsilon))
 
 
-def _starts_inside_last_axis(op: Op, index: int, arguments: Mapping[str, Any]) -> bool:
+def starts_inside_last_axis(op: Op, index: int, arguments: Mapping[str, Any]) -> bool:
     x = arguments["x"]
     if op.type == "split":
         return index > 0 and arguments["axis"] % x.ndim == x.ndim - 1

@@ -16,7 +16,7 @@ from mlprogram.engines.native.state import HalfState
 from mlprogram.engines.native.tape.player import Tape
 from mlprogram.engines.native.tape.recorder import record
 from mlprogram.engines.numpy.features import caller_outputs, program_inputs
-from mlprogram.engines.numpy.model import NumpyModel
+from mlprogram.engines.numpy.model import Excerpt, NumpyModel
 from mlprogram.engines.numpy.plan import Plan, make_plan
 from mlprogram.engines.numpy.rounding import round_quickly
 from mlprogram.errors import InputError
@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 class NativeModel(NumpyModel):
     engine = "native"
 
-    def __init__(self, package: Package, function: str, kernels: CDLL) -> None:
+    def __init__(self, package: Package | Excerpt, function: str, kernels: CDLL) -> None:
         self._kernels, self._threads = kernels, thread_count()
         super().__init__(package, function)
         self._files = weights.mapped_files(self._plan)

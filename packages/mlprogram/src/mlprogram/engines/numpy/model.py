@@ -1,14 +1,16 @@
 """The `numpy` engine: the reference. It computes in fp32, and rounds fp16 states and features."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mlprogram import ops
 from mlprogram.engines.base import Model
+from mlprogram.engines.numpy.constants import materialize
 from mlprogram.engines.numpy.features import Round, caller_outputs, program_inputs
 from mlprogram.engines.numpy.plan import Operand, Plan, Step, make_plan
 from mlprogram.engines.numpy.rounding import round_quickly
@@ -16,18 +18,31 @@ from mlprogram.engines.numpy.state import BufferState
 from mlprogram.errors import InputError, UnsupportedError, damaged
 from mlprogram.ops.slicing import check_fit, slice_index
 from mlprogram.reader.mlpackage.package import Package
-from mlprogram.reader.program import Op
+from mlprogram.reader.program import Function, Op
+from mlprogram.reader.signature import Description
 from mlprogram.types import Array
 
 MOST_LOOP_STEPS = 1_000_000
 """In one call, all loops together. Not every endless loop can be told from a long one."""
 
 
+@dataclass(frozen=True)
+class Excerpt:
+    """What an engine needs of a package, for a function that is in memory."""
+
+    path: Path
+    description: Description
+    program: Function
+
+    def function(self, name: str) -> Function:
+        return self.program
+
+
 class NumpyModel(Model):
     engine = "numpy"
     round: Round = staticmethod(round_quickly)
 
-    def __init__(self, package: Package, function: str) -> None:
+    def __init__(self, package: Package | Excerpt, function: str) -> None:
         super().__init__(package.path, function, package.description.functions[function])
         self.program = package.function(function)
         self._plan = self.make_plan()
@@ -113,6 +128,8 @@ class _Call:
         if handler is None:
             return self._state_step(step)
         arguments = {**step.fixed}
+        for name in step.deferred:
+            arguments[name] = materialize(arguments[name])
         for name, variable in step.direct:
             arguments[name] = self.values[variable]
         for name, operands in step.variable.items():

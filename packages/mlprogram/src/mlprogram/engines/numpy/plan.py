@@ -1,6 +1,7 @@
 """A function as a list of steps, with all that can be settled before the first call settled."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -16,6 +17,8 @@ from mlprogram.errors import damaged
 from mlprogram.reader.program import Argument, Block, Constant, Function, Op
 from mlprogram.types import Array
 
+_LEAST_DEFERRED = 2**16  # values
+
 Operand = str | Array
 """A variable's name, or a constant's value."""
 
@@ -29,6 +32,7 @@ class Step:
     handler: ops.Handler | None  # None for the two state ops, which the engine runs itself
     context: ops.Context
     fixed: Mapping[str, Any]  # arguments known at load, as the handler takes them
+    deferred: tuple[str, ...]  # those of them that are still a `Constant`, to be read at each call
     direct: tuple[tuple[str, str], ...]  # parameters that take one variable as it is
     variable: Mapping[str, tuple[Operand, ...]]  # the rest
     blocks: tuple["Plan", ...]
@@ -57,6 +61,14 @@ def make_plan(function: Function, where: str, read_constant: ConstantReader | No
             return _plan(function.body, constants, function.opset, read_constant)
     except ops.FAILURES as error:
         raise damaged(where, f"a constant cannot be read: {ops.explain(error)}") from error
+
+
+def defer_weights(op: Op, parameter: str, constant: Constant) -> Any:
+    """A `ConstantReader` under which only the weights of the op that is running are in memory."""
+    handler = ops.HANDLERS.get(op.type)
+    is_large = math.prod(filter(None, constant.type.shape or ())) >= _LEAST_DEFERRED
+    is_deferred = is_large and handler is not None and handler.takes_as_is(parameter)
+    return constant if is_deferred else materialize(constant)
 
 
 def _plan(
@@ -90,6 +102,7 @@ def _plan(
             handler=handler,
             context=ops.Context(op, opset),
             fixed=fixed,
+            deferred=tuple(name for name, each in fixed.items() if isinstance(each, Constant)),
             direct=tuple(direct),
             variable=variable,
             blocks=tuple(_plan(inner, constants, opset) for inner in op.blocks),

@@ -1,13 +1,14 @@
 """The folder: `Manifest.json` names the model file, and the model file names its weights."""
 
 import json
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from google.protobuf.message import DecodeError
 
-from mlprogram.errors import PackageError, damaged, not_a_program
+from mlprogram.errors import InputError, PackageError, damaged, not_a_program
 from mlprogram.reader.files import inside, is_absent, open_file, refuse_broken_link
 from mlprogram.reader.integrity import check_function
 from mlprogram.reader.mlmodelc import is_compiled, layout
@@ -17,7 +18,7 @@ from mlprogram.reader.mlpackage.decode import ProtoReader
 from mlprogram.reader.program import Function
 from mlprogram.reader.signature import Feature, read_description
 from mlprogram.reader.weights import AbsentWeightFile, WeightFile
-from mlprogram.types import StrPath
+from mlprogram.types import ModelSource
 
 
 class Package:
@@ -30,12 +31,12 @@ class Package:
 
     def __init__(
         self,
-        path: StrPath,
+        path: ModelSource,
         *,
         weights_only: bool = False,
         weights: Literal["required", "optional", "unread"] = "required",
     ) -> None:
-        self.path = Path(path)
+        self.path = path_of(path)
         self.compiled = CompiledModel(self.path) if is_compiled(self.path) else None
         if self.compiled:
             self.model_file = self.path / layout.PROGRAM
@@ -95,8 +96,22 @@ class Package:
         return self.weight_files[relative]
 
 
+def path_of(model: ModelSource) -> Path:
+    """coremltools keeps every ML Program on disk, even one that it has only just converted."""
+    if isinstance(model, str | os.PathLike):
+        return Path(model)
+    path = getattr(model, "package_path", None) or getattr(model, "path_or_asset", None)
+    if isinstance(path, str):
+        return Path(path)
+    if hasattr(model, "get_spec"):
+        raise not_a_program("MLModel", model.get_spec().WhichOneof("Type"))
+    raise InputError(f"expected a path or an MLModel, found {type(model).__name__}.")
+
+
 def _find_model_file(package: Path) -> Path:
     manifest = package / "Manifest.json"
+    if package.suffix == ".mlmodel" and package.is_file():
+        _parse(package, weights_only=True)  # which names an older kind of model
     if not manifest.is_file():
         refuse_broken_link(manifest)
         found = "it has no Manifest.json" if package.is_dir() else "there is no such folder"
