@@ -65,7 +65,7 @@ def _centre_keys(edit: Edit, product: Op) -> bool:
     (keys,) = product.inputs["y"]
     source = edit.producer(keys)
     is_centred = source is not None and any(
-        (mean := edit.producer(name)) is not None and mean.type == "reduce_mean"
+        (term := edit.producer(name)) is not None and term.type == "reduce_mean"
         for name in variables(source)
     )
     if is_centred or len(edit.shape(product, "y")) < 2 or edit.is_constant(keys):
