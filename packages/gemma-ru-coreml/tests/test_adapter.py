@@ -16,7 +16,6 @@ from bundle_spec.spec.manifest import read_manifest
 from coreml_model_kit.errors import CheckpointError
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.cli import app
-from gemma_ru_coreml.converter import checkpoint as text_model
 from gemma_ru_coreml.converter.config import Config
 from gemma_ru_coreml.reference import Reference
 
@@ -45,7 +44,7 @@ def make_adapter(model, folder, *, whole=False, **options):
 
 
 def open_weights(checkpoint, adapter):
-    return text_model.open_weights(checkpoint, Config.read(checkpoint), adapter)
+    return Config.read(checkpoint).open_weights(checkpoint, adapter)
 
 
 @pytest.fixture(scope="module")

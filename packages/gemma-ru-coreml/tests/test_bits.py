@@ -8,12 +8,10 @@ from gemma_support import CONTEXT, small_config, write_checkpoint
 
 import bundle_spec
 import gemma_ru_coreml
-from coreml_model_kit.converter import Forward, Past
+from coreml_model_kit.converter import Forward, Gemma4, Past
 from gemma_ru_coreml import stand_in
 from gemma_ru_coreml.cli import app
-from gemma_ru_coreml.converter.checkpoint import open_weights
 from gemma_ru_coreml.converter.config import Config
-from gemma_ru_coreml.converter.gemma4 import Gemma4
 from gemma_ru_coreml.reference import Reference
 
 OPTIONS = {"context": CONTEXT, "prefill_length": 4, "prefill_chunks": "stateful"}
@@ -33,7 +31,7 @@ def layers_kl(bundle):
 
 def test_the_graphs_code_run_in_numpy_is_upstream_with_and_without_a_cache(checkpoint):
     config = Config.read(checkpoint)
-    forward = Forward(Gemma4(config, open_weights(checkpoint, config)))
+    forward = Forward(Gemma4(config, config.open_weights(checkpoint)))
     ids = np.random.default_rng(0).integers(config.vocab_size, size=(2, 3 * config.sliding_window))
     upstream = Reference(checkpoint, np.arange(config.vocab_size))
     expected = np.stack([upstream.run(text.tolist()).hidden for text in ids])

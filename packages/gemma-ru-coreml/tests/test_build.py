@@ -11,11 +11,11 @@ import gemma_ru_coreml
 import mlprogram
 from bundle_spec.checks.lint import lint
 from bundle_spec.spec.manifest import read_manifest
+from coreml_model_kit.checkpoint.weights import is_in_tower
 from coreml_model_kit.errors import CheckpointError
-from coreml_model_kit.llm_names import LM_HEAD
+from coreml_model_kit.llm_names import LM_HEAD, TABLES
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.cli import app
-from gemma_ru_coreml.converter import checkpoint as text_model
 from gemma_ru_coreml.converter.config import Config
 from mlprogram.reader.mlpackage.package import Package
 
@@ -28,7 +28,7 @@ def read_config(folder, text_config):
 
 
 def open_weights(folder):
-    return text_model.open_weights(folder, Config.read(folder))
+    return Config.read(folder).open_weights(folder)
 
 
 def test_the_default_layout_has_the_published_paths():
@@ -100,7 +100,7 @@ def test_prefill_packages_that_write_no_cache_can_be_left_out(compressed):
 def test_int8_rows_times_their_scales_are_the_checkpoint_rows(compressed):
     session = bundle_spec.Session(compressed)
     tensors = load_file(compressed.with_name("checkpoint") / "model.safetensors")
-    for table in contract.TABLES.values():
+    for table in TABLES.values():
         values = session.sidecar(f"pruned_vocab/sidecars/{table}_q8.bin")
         scales = session.sidecar(f"pruned_vocab/sidecars/{table}_scales.bin")[:, None]
         error = values * scales.astype(np.float32) - tensors[f"{PREFIX}{table}.weight"]
@@ -121,7 +121,7 @@ def test_the_real_config_gives_the_real_tensors_and_the_known_chunks(external_da
     listed = json.loads(external_data("gemma/tensor_manifest.json").read_bytes())["tensors"]
     text = {name: tuple(t["shape"]) for name, t in listed.items() if name.startswith(PREFIX)}
     assert script("random_checkpoint").stored_shapes(config) == text
-    assert all(name.startswith(contract.TOWERS) for name in listed.keys() - text.keys())
+    assert all(is_in_tower(name) for name in listed.keys() - text.keys())
     assert read_config(tmp_path, script("random_checkpoint").E2B) == config
 
 

@@ -26,30 +26,47 @@ SIZES = {
 }
 
 
-def write_checkpoint(folder, model_type="llama", change=None, without=(), seed=0, **settings):
-    """Returns the model as transformers loads it. `settings` go into config.json as they are."""
+_TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+_TOWER |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+
+
+def write_checkpoint(
+    folder, model_type="llama", change=None, without=(), seed=0, inside=None, **settings
+):
+    """Returns the model as transformers loads it. `settings` go into config.json as they are.
+
+    `inside` is the type of a model that holds this one beside a tower for images.
+    """
     import torch
     import transformers
 
     folder.mkdir(parents=True)
     stand_in.write_checkpoint(folder)  # for its tokenizer
     stated = {"model_type": model_type} | SIZES | settings
-    stated = json.dumps({key: value for key, value in stated.items() if key not in without})
-    (folder / "config.json").write_text(stated)
+    stated = {key: value for key, value in stated.items() if key not in without}
+    auto = transformers.AutoModelForCausalLM
+    if inside:
+        auto, tied = (
+            transformers.AutoModelForImageTextToText,
+            stated.get("tie_word_embeddings", True),
+        )
+        stated = {"model_type": inside, "text_config": stated, "vision_config": _TOWER}
+        stated |= {"tie_word_embeddings": tied}
+    (folder / "config.json").write_text(json.dumps(stated))
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.from_pretrained(folder)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = auto.from_config(transformers.AutoConfig.from_pretrained(folder))
     with torch.no_grad():
-        for name, weight in model.named_parameters():
+        for name, weight in model.state_dict().items():
             if weight.ndim == 2:
                 weight.normal_(0, 1.5 * weight.shape[1] ** -0.5)
             else:
-                weight.normal_(float("norm" in name and model_type != "gemma3_text"), 0.3)
+                is_gain = ("norm" in name and model_type != "gemma3_text") or "scalar" in name
+                weight.normal_(float(is_gain), 0.3)
         if change:
             change(model.model)
     model.save_pretrained(folder)
-    (folder / "config.json").write_text(stated)
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    (folder / "config.json").write_text(json.dumps(stated))
+    return auto.from_pretrained(folder, dtype=torch.float32).eval()
 
 
 def build(checkpoint, name="bundle", **options):

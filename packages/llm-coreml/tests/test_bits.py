@@ -8,7 +8,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from llm_support import CONTEXTS, IDS, build, change_json, upstream_logits, write_checkpoint
+from llm_support import (
+    CONTEXTS,
+    IDS,
+    VOCABULARY,
+    build,
+    change_json,
+    upstream_logits,
+    write_checkpoint,
+)
 from test_families import CASES, GEMMA, large_gains, large_stream
 
 import bundle_spec
@@ -18,10 +26,10 @@ from bundle_spec.metrics import kl_divergence
 from coreml_model_kit.converter import Forward, Past
 from coreml_model_kit.jobs import cut_texts, open_texts
 from coreml_model_kit.runtime import Vocabulary
+from coreml_model_kit.soft_cap import soft_cap
 from llm_coreml import Pipeline, samples
 from llm_coreml.cli import app
-from llm_coreml.converter.config import Config
-from llm_coreml.converter.llama import Llama, Scales, rotate
+from llm_coreml.converter.models import open_model
 from llm_coreml.runtime.bundle import open_decoder
 
 SIZES = {"hidden_size": 96, "num_attention_heads": 3, "num_key_value_heads": 1}
@@ -53,13 +61,12 @@ def biased(tmp_path_factory):
 def test_the_rotated_model_in_numpy_is_upstreams_with_and_without_a_cache(case, tmp_path):
     model_type, settings = CASES[case]
     expected = upstream_logits(write_checkpoint(tmp_path / "c", model_type, **settings), IDS)
-    config = Config(tmp_path / "c")
-    weights = rotate(config, config.open_weights(tmp_path / "c", None))
-    forward = Forward(Llama(config, weights, Scales()))
+    model = open_model(tmp_path / "c", None).architecture([IDS], 4)
+    forward, (head,) = Forward(model), model.weights.rows("lm_head.weight", np.arange(VOCABULARY))
 
     def logits(ids, past=None):
         hidden = forward.hidden(np.array([ids, ids[::-1]]), past=past)[0]
-        return forward.cap(hidden @ weights.read("lm_head.weight").T)
+        return soft_cap(hidden @ head.T, model.logit_cap)
 
     np.testing.assert_allclose(logits(IDS), expected, atol=2e-3)
     logits(IDS[:40], past := Past(len(IDS)))
@@ -69,6 +76,18 @@ def test_the_rotated_model_in_numpy_is_upstreams_with_and_without_a_cache(case, 
 def test_two_more_bits_remove_most_of_the_error(biased):
     four, six, eight = (mean_kl(bundle, biased.logits) for bundle in biased.at.values())
     assert four > 5 * six > 25 * eight  # a fault in the maths would be there at every width
+
+
+@pytest.mark.parametrize("case", ["lfm2", "gemma 4"])
+def test_other_blocks_are_calibrated_and_rounded_too(case, tmp_path):
+    model_type, settings = CASES[case]
+    expected = upstream_logits(write_checkpoint(tmp_path / "c", model_type, **settings), IDS)
+    (text := tmp_path / "text.txt").write_text(TEXT)
+    five, eight = (
+        mean_kl(small(tmp_path / "c", str(bits), bits=bits, calibration=text), expected)
+        for bits in (5, 8)
+    )
+    assert 0.5 > five > 5 * eight
 
 
 @pytest.mark.parametrize("bits", [4, 6, 8])

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import tokenizers
 from llm_support import (
     BLOCK,
     CONTEXTS,
@@ -20,6 +21,8 @@ import bundle_spec
 import llm_coreml
 import mlprogram
 from bundle_spec.checks.replay import run_probes
+from bundle_spec.publish.card import update_card
+from coreml_model_kit.errors import CheckpointError
 from llm_coreml import Pipeline
 from llm_coreml.cli import app
 from llm_coreml.runtime.bundle import open_decoder
@@ -149,6 +152,65 @@ def test_the_checkpoints_licence_is_carried(
     )
     assert not carried or terms["files"] == carried
     assert all(text in (bundle / relative).read_text() for relative, text in files.items())
+
+
+LLAMA = (
+    "Built with Llama. Llama 3.2 is licensed under the Llama 3.2 Community License, "
+    "Copyright © Meta Platforms, Inc. All Rights Reserved."
+)
+
+
+@pytest.mark.parametrize(
+    ("card", "terms", "tag", "required"),
+    [
+        ("license: llama3.2", "Terms", "llama3.2", LLAMA),
+        ("tags: []", "LLAMA 3.2 COMMUNITY LICENSE AGREEMENT\nTerms", "llama3.2", LLAMA),
+        ("license:\n- gemma", "Terms", "gemma", "the Gemma Terms of Use found at ai.google.dev/"),
+    ],
+)
+def test_a_licence_gets_the_notice_that_it_requires_and_the_hubs_tag(
+    checkpoint, card, terms, tag, required
+):
+    (checkpoint / "README.md").write_text(f"---\n{card}\n---\n")
+    (checkpoint / "LICENSE.txt").write_text(terms)
+    bundle = build(checkpoint, context=8)
+    shown = update_card("", bundle_spec.Session(bundle).manifest)
+    assert required in (bundle / "NOTICE").read_text("utf-8")
+    assert (required in shown.replace("\\", ""), f"\nlicense: {tag}\n" in shown) == (True, True)
+
+
+def test_an_end_token_that_the_tokenizer_appends_is_no_part_of_the_prefix(checkpoint):
+    made = tokenizers.Tokenizer.from_file(path := str(checkpoint / "tokenizer.json"))
+    made.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<|im_start|> $A <|im_end|>",
+        special_tokens=[("<|im_start|>", 256), ("<|im_end|>", 257)],
+    )
+    made.save(path)
+    bundle = build(checkpoint, context=19)
+    assert json.loads((bundle / "model_config.json").read_bytes())["prefix_token_ids"] == [256]
+    assert Pipeline(bundle).encode("Hi") == made.encode("Hi").ids[:-1]
+    assert llm_coreml.verify(bundle, positions=8, engine="numpy").passed
+
+
+@pytest.mark.parametrize("is_base_named", [True, False])
+def test_an_adapter_from_mlx_lm_gets_the_command_that_fuses_it(random, tmp_path, is_base_named):
+    settings = {"fine_tune_type": "lora", "lora_parameters": {"rank": 8}, "model": "owner/base"}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+    base = random.checkpoint if is_base_named else None
+    with pytest.raises(CheckpointError, match=r"mlx_lm\.fuse .* as --checkpoint"):
+        llm_coreml.build(tmp_path / "out", checkpoint=base, adapter=tmp_path)
+
+
+def test_a_chunk_of_many_layers_gets_a_note_with_the_way_out(
+    run_cli, random, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("llm_coreml.converter.layout._SURE_LAYERS", 2)
+    given = ["build", "--checkpoint", random.checkpoint, "--out", tmp_path / "out", "--bits", 16]
+    given += ["--context", 8, "--wide", "none"]
+    assert "--layers-per-chunk 2" in run_cli(app, *given).err
+    assert "--layers-per-chunk" not in run_cli(app, *given, "--layers-per-chunk", 2).err
+    assert len(list((tmp_path / "out").glob("chunk*"))) == 2
+    assert "expected at least 1" in run_cli(app, *given, "--layers-per-chunk", 0).err
 
 
 def test_stop_ids_and_sampling_come_from_every_file_that_states_them(checkpoint):

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 HEAD = "head"  # a graph, and its role
+TOKEN_EMBEDDING = "token_embedding"
+PER_LAYER_EMBEDDING = "per_layer_embedding"
+PER_LAYER_INPUTS = "per_layer_inputs"
 HIDDEN = "hidden_states"
 HIDDEN_OUT = "hidden_states_out"
 POSITION = "position"
@@ -17,6 +20,8 @@ ANY_TOKEN = -1  # in that table, for the first of the two
 # In a checkpoint.
 TOKENS = "embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
+TABLES = {TOKEN_EMBEDDING: "embed_tokens", PER_LAYER_EMBEDDING: "embed_tokens_per_layer"}
+"""The inputs that are rows of a table, with that table's name. Only Gemma 4 has the second."""
 
 MAX_AXIS = 16384  # the longest that most Neural Engines take
 

@@ -92,11 +92,11 @@ def build(
     check_cache_write(cache_write)
     require_converter(contract.NAME)
 
+    from coreml_model_kit.converter import Gemma4
     from gemma_ru_coreml.converter import packages, prune
     from gemma_ru_coreml.converter.app_files import Contents, write_app_files
-    from gemma_ru_coreml.converter.checkpoint import Pruned, open_weights, require_gemmas_format
+    from gemma_ru_coreml.converter.checkpoint import Pruned, require_gemmas_format
     from gemma_ru_coreml.converter.config import Config
-    from gemma_ru_coreml.converter.gemma4 import Gemma4
     from gemma_ru_coreml.converter.relations import declare_relations
     from gemma_ru_coreml.converter.tokenizer import Vocabulary
 
@@ -107,7 +107,7 @@ def build(
         config = Config.read(source.folder)
         if context > (most := config.max_position_embeddings):
             raise InputError(f"--context: expected at most {most} for this model, found {context}.")
-        weights = open_weights(source.folder, config, tuning.folder if tuning else None)
+        weights = config.open_weights(source.folder, tuning.folder if tuning else None)
         vocabulary = Vocabulary(source.folder, config.vocab_size)
         require_gemmas_format(source.folder, tuning.folder if tuning else None)
         if prompt_file is None and tuning and (tuning.folder / contract.ADAPTER_PROMPT).is_file():

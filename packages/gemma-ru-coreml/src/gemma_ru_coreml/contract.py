@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Literal
 
+from coreml_model_kit.llm_names import TABLES
 from mlprogram import ComputeUnits
 
 NAME = "gemma-ru-coreml"
@@ -18,13 +19,6 @@ NEW_TO_OLD = "pruned_vocab/new2old.npy"
 CHUNKS = 4
 WIDE_ROWS, WIDE_HEAD = 16, "wide_head"
 COMPUTE_UNITS: ComputeUnits = "cpuAndNeuralEngine"
-
-TOKEN_EMBEDDING = "token_embedding"
-PER_LAYER_EMBEDDING = "per_layer_embedding"
-PER_LAYER_INPUTS = "per_layer_inputs"
-
-TABLES = {TOKEN_EMBEDDING: "embed_tokens", PER_LAYER_EMBEDDING: "embed_tokens_per_layer"}
-"""The inputs that are rows of a table, with that table's name in the checkpoint."""
 
 BEGIN, TURN_START, TURN_END = "<bos>", "<|turn>", "<turn|>"
 SPACE = "▁"
@@ -46,7 +40,6 @@ DEFAULT_POSITIONS = 48  # that `verify` compares
 
 # How checkpoints and adapters name their tensors: from the whole model, or from the text one.
 TEXT_PREFIXES = ("model.language_model.", "model.")
-TOWERS = ("model.vision_tower.", "model.audio_tower.", "model.embed_vision.", "model.embed_audio.")
 
 Role = Literal["decode", "prefill", "wide"]
 Compression = Literal["pal8", "none"]

@@ -33,6 +33,7 @@ from coreml_model_kit.jobs import (
 )
 from coreml_model_kit.llm_names import HEAD, Prefill
 from coreml_model_kit.runtime import Decoder, Tokenizer
+from coreml_model_kit.soft_cap import soft_cap
 from gemma_ru_coreml import contract, stand_in, upstream
 from gemma_ru_coreml.runtime.bundle import open_decoder, read_config
 from gemma_ru_coreml.runtime.prompt import answer_ids, request_ids
@@ -155,8 +156,7 @@ class _GemmaVerifier(Verifier):
     ) -> Judgement:
         """`layers_kl` is that of the bundle's hidden states under upstream's head."""
         figures, count = logit_figures(logits, expected_logits), len(logits)
-        exact, cap = hidden @ self._exact_head.T, self._config["final_logit_softcapping"]
-        exact = cap * np.tanh(exact / cap) if cap else exact
+        exact = soft_cap(hidden @ self._exact_head.T, self._config["final_logit_softcapping"])
         figures["layers_kl"] = logit_figures(exact, expected_logits)["mean_kl"]
 
         layers_kl, first_choices = LAYERS_KL.get(self._layers), FIRST_CHOICES[self._head]

@@ -31,6 +31,7 @@ def build(
     prefill_length: int | None = None,
     wide: Sequence[int] | None = None,
     separate: bool = False,
+    layers_per_chunk: int | None = None,
     license_file: StrPath | None = None,
     encoding: str | None = None,
     cache_write: CacheWrite = "slice",
@@ -42,7 +43,8 @@ def build(
     allows. With `separate`, each function is a package, with its own copy of the weights.
 
     `wide` has the rows of the further decode functions, which check guesses: by default 4 and 16,
-    or none with `separate`.
+    or none with `separate`. A chunk has at most `layers_per_chunk` layers, and never more than fit
+    a phone.
 
     `bits` is the layers' mean width, from 4 to 8, or 16. Their rounding is calibrated on texts that
     the model writes ("self"), on a text file, or not at all ("none").
@@ -52,51 +54,54 @@ def build(
     terms = read_text(user_path(license_file), encoding=encoding) if license_file else None
     if terms is not None and not terms.strip():
         raise InputError(f"{license_file}: expected the text of a licence, found nothing.")
+    if layers_per_chunk is not None and layers_per_chunk < 1:
+        raise InputError(f"--layers-per-chunk: expected at least 1, found {layers_per_chunk}.")
     check_cache_write(cache_write)
     require_converter(contract.NAME)
 
     from coreml_model_kit import converter
     from coreml_model_kit.jobs import cut_texts, open_texts
     from llm_coreml.converter import app_files
-    from llm_coreml.converter.config import Config
-    from llm_coreml.converter.headroom import measure_scales
     from llm_coreml.converter.layout import Layout
-    from llm_coreml.converter.llama import Llama, rotate
+    from llm_coreml.converter.models import open_model
 
     with (
         ADAPTER.open(adapter) if adapter is not None else nullcontext() as tuning,
         CHECKPOINT.open_under(tuning, checkpoint, stand_in=stand_in) as source,
     ):
-        config, tuned = Config(source.folder), tuning.folder if tuning else None
-        contexts, block = _sizes(context, prefill_length, config.max_position_embeddings)
+        tuned = tuning.folder if tuning else None
+        opened = open_model(source.folder, tuned)
+        contexts, block = _sizes(context, prefill_length, opened.longest_context)
         rows = _wide_rows(wide, contexts[0], separate=separate)
         layout = Layout(
-            contexts=contexts, prefill_length=block, wide=rows, bits=bits, separate=separate
+            contexts=contexts,
+            prefill_length=block,
+            wide=rows,
+            bits=bits,
+            separate=separate,
+            layers_per_chunk=layers_per_chunk,
         )
-        stated = config.open_weights(source.folder, tuned)
-        weights = stated if bits == 16 else rotate(config, stated)
-        vocabulary = app_files.read_vocabulary(source.folder, tuned, config)
+        vocabulary = app_files.read_vocabulary(source.folder, tuned, opened)
         tokenizer = vocabulary.tokenizer
         texts = None if text is None else cut_texts(tokenizer, text, calibration, tokenizer.prefix)
-        converter.check_head_size(config.head_dim)
+        for size in opened.head_sizes:
+            converter.check_head_size(size)
         sources = {CHECKPOINT.role: source} | ({ADAPTER.role: tuning} if tuning else {})
         name = "-".join(each.source["location"].rpartition("/")[2] for each in sources.values())
         with new_bundle(out, contract.NAME, version, sources, name=name) as draft:
-            _log.info("Measuring how large the activations grow")
-            scales = measure_scales(config, weights, samples.for_scales(vocabulary), bits)
-            model = Llama(config, weights, scales)
+            model = opened.architecture(samples.for_scales(vocabulary), bits)
             recipe = converter.Recipe(bits, model.matrices)
             with converter.compressing(draft, model, recipe) as compressor:
                 if texts is not None:
                     compressor.calibrate(texts, "file")
                 elif calibration == OWN_TEXTS and bits < 16:
                     compressor.calibrate_on_own_texts(open_texts(vocabulary), tokenizer.size)
-                chunks, head = layout.chunks(recipe), layout.head(config.vocab_size)
+                chunks, head = layout.chunks(model, recipe), layout.head(opened.vocab_size)
                 converter.write_packages(draft, compressor, chunks, head, cache_write)
-            layout.declare(draft, chains := layout.chains(len(chunks)))
-            app_files.write_tokenizer(draft, vocabulary, config)
+            layout.declare(draft, model, chains := layout.chains(len(chunks)))
+            app_files.write_tokenizer(draft, vocabulary, opened.model_type)
             app_files.write_config(
-                draft, source.folder, tuned, config, weights, vocabulary, layout, chains
+                draft, source.folder, tuned, opened.model_type, model, vocabulary, layout, chains
             )
             rounded = "fp16" if bits == 16 else f"{bits:g} bits"
             converter.carry_license(

@@ -48,6 +48,9 @@ def build(
     separate: Annotated[
         bool, typer.Option("--separate", help="Write decode and prefill as separate packages.")
     ] = False,
+    layers_per_chunk: Annotated[
+        int | None, typer.Option(help="The most layers in a package. [default: all that fit 1 GB]")
+    ] = None,
     license_file: Annotated[
         Path | None, typer.Option(help="The licence's text, if the checkpoint lacks it.")
     ] = None,
@@ -68,6 +71,7 @@ def build(
         prefill_length=prefill_length,
         wide=[] if wide == "none" else _parse_lengths("--wide", [wide] if wide else None),
         separate=separate,
+        layers_per_chunk=layers_per_chunk,
         license_file=license_file,
         encoding=encoding,
         cache_write=cache_write,

@@ -7,7 +7,6 @@ NAME = "llm-coreml"
 CONFIG = "model_config.json"
 CONFIG_SCHEMA = resources.files("llm_coreml") / "schemas/model_config.schema.json"
 TOKENIZER_FOLDER = "tokenizer"
-TOKEN_EMBEDDING = "token_embedding"
 
 # transformers' own, for a checkpoint that samples and says no more.
 DEFAULT_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.0}

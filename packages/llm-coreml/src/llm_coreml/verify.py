@@ -79,7 +79,7 @@ class _ChatVerifier(Verifier):
             raise CheckpointError(f"{source.folder}: the bundle is from another checkpoint.")
         ours, theirs, turns = self._vocabulary.tokenizer, upstream.tokenizer, samples.messages()
         texts = [turn["content"] for turn in turns]
-        same = [ours.prefix + ours.encode(text) == theirs.encode(text) for text in texts]
+        same = [(ours.prefix, ours.encode(text)) == upstream.plain_ids(text) for text in texts]
         template = self._vocabulary.templates.get("default")
         if template and theirs.chat_template:
             same.append(template.ids(turns) == upstream.prompt_ids(turns))
@@ -90,7 +90,7 @@ class _ChatVerifier(Verifier):
         checks = {
             "tokenizer": all_must_hold(same_ids=float(np.mean(same))),
             "config": all_must_hold(
-                same_prefix=float(config["prefix_token_ids"] == theirs.encode("")),
+                same_prefix=float(config["prefix_token_ids"] == upstream.plain_ids(texts[0])[0]),
                 same_stops=stop_agreement(config["stop_token_ids"], stops, ours.added.values()),
             ),
         }

@@ -21,6 +21,7 @@ _FRONT_MATTER = re.compile(
 # The Hub refuses a card whose licence is not on its list. These are; the rest go as "other".
 _HUB_LICENSES = re.compile(
     r"apache-2\.0|mit|bsd-[23]-clause|cc0-1\.0|cc-by(-nc)?(-sa|-nd)?-4\.0|gemma|a?gpl-3\.0|mpl-2\.0"
+    r"|llama(2|3(\.[123])?)"
 )
 
 

@@ -37,6 +37,7 @@ _REFUSED = (
     "use_bdlora",
     "use_qalora",
 )
+_MLX_KEYS = {"fine_tune_type", "lora_parameters", "lora_layers"}
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
@@ -58,6 +59,12 @@ def base_of(adapter: Path) -> str | None:
 def read_settings(path: Path) -> dict[str, Any]:
     settings = read_json(path)
     kind = settings.get("peft_type") if isinstance(settings, dict) else None
+    if kind is None and isinstance(settings, dict) and settings.keys() & _MLX_KEYS:
+        raise CheckpointError(
+            f"{path.parent}: this adapter is mlx-lm's, and only PEFT's are merged. Fuse it with "
+            "`mlx_lm.fuse --model BASE --adapter-path ADAPTER --save-path fused --dequantize`, "
+            "and pass the result as --checkpoint."
+        )
     if kind != "LORA":
         raise CheckpointError(f"{path}: expected peft_type LORA, found {kind}.")
     refused = [key for key in _REFUSED if settings.get(key)]

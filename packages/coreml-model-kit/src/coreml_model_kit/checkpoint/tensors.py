@@ -1,5 +1,6 @@
 """A checkpoint's tensors, read one at a time. Needs the `build` extra."""
 
+import json
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import ml_dtypes  # which also teaches NumPy bfloat16
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -59,7 +60,10 @@ class Tensors:
         else:
             # Opened anew each time: pages of an open file would count as this process's memory.
             with _open(path) as file:
-                array = file.get_tensor(name) if rows is None else file.get_slice(name)[rows]
+                if file.get_slice(name).get_dtype() == "F8_E4M3":
+                    array = self._read_fp8(name, rows)
+                else:
+                    array = file.get_tensor(name) if rows is None else file.get_slice(name)[rows]
         if array.dtype.kind in "iub":
             return array
         array = array.astype(np.float32, copy=False)
@@ -79,6 +83,17 @@ class Tensors:
                 f"{self._files[first]}: unexpected tensor {first}{more}. "
                 "The model that config.json describes has no place for it."
             )
+
+    def _read_fp8(self, name: str, rows: slice | None) -> Array:
+        """Times its one scale, as in Ministral 3. safetensors gives NumPy no 8-bit floats."""
+        with self._files[name].open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start = file.tell() + header[name]["data_offsets"][0]
+            stored = np.memmap(file, np.uint8, "r", start, self.shapes[name])
+        values = np.array(stored[rows or ...]).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+        self.skip(name.removesuffix("weight") + "activation_scale")  # activations stay wide
+        scale = f"{name}_scale_inv"
+        return values * self.read(scale, (1,) * len(self.shapes.get(scale, ())))
 
 
 def _weight_files(folder: Path, stem: str) -> list[Path]:

@@ -10,6 +10,8 @@ from .compression.palette import palettize as palettize
 from .compression.recipe import PlainRecipe as PlainRecipe, Recipe as Recipe
 from .compression.rotation import BLOCK as BLOCK, rotate_blocks as rotate_blocks
 from .compression.rounding import compress as compress, quantize as quantize
+from .gemma4.config import GEMMA4_TYPES as GEMMA4_TYPES, Gemma4Config as Gemma4Config
+from .gemma4.network import Gemma4 as Gemma4
 from .graph import layers as layers
 from .graph.builder import scope as scope
 from .graph.package import (
@@ -45,7 +47,7 @@ from .llm.packages import (
     HeadPackage as HeadPackage,
     write_packages as write_packages,
 )
-from .llm.rope import read_rope as read_rope
+from .llm.rope import Rope as Rope, read_rope as read_rope
 from .llm.rotated import Rotated as Rotated
 from .llm.tables import write_rope as write_rope, write_table as write_table
 from .notices import (

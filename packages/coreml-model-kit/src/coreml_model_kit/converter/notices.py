@@ -1,6 +1,7 @@
 """The licence files that a bundle carries."""
 
 import re
+from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
@@ -11,6 +12,20 @@ from coreml_model_kit.checkpoint.upstream import LICENSE_FILES
 from coreml_model_kit.errors import InstallError
 
 NOTICE = "NOTICE"
+
+_META = "Community License, Copyright © Meta Platforms, Inc. All Rights Reserved."
+# By the Hub's name for a licence, the words that it requires of whoever passes the model on.
+_REQUIRED = {
+    "gemma": "Gemma is provided under and subject to the Gemma Terms of Use found at "
+    "ai.google.dev/gemma/terms",
+    "llama2": f"Llama 2 is licensed under the LLAMA 2 {_META.replace('©', '(c)')}",
+    "llama3": f"Built with Meta Llama 3. Meta Llama 3 is licensed under the Meta Llama 3 {_META}",
+    **{
+        f"llama{each}": f"Built with Llama. Llama {each} is licensed under the Llama {each} {_META}"
+        for each in ("3.1", "3.2", "3.3")
+    },
+}
+_TITLE = re.compile(r"\W*(?:meta )?(?:llama ([\d.]+) community license|gemma terms of use)", re.I)
 
 
 def write_notice(draft: Draft, credit: str, changes: str) -> None:
@@ -23,7 +38,9 @@ def write_notice(draft: Draft, credit: str, changes: str) -> None:
 def stated_license(folder: Path) -> str:
     """The licence that a checkpoint's model card states, by the Hub's name for it."""
     card = read_text(folder / "README.md") if (folder / "README.md").is_file() else ""
-    stated = dict(re.findall(r"^(license(?:_name)?): *['\"]?([\w.-]+)", card, re.M)[::-1])
+    stated = dict(
+        re.findall(r"^(license(?:_name)?): *(?:\r?\n *- *|\[)?['\"]?([\w.-]+)", card, re.M)[::-1]
+    )
     return stated.get("license_name") or stated.get("license", "NOASSERTION")
 
 
@@ -41,10 +58,14 @@ def write_apache_license(draft: Draft, credit: str, changes: str) -> None:
 def carry_license(draft: Draft, folder: Path, changes: str, text: str | None = None) -> None:
     """For any checkpoint: its own licence files, with `text` as the LICENSE if that is given."""
     source, name = draft.manifest["sources"]["checkpoint"]["location"], stated_license(folder)
-    credit = f"{source}, under the licence that its model card states: {name}."
     paths = (path for glob in LICENSE_FILES for path in sorted(folder.glob(glob)) if path.is_file())
     files = {path.name: read_text(path) for path in paths if path.name != "README.md"}
     files |= {"LICENSE": text} if text else {}
+    credit = f"{source}, under the licence that its model card states: {name}."
+    if name in ("NOASSERTION", "other") and (titled := _named_in_title(files.values())):
+        name, credit = titled, f"{source}, under the licence that came with it: {titled}."
+    if required := _REQUIRED.get(name.lower()):  # in the credit, so that the card shows it too
+        credit += f" {required}"
     theirs = "".join(f"\n\n{files.pop(each).strip()}" for each in list(files) if NOTICE in each)
     if name == "apache-2.0" and not files:
         write_apache_license(draft, credit, changes)
@@ -54,3 +75,10 @@ def carry_license(draft: Draft, folder: Path, changes: str, text: str | None = N
         terms = License(id=name, files=[*(files or ["LICENSE"]), NOTICE], credit=credit)
         draft.manifest["licenses"] = [terms]
     write_notice(draft, credit + theirs, changes)
+
+
+def _named_in_title(texts: Iterable[str]) -> str | None:
+    """A fine-tune's folder often has a licence's text, but no card that names it."""
+    for title in filter(None, map(_TITLE.match, texts)):
+        return f"llama{title[1]}" if title[1] else "gemma"
+    return None

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 from bundle_spec import Draft
 from coreml_model_kit.converter import layers, write_apache_license
-from coreml_model_kit.llm_names import KINDS, rope_path
+from coreml_model_kit.llm_names import KINDS, TABLES, rope_path
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.contract import Layout, Role, graph_name
 from gemma_ru_coreml.converter.config import Config
@@ -80,7 +80,7 @@ def _model_config(draft: Draft, contents: Contents) -> dict[str, Any]:
         "stop_token_ids": contents.kept.searchsorted(vocabulary.stop_ids).tolist(),
         "sampling": vocabulary.sampling,
         "tokenizer": contract.TOKENIZER_FOLDER,
-        "embeddings": {tensor: layout.table_paths(tensor) for tensor in contract.TABLES},
+        "embeddings": {tensor: layout.table_paths(tensor) for tensor in TABLES},
         "rope": {tensor: rope_path(tensor) for kind in KINDS for tensor in kind.rotation},
         "decode": {"chunks": chunks("decode")},
         "head": {"path": layout.head_path},

@@ -1,39 +1,15 @@
-"""The text model's weights, out of a checkpoint that may have the towers too."""
+"""What the proofreader takes of a checkpoint: some rows of its tables, and its chat format."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
-from coreml_model_kit.checkpoint import Adapter, Tensors, Weights
+from coreml_model_kit.checkpoint import Weights
 from coreml_model_kit.errors import CheckpointError
-from coreml_model_kit.llm_names import LM_HEAD, TOKENS
+from coreml_model_kit.llm_names import LM_HEAD, TABLES
 from coreml_model_kit.runtime import Vocabulary
-from gemma_ru_coreml.contract import (
-    BEGIN,
-    ROLES,
-    TABLES,
-    TEXT_PREFIXES,
-    TOWERS,
-    TURN_END,
-    TURN_START,
-    text_name,
-)
-from gemma_ru_coreml.converter.config import Config
+from gemma_ru_coreml.contract import BEGIN, ROLES, TURN_END, TURN_START
 from mlprogram import InputError
 from mlprogram.types import Array
-
-
-def open_weights(folder: Path, config: Config, adapter: Path | None = None) -> Weights:
-    tensors, dead = Tensors(folder), config.dead_tensor_shapes()
-    prefix = next((p for p in TEXT_PREFIXES if p + TOKENS in tensors), TEXT_PREFIXES[0])
-    tensors.skip(*(prefix + name for name in dead), *(f"{tower}*" for tower in TOWERS))
-    is_tied = config.tie_word_embeddings
-    weights = Weights(tensors, config.tensor_shapes(), prefix=prefix, is_tied=is_tied)
-
-    def name_of(path: str) -> str | None:
-        return None if text_name(path) in dead or path.startswith(TOWERS) else text_name(path)
-
-    weights.adapter = Adapter(adapter, weights.shapes, name_of) if adapter else None
-    return weights
 
 
 class Pruned:

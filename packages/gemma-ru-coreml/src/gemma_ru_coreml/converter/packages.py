@@ -9,12 +9,11 @@ from coreml_model_kit import converter
 from coreml_model_kit.defaults import CacheWrite
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.converter.app_files import Contents
-from gemma_ru_coreml.converter.gemma4 import Gemma4
 
 _HEAD_BITS = {"int4": 4, "int8": 8, "fp16": 16}
 
 
-def write_tables(draft: Draft, model: Gemma4, contents: Contents) -> None:
+def write_tables(draft: Draft, model: converter.Gemma4, contents: Contents) -> None:
     """What an app looks up on the CPU. `old2new` has -1 for a token that was dropped."""
     layout, new_ids = contents.layout, np.arange(len(contents.kept))
     old_to_new = np.full(contents.config.vocab_size, -1, np.int32)
@@ -30,7 +29,7 @@ def write_tables(draft: Draft, model: Gemma4, contents: Contents) -> None:
 
 def write_graphs(
     draft: Draft,
-    model: Gemma4,
+    model: converter.Gemma4,
     contents: Contents,
     calibrate: Callable[[converter.Compressor], None],
     cache_write: CacheWrite,

@@ -5,7 +5,18 @@ from collections.abc import Collection
 from bundle_spec import Draft
 from bundle_spec.spec import Place, Variant
 from coreml_model_kit.converter import axes, link_outputs, link_states
-from coreml_model_kit.llm_names import HEAD, HIDDEN, HIDDEN_OUT, KINDS, LOGITS, rope_path
+from coreml_model_kit.llm_names import (
+    HEAD,
+    HIDDEN,
+    HIDDEN_OUT,
+    KINDS,
+    LOGITS,
+    PER_LAYER_EMBEDDING,
+    PER_LAYER_INPUTS,
+    TABLES,
+    TOKEN_EMBEDDING,
+    rope_path,
+)
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.contract import CONFIG
 from gemma_ru_coreml.converter.app_files import Contents
@@ -41,7 +52,7 @@ def _declare_dimensions(draft: Draft, contents: Contents) -> None:
     )
     declare("prefill_length", layout.prefill_length, "/prefill/length", *along(masks, 2, "prefill"))
 
-    tables = {tensor: layout.table_paths(tensor) for tensor in contract.TABLES}
+    tables = {tensor: layout.table_paths(tensor) for tensor in TABLES}
     rows = [contract.NEW_TO_OLD, *(path for paths in tables.values() for path in paths.values())]
     declare(
         "vocabulary",
@@ -55,17 +66,17 @@ def _declare_dimensions(draft: Draft, contents: Contents) -> None:
         "hidden",
         config.hidden_size,
         "/hidden_size",
-        *along([contract.TOKEN_EMBEDDING, HIDDEN, HIDDEN_OUT], 2),
-        Place(sidecar=tables[contract.TOKEN_EMBEDDING]["values"], axis=1),
+        *along([TOKEN_EMBEDDING, HIDDEN, HIDDEN_OUT], 2),
+        Place(sidecar=tables[TOKEN_EMBEDDING]["values"], axis=1),
     )
-    per_layer = [contract.PER_LAYER_INPUTS]
+    per_layer = [PER_LAYER_INPUTS]
     declare("layers", len(config.kinds), "/num_hidden_layers", *along(per_layer, 1))
     declare("per_layer", config.hidden_size_per_layer_input, "/per_layer_dim", *along(per_layer, 3))
     draft.add_dimension(
         "per_layer_row",
         len(config.kinds) * config.hidden_size_per_layer_input,
-        *along([contract.PER_LAYER_EMBEDDING], 2),
-        Place(sidecar=tables[contract.PER_LAYER_EMBEDDING]["values"], axis=1),
+        *along([PER_LAYER_EMBEDDING], 2),
+        Place(sidecar=tables[PER_LAYER_EMBEDDING]["values"], axis=1),
     )
     for kind in KINDS:
         draft.add_dimension(

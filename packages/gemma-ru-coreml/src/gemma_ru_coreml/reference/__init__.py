@@ -12,8 +12,8 @@ from transformers.initialization import no_init_weights
 
 from coreml_model_kit.checkpoint import ADAPTER_PREFIX, Tensors, read_config, require_file
 from coreml_model_kit.errors import CheckpointError
-from coreml_model_kit.llm_names import LM_HEAD, TOKENS
-from gemma_ru_coreml.contract import TABLES, text_name
+from coreml_model_kit.llm_names import LM_HEAD, TABLES, TOKENS
+from gemma_ru_coreml.contract import text_name
 from mlprogram.types import Array
 
 NAME = f"transformers {transformers.__version__} Gemma4ForCausalLM in float32"

@@ -10,21 +10,21 @@ from bundle_spec import Draft
 from bundle_spec.spec import JsonPlace, Place
 from bundle_spec.strict_json import read_json
 from coreml_model_kit.checkpoint import read_optional, require_file
-from coreml_model_kit.converter import Source, axes, layers, write_rope, write_table
+from coreml_model_kit.converter import Architecture, axes, layers, write_rope, write_table
 from coreml_model_kit.errors import CheckpointError
-from coreml_model_kit.llm_names import HIDDEN, HIDDEN_OUT, TOKENS, rope_path
+from coreml_model_kit.llm_names import HIDDEN, HIDDEN_OUT, TOKEN_EMBEDDING, TOKENS, rope_path
 from coreml_model_kit.runtime import TEMPLATES, Vocabulary
 from llm_coreml import contract
-from llm_coreml.contract import CONFIG, DEFAULT_SAMPLING, TOKEN_EMBEDDING, TOKENIZER_FOLDER
-from llm_coreml.converter.config import Config
+from llm_coreml.contract import CONFIG, DEFAULT_SAMPLING, TOKENIZER_FOLDER
 from llm_coreml.converter.layout import Chains, Layout
+from llm_coreml.converter.models import TextModel
 
 _GOLDEN_TEXT = "Hello, world! 12 cafés 🎄"
 
 _log = logging.getLogger(__name__)
 
 
-def read_vocabulary(folder: Path, adapter: Path | None, config: Config) -> Vocabulary:
+def read_vocabulary(folder: Path, adapter: Path | None, model: TextModel) -> Vocabulary:
     require_file(folder / "tokenizer.json")
     vocabulary = Vocabulary(folder, adapter)
     if adapter and vocabulary.path.parent != adapter:
@@ -34,9 +34,9 @@ def read_vocabulary(folder: Path, adapter: Path | None, config: Config) -> Vocab
                 f"{adapter}: its tokenizer has {unknown[0]}, which the checkpoint's lacks. "
                 "Save that tokenizer in the folder, as tokenizer.json."
             )
-    if (size := vocabulary.tokenizer.size) > config.vocab_size + config.family.extra_tokens:
+    if (size := vocabulary.tokenizer.size) > model.vocab_size + model.extra_tokens:
         raise CheckpointError(
-            f"{vocabulary.path}: expected at most vocab_size {config.vocab_size} tokens, found "
+            f"{vocabulary.path}: expected at most vocab_size {model.vocab_size} tokens, found "
             f"{size}. The tokenizer is not this model's."
         )
     if "default" not in vocabulary.templates:
@@ -44,13 +44,13 @@ def read_vocabulary(folder: Path, adapter: Path | None, config: Config) -> Vocab
     return vocabulary
 
 
-def write_tokenizer(draft: Draft, vocabulary: Vocabulary, config: Config) -> None:
+def write_tokenizer(draft: Draft, vocabulary: Vocabulary, model_type: str) -> None:
     for name, template in vocabulary.templates.items():
         draft.write_text(f"{TOKENIZER_FOLDER}/{TEMPLATES[name]}", template.source)
     draft.write_text(path := f"{TOKENIZER_FOLDER}/tokenizer.json", vocabulary.tokenizer.source)
     draft.write_json(f"{TOKENIZER_FOLDER}/tokenizer_config.json", vocabulary.settings)
     # swift-transformers wants a model's config beside the tokenizer.
-    draft.write_json(f"{TOKENIZER_FOLDER}/config.json", {"model_type": config.model_type})
+    draft.write_json(f"{TOKENIZER_FOLDER}/config.json", {"model_type": model_type})
     draft.manifest["tokenizers"] = {path: {"format": "huggingface"}}
 
 
@@ -58,19 +58,20 @@ def write_config(
     draft: Draft,
     folder: Path,
     adapter: Path | None,
-    config: Config,
-    weights: Source,
+    model_type: str,
+    model: Architecture,
     vocabulary: Vocabulary,
     layout: Layout,
     chains: Chains,
 ) -> None:
     """With the tables that it names, and the sizes that they must all agree on."""
-    table = {"values": f"sidecars/embed_tokens_{'fp16' if layout.bits == 16 else 'q8'}.bin"}
-    table |= {} if layout.bits == 16 else {"scales": "sidecars/embed_tokens_scales.bin"}
-    write_table(draft, weights.rows(TOKENS, np.arange(config.vocab_size)), **table)
-    rope = config.rope_tables(max(layout.contexts))
-    for kind, tables in rope.items():
-        write_rope(draft, kind, tables)
+    vocab_size, hidden_size = model.weights.shapes[TOKENS]
+    tables = {tensor: _table_paths(table, layout.bits) for tensor, table in model.tables.items()}
+    for tensor, paths in tables.items():
+        write_table(draft, model.weights.rows(model.tables[tensor], np.arange(vocab_size)), **paths)
+    rope = model.rope_tables(max(layout.contexts))
+    for kind, cos_and_sin in rope.items():
+        write_rope(draft, kind, cos_and_sin)
 
     generation = read_optional(folder / "generation_config.json")
     tuned = read_optional(adapter / "generation_config.json") if adapter else {}
@@ -86,13 +87,13 @@ def write_config(
     document = {
         "model_name": sources["checkpoint"]["location"],
         "adapter": sources["adapter"]["location"] if "adapter" in sources else None,
-        "architecture": config.model_type,
-        "vocab_size": config.vocab_size,
-        "hidden_size": config.hidden_size,
-        "windows": config.windows,
+        "architecture": model_type,
+        "vocab_size": vocab_size,
+        "hidden_size": hidden_size,
+        "windows": model.windows,
         "mask_value": layers.MASKED,
-        "final_logit_softcapping": config.logit_cap,
-        "embeddings": {TOKEN_EMBEDDING: table},
+        "final_logit_softcapping": model.logit_cap,
+        "embeddings": tables,
         "rope": {tensor: rope_path(tensor) for kind in rope for tensor in kind.rotation},
         "prefill": {
             "length": layout.prefill_length,
@@ -117,14 +118,14 @@ def write_config(
         draft.add_dimension(name, value, Place(file=CONFIG, pointer=pointer), *places)
 
     stages = [stage for chain in chains.values() for stage in chain]
-    rows = (Place(sidecar=path, axis=0) for path in table.values())
-    declare("vocabulary", config.vocab_size, "/vocab_size", *rows)
+    rows = (Place(sidecar=path, axis=0) for each in tables.values() for path in each.values())
+    declare("vocabulary", vocab_size, "/vocab_size", *rows)
     widths = axes(draft, stages, (TOKEN_EMBEDDING, HIDDEN, HIDDEN_OUT), 2)
     declare(
         "hidden",
-        config.hidden_size,
+        hidden_size,
         "/hidden_size",
-        Place(sidecar=table["values"], axis=1),
+        Place(sidecar=tables[TOKEN_EMBEDDING]["values"], axis=1),
         *widths,
     )
     rows = (Place(sidecar=rope_path(tensor), axis=0) for kind in rope for tensor in kind.rotation)
@@ -134,6 +135,13 @@ def write_config(
         f"/contexts/{len(layout.contexts) - 1}/length",
         *rows,
     )
+
+
+def _table_paths(table: str, bits: float) -> dict[str, str]:
+    stem = f"sidecars/{table.removesuffix('.weight')}"
+    if bits == 16:
+        return {"values": f"{stem}_fp16.bin"}
+    return {"values": f"{stem}_q8.bin", "scales": f"{stem}_scales.bin"}
 
 
 def _context(length: int, layout: Layout, chains: Chains) -> dict[str, Any]:

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from coreml_model_kit.converter import Forward, Source, rotate_blocks
-from llm_coreml.converter.config import Config
+from coreml_model_kit.converter import Forward, rotate_blocks
 from llm_coreml.converter.llama import STREAM, Llama, Scales
 from mlprogram.types import Array
 
@@ -23,31 +22,27 @@ _COARSE_SCORES = 2.0**8  # from here on, fp16 counts in steps of a quarter
 _log = logging.getLogger(__name__)
 
 
-def measure_scales(
-    config: Config, weights: Source, texts: Sequence[Sequence[int]], bits: float
-) -> Scales:
+def measure_scales(unscaled: Llama, texts: Sequence[Sequence[int]], bits: float) -> Scales:
     """Each text starts at position 0, whose token has the greatest values by far."""
-    unscaled, seen = Llama(config, weights, Scales()), _Peaks()
+    config, seen = unscaled.config, _Peaks()
     forward = Forward(unscaled, seen.watch)
+    blocks = {f"{b.last}.weight": b for layer in config.layers for b in config.blocks(layer)}
 
     def multiply(name: str, x: Array) -> Array:
-        if name.endswith(("o_proj.weight", "down_proj.weight")):
-            block = name.rsplit(".", 2)[0]
-            seen.watch(block, x)
+        if block := blocks.get(name):
+            seen.watch(block.name, x)
             if bits < 8:
-                seen.watch(block, rotate_blocks(x, unscaled.input_block(name)))
+                seen.watch(block.name, rotate_blocks(x, unscaled.input_block(name)))
         return forward.multiply(name, x)
 
     forward.hidden(np.array([np.resize(ids, max(map(len, texts))) for ids in texts]), multiply)
 
     scales = Scales(seen.fit(STREAM), centres=seen.centres)
-    for layer in config.layers:
-        for block, part in zip(config.blocks(layer), ("v_proj", "up_proj"), strict=True):
-            inner = f"{block.name}.{part}"
-            scales.after[inner] = scales.before[block.last] = seen.fit(inner, block.name)
-            own = seen.fit(block.last)
-            scales.after[block.last] = own if block.post_norm else scales.stream
-            seen.peaks.pop(block.post_norm or "", None)  # it is a part of the stream
+    for block in blocks.values():
+        scales.after[block.inner] = scales.before[block.last] = seen.fit(block.inner, block.name)
+        own = seen.fit(block.last)
+        scales.after[block.last] = own if block.post_norm else scales.stream
+        seen.peaks.pop(block.post_norm or "", None)  # it is a part of the stream
     for name, peak in seen.peaks.items():
         if peak > 2 * _CEILING:
             message = "%s reaches %.0f, and cannot be scaled. Run `verify --engine numpy-fp16`."

@@ -1,9 +1,11 @@
 """Which packages a chat model's bundle has, and how `bundle.json` says that they fit together."""
 
+import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 from bundle_spec import Draft
 from bundle_spec.spec import Bucket, Dimension
 from coreml_model_kit.converter import (
+    Architecture,
     ChunkPackage,
     Head,
     HeadPackage,
@@ -22,6 +25,10 @@ from coreml_model_kit.converter import (
 from coreml_model_kit.llm_names import CACHE, HEAD, KINDS, MAX_AXIS, Role
 
 CHUNK_BYTES = 0.95e9  # an iPhone's Neural Engine takes 1 GB, with the program and the scales
+_SURE_LAYERS = 14  # https://github.com/john-rocky/CoreML-LLM
+_BY_POSITION = (CACHE, *(name for kind in KINDS for name in (kind.cache, *kind.shared)))
+
+_log = logging.getLogger(__name__)
 
 
 class Call(NamedTuple):
@@ -53,6 +60,7 @@ class Layout:
     wide: Sequence[int]
     bits: float
     separate: bool
+    layers_per_chunk: int | None = None
 
     @property
     def calls(self) -> list[Call]:
@@ -61,9 +69,18 @@ class Layout:
             calls += [Call("decode", context, 1), Call("prefill", context, self.prefill_length)]
         return calls + [Call("decode", each, rows) for each in self.contexts for rows in self.wide]
 
-    def chunks(self, recipe: Recipe) -> dict[range, list[ChunkPackage]]:
-        spans = enumerate(_split_layers(recipe), 1)
-        return {layers: self._packages(number) for number, layers in spans}
+    def chunks(self, model: Architecture, recipe: Recipe) -> dict[range, list[ChunkPackage]]:
+        spans = _split_layers(recipe, model.borders, self.layers_per_chunk)
+        if (most := max(map(len, spans))) > _SURE_LAYERS:
+            _log.info(
+                "Note: a chunk has %d layers. Chunks of 28 ship, but one report has a device's "
+                "compiler hang from %d. If the first load never ends, build with "
+                "--layers-per-chunk %d.",
+                most,
+                _SURE_LAYERS + 1,
+                _SURE_LAYERS,
+            )
+        return {layers: self._packages(number) for number, layers in enumerate(spans, 1)}
 
     def head(self, vocabulary: int) -> Head:
         """It has 8 bits at any narrower width: no matrix loses more for each byte saved."""
@@ -87,8 +104,8 @@ class Layout:
         numbers = range(1, chunks + 1)
         return {call: [self._stage(number, call) for number in numbers] for call in self.calls}
 
-    def declare(self, draft: Draft, chains: Chains) -> None:
-        masks, earlier = [kind.mask for kind in KINDS], defaultdict[int, list[Call]](list)
+    def declare(self, draft: Draft, model: Architecture, chains: Chains) -> None:
+        masks, earlier = model.windows, defaultdict[int, list[Call]](list)
         for call, chain in chains.items():
             head = self.head_stage(call)
             link_outputs(draft, [*chain, head] if head else chain)
@@ -96,7 +113,7 @@ class Layout:
                 link_states(draft, chain, chains[other])
             earlier[call.context].append(call)
             for stage in chain:
-                spans = axes(draft, [stage], masks, 3) + axes(draft, [stage], [CACHE], 2)
+                spans = axes(draft, [stage], masks, 3) + axes(draft, [stage], _BY_POSITION, 2)
                 dimensions = {
                     "context": Dimension(value=call.context, places=spans),
                     "tokens": Dimension(value=call.tokens, places=axes(draft, [stage], masks, 2)),
@@ -120,10 +137,15 @@ class Layout:
         ]
 
 
-def _split_layers(recipe: Recipe) -> list[range]:
-    """The fewest chunks that each stay under the limit, as even as can be."""
-    sizes = Counter[str]()
-    for name in recipe.shapes:
-        sizes[name.split(".")[1]] += recipe.size(name)
-    count = math.ceil(len(sizes) / max(CHUNK_BYTES // max(sizes.values()), 1))
-    return [range(part[0], part[-1] + 1) for part in np.array_split(range(len(sizes)), count)]
+def _split_layers(recipe: Recipe, borders: Collection[int], most: int | None) -> list[range]:
+    """The fewest chunks that each stay under the limits, as even as can be."""
+    sizes = Counter[int]()
+    for name in recipe.shapes:  # a matrix outside the layers is the embedding's
+        sizes[int(name.split(".")[1]) if name.startswith("layers.") else 0] += recipe.size(name)
+    spans = []
+    for start, stop in pairwise(sorted({0, *borders, len(sizes)})):
+        layers = range(start, stop)
+        fitting = max(CHUNK_BYTES // max(sizes[layer] for layer in layers), 1)
+        count = math.ceil(len(layers) / min(fitting, most or fitting))
+        spans += [range(part[0], part[-1] + 1) for part in np.array_split(layers, count)]
+    return spans

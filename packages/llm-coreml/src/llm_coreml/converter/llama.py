@@ -18,8 +18,7 @@ from coreml_model_kit.converter import (
     layers,
     part_width,
 )
-from coreml_model_kit.llm_names import CACHE, HIDDEN, TOKENS, Attention
-from llm_coreml.contract import TOKEN_EMBEDDING
+from coreml_model_kit.llm_names import CACHE, HIDDEN, TOKEN_EMBEDDING, TOKENS, Attention
 from llm_coreml.converter.config import BlockNames, Config
 from mlprogram.types import Array, Shape
 
@@ -49,11 +48,12 @@ def rotate(config: Config, weights: Source) -> Source:
     if config.family.has_post_norms:
         return weights
     readers, values, writers = dict[str, str](), dict[str, str](), set[str]()
-    for attention, mlp in map(config.blocks, config.layers):
-        readers |= {f"{attention.name}.{part}_proj": attention.norm for part in "qkv"}
-        readers |= {f"{mlp.name}.{part}_proj": mlp.norm for part in ("gate", "up")}
-        values[f"{attention.name}.v_proj"] = attention.last
-        writers |= {attention.last, mlp.last}
+    for layer in config.layers:
+        for block in config.blocks(layer):
+            readers |= dict.fromkeys(block.readers, block.norm)
+            writers.add(block.last)
+            if block.inner.endswith("v_proj"):
+                values[block.inner] = block.last
     size = config.head_dim
     return Rotated(weights, readers=readers, writers=writers, values=values, head_size=size)
 
@@ -66,9 +66,9 @@ class Llama(Architecture):
         self._vector = cache(weights.read)
         self.blocks: list[Block] = []
         for layer in config.layers:
-            attention, mlp = config.blocks(layer)
-            attend = partial(self._block, attention, partial(self._attention, layer))
-            self.blocks.append(Block(attention.name, layer, attend))
+            mixer, mlp = config.blocks(layer)
+            mix = partial(self._block, mixer, partial(self._mix, layer))
+            self.blocks.append(Block(mixer.name, layer, mix))
             self.blocks.append(Block(mlp.name, layer, partial(self._block, mlp, self._mlp)))
 
     def rope_tables(self, positions: int) -> dict[Attention, tuple[Array, Array]]:
@@ -77,7 +77,7 @@ class Llama(Architecture):
     def inputs(self, layers: range, tokens: int, context: int) -> dict[str, Shape]:
         config, source = self.config, HIDDEN if layers.start else TOKEN_EMBEDDING
         shapes: dict[str, Shape] = {source: (1, tokens, config.hidden_size)}
-        for layer in layers:
+        for layer in (each for each in layers if each in config.kinds):
             shapes[config.kinds[layer].mask] = (1, 1, tokens, context)
             for name in config.kinds[layer].rotation if config.has_rope[layer] else ():
                 shapes[name] = (1, 1, tokens, config.head_dim)
@@ -93,7 +93,7 @@ class Llama(Architecture):
     def input_block(self, name: str) -> int:
         """1 where `rotate` has turned the input already."""
         columns = self.weights.shapes[name][1]
-        if name.endswith("down_proj.weight"):
+        if name.endswith(("down_proj.weight", "conv.out_proj.weight")):
             return math.gcd(BLOCK, columns, part_width(columns))
         return 1 if isinstance(self.weights, Rotated) else math.gcd(BLOCK, columns)
 
@@ -121,7 +121,8 @@ class Llama(Architecture):
             y = self._norm(call, names.post_norm, y, self._scale(names.last), stream)
         call.values[HIDDEN] = call.watch(STREAM, h + call.watch(STREAM, y))
 
-    def _attention(self, layer: int, call: Call, name: str, x: Tensor) -> Tensor:
+    def _mix(self, layer: int, call: Call, name: str, x: Tensor) -> Tensor:
+        """How a token sees earlier ones: by attention."""
         config, kind, values = self.config, self.config.kinds[layer], call.values
 
         def rotated(part: str, heads: int) -> Tensor:  # [texts, heads, T, size]

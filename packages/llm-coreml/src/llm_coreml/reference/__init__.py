@@ -16,13 +16,15 @@ class Reference:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         try:
-            model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+            model = _load_model(folder)
             # AutoTokenizer rebuilds some tokenizers, and drops SmolLM2's rule on digits.
             self.tokenizer = _load_tokenizer(folder, adapter)
         except (OSError, ValueError, RuntimeError) as error:
             raise CheckpointError(f"{folder}: transformers cannot load it ({error}).") from error
         self.name = f"transformers {transformers.__version__} {type(model).__name__} in float32"
-        self.vocab_size: int = model.config.vocab_size
+        config = model.config.get_text_config()
+        self.vocab_size: int = config.vocab_size
+        self._is_scaled = config.model_type.startswith("granite")
         if adapter is not None:
             import peft
 
@@ -37,11 +39,31 @@ class Reference:
         with torch.inference_mode(), hook:
             kept = torch.tensor(positions)
             logits = self._model(torch.tensor([ids]), use_cache=False, logits_to_keep=kept).logits
-        return seen[0][0].numpy(), seen[1][0].numpy(), logits[0].numpy()
+        # Granite divides its head's logits by a constant, which a bundle's head does itself.
+        uncapped = logits if self._is_scaled else seen[1]
+        return seen[0][0].numpy(), uncapped[0].numpy(), logits[0].numpy()
+
+    def plain_ids(self, text: str) -> tuple[list[int], list[int]]:
+        """What the tokenizer puts before a text, and the text's own ids, without any end token."""
+        encoded = self.tokenizer(text, return_special_tokens_mask=True)
+        prefix = encoded["input_ids"][: encoded["special_tokens_mask"].index(0)]
+        return prefix, self.tokenizer.encode(text, add_special_tokens=False)
 
     def prompt_ids(self, messages: Sequence[Any], **options: Any) -> list[int]:
         apply = self.tokenizer.apply_chat_template
         return apply(messages, add_generation_prompt=True, return_dict=False, **options)
+
+
+def _load_model(folder: Path) -> Any:
+    """Mistral's model with a tower for images is no causal language model to transformers."""
+    is_causal = (
+        type(transformers.AutoConfig.from_pretrained(folder))
+        in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    auto = (
+        transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
+    )
+    return auto.from_pretrained(folder, dtype=torch.float32)
 
 
 def _load_tokenizer(folder: Path, adapter: Path | None) -> Any:

@@ -5,7 +5,7 @@ MIL ops. At any other time the same code computes in NumPy, which is how calibra
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from coreml_model_kit.converter.graph.tensor import Tensor
@@ -47,8 +47,11 @@ class Call(ABC):
         """x times the matrix `name`, or times one of its `parts`."""
 
     @abstractmethod
-    def store(self, state: str, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Cache a layer's new keys and values [texts, kv heads, T, size], and return them all."""
+    def store(self, state: str, *new: Tensor) -> list[Tensor]:
+        """Cache a layer's new rows, such as its keys and values, and return all rows of each.
+
+        Each is [texts, kv heads, T, size], and takes one slot of the state.
+        """
 
     def vector(self, name: str, values: Array) -> Array:
         """A gain or a bias, as this call holds it: a graph has it in fp16."""
@@ -77,6 +80,7 @@ class Architecture(ABC):
     tables: Mapping[str, str]  # for each input that is a row of a table, that table's name
     windows: Mapping[str, int | None]  # for each mask, how many keys a token sees; None for all
     logit_cap: float | None
+    borders: Collection[int] = ()  # the layers at which a new chunk must begin
 
     @abstractmethod
     def rope_tables(self, positions: int) -> Mapping[Attention, tuple[Array, Array]]:
@@ -88,7 +92,7 @@ class Architecture(ABC):
 
     @abstractmethod
     def states(self, layers: range, context: int) -> dict[str, Shape]:
-        """Its caches, each [2 x layers that use it, kv heads, context, size]."""
+        """Its caches, each [slots, kv heads, context, size]."""
 
     @abstractmethod
     def embed(self, call: Call) -> None:

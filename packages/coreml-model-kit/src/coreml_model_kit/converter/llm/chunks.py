@@ -82,11 +82,11 @@ class _GraphCall(Call):
     ) -> Tensor:
         return linear(x, cut(self._matrix(name), rows, columns), bias)
 
-    def store(self, state: str, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """A state has each layer's keys and then its values, in the order of the layers."""
-        held, slot = self._states[state], self._stored[state]
-        self._stored[state] += 2
-        return held.store(slot, self.rows, k), held.store(slot + 1, self.rows, v)
+    def store(self, state: str, *new: Tensor) -> list[Tensor]:
+        """A state's slots are in the order of the layers."""
+        held, first = self._states[state], self._stored[state]
+        self._stored[state] += len(new)
+        return [held.store(slot, self.rows, each) for slot, each in enumerate(new, first)]
 
     def vector(self, name: str, values: Array) -> Array:
         return to_fp16(values, name)

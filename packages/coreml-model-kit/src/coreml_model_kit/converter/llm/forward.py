@@ -82,11 +82,6 @@ class Forward:
         """By the exact matrix."""
         return product(x, self.architecture.matrix(name))
 
-    def cap(self, logits: Array) -> Array:
-        """From the head's logits to the model's."""
-        cap = self.architecture.logit_cap
-        return cap * np.tanh(logits / cap) if cap else logits
-
     def _position_inputs(self, start: int, tokens: int) -> Stream:
         """Masks [1, 1, T, start + T], and the rows of cos and sin [1, 1, T, size]."""
         end, inputs = start + tokens, {}
@@ -126,11 +121,13 @@ class _NumpyCall(Call):
         y = Tensor(self._multiply(name, x.variable))
         return y if bias is None else y + bias
 
-    def store(self, state: str, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def store(self, state: str, *new: Tensor) -> list[Tensor]:
         if not self._past:
-            return k, v
-        keys = self._past.extend(f"{self._block}.keys", k.variable)
-        return Tensor(keys), Tensor(self._past.extend(f"{self._block}.values", v.variable))
+            return list(new)
+        return [
+            Tensor(self._past.extend(f"{self._block}.{slot}", each.variable))
+            for slot, each in enumerate(new)
+        ]
 
     def watch(self, name: str, x: Tensor) -> Tensor:
         if self._watch:

@@ -11,6 +11,7 @@ from coreml_model_kit.converter.compression.rounding import quantize
 from coreml_model_kit.converter.llm.forward import Forward, Past
 from coreml_model_kit.converter.llm.head import head_weight
 from coreml_model_kit.llm_names import ANY_TOKEN, LM_HEAD, SUCCESSORS_KEPT
+from coreml_model_kit.soft_cap import soft_cap
 from mlprogram.types import Array
 
 _LEAST_THOUSANDTHS = 20
@@ -49,7 +50,7 @@ def write_texts(
         range((prompts >= 0).sum(1).min(), length), "Writing calibration texts"
     ):
         hidden = forward.hidden(ids[:, past.count : position], multiply, past)
-        logits = forward.cap(multiply(LM_HEAD, hidden[:, -1]))
+        logits = soft_cap(multiply(LM_HEAD, hidden[:, -1]), forward.architecture.logit_cap)
         predictions.add(ids[:, max(position - 2, 0) : position], logits)
         totals = np.exp(logits - logits.max(1, keepdims=True)).cumsum(1)
         drawn = (totals < random.random((len(ids), 1), np.float32) * totals[:, -1:]).sum(1)

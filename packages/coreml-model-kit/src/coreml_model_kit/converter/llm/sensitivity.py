@@ -12,6 +12,7 @@ from bundle_spec.metrics import kl_divergence
 from coreml_model_kit.converter.llm.architecture import Block
 from coreml_model_kit.converter.llm.forward import Forward, Stream, product
 from coreml_model_kit.llm_names import HIDDEN, LM_HEAD
+from coreml_model_kit.soft_cap import soft_cap
 from mlprogram.types import Array
 
 _LIKELY_TOKENS = 32  # KL is taken over these, which spares a product with the whole head
@@ -55,7 +56,8 @@ class Sensitivity:
         likely = np.argsort(-np.hstack([hidden[0] @ block.T for block in head]))[:, :_LIKELY_TOKENS]
         ids, places = np.unique(likely, return_inverse=True)
         kept = np.concatenate(list(weights.rows(LM_HEAD, ids)))[places.reshape(likely.shape)]
-        expected, *others = forward.cap(np.einsum("sth,tkh->stk", hidden, kept))
+        logits = np.einsum("sth,tkh->stk", hidden, kept)
+        expected, *others = soft_cap(logits, forward.architecture.logit_cap)
         return {
             name: share * float(kl_divergence(found, expected).mean())
             for shares, found in zip(self._shares, others, strict=True)

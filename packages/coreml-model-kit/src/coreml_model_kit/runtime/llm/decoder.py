@@ -1,8 +1,8 @@
 """Logits after a sequence of ids, computing as little as the graphs allow."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import get_args
 
 import numpy as np
@@ -12,11 +12,9 @@ from coreml_model_kit.llm_names import Prefill, Rows
 from coreml_model_kit.runtime.llm.chain import Chain, Stage, read_chains
 from coreml_model_kit.runtime.llm.inputs import Host
 from coreml_model_kit.runtime.llm.prefix_cache import WORTH_A_COPY, PrefixCache, shared_length
+from coreml_model_kit.soft_cap import soft_cap
 from mlprogram import InputError, NotFiniteError
 from mlprogram.types import Array
-
-# Off a Mac, loading and planning a function takes about as long as reading this many weights.
-_FIRST_CALL_BYTES = 16e9
 
 
 @dataclass(frozen=True)
@@ -88,20 +86,6 @@ class Decoder:
         """As on the Neural Engine, where a call takes as long for many rows as for one."""
         return self.rows != "auto" or self.session.runs_on_core_ml
 
-    @cached_property
-    def step_bytes(self) -> int:
-        """The size of the packages that a step goes through."""
-        manifest = self.session.manifest
-        graphs = (manifest["graphs"][stage.graph] for stage in self.steps.feeds)
-        folders = tuple(f"{graph['formats'].get('mlpackage')}/" for graph in graphs)
-        files = manifest["files"].items()
-        return sum(entry["size"] for path, entry in files if path.startswith(folders)) or 1
-
-    @property
-    def first_call(self) -> float:
-        """What a function's first call takes off a Mac, in steps."""
-        return _FIRST_CALL_BYTES / self.step_bytes
-
     def is_ready(self, width: int) -> bool:
         """Whether a call of this width can begin without a load."""
         return self._is_preloaded or self.widths[width].has_run
@@ -133,11 +117,22 @@ class Decoder:
         """[hidden] -> [vocabulary]."""
         return self.capped(self.steps.logits(hidden[None])[0])
 
-    def prepare(self, ids: Sequence[int], most_left: int, *, is_prompt: bool) -> None:
-        """Cache `ids` but for the last few: 1 to `most_left` of them."""
+    def prepare(
+        self, ids: Sequence[int], most_left: int, *, is_prompt: bool, worth_a_load: float = math.inf
+    ) -> None:
+        """Cache `ids` but for the last few: 1 to `most_left` of them.
+
+        Where rows are not free, only more than `worth_a_load` new tokens load a wider function.
+        """
         if is_prompt and self._prefill != "auto":
             most_left = 1
-        self._cache(ids[:-1], len(ids), may_leave=most_left - 1, is_prompt=is_prompt)
+        self._cache(
+            ids[:-1],
+            len(ids),
+            may_leave=most_left - 1,
+            is_prompt=is_prompt,
+            worth_a_load=worth_a_load,
+        )
         self.computed_tokens += len(ids) - len(self._cached) if is_prompt else 0
 
     def check(
@@ -161,8 +156,7 @@ class Decoder:
         if not np.isfinite(logits).all():
             self.reset()
             raise NotFiniteError("The model's logits are not finite. Try other --compute-units.")
-        cap = self.host.logit_cap
-        return cap * np.tanh(logits / cap) if cap else logits
+        return soft_cap(logits, self.host.logit_cap)
 
     def all_logits(self, ids: Sequence[int]) -> Iterator[Array]:
         """Blocks [tokens, vocabulary] that cover every position. The cache ends up empty."""
@@ -191,7 +185,13 @@ class Decoder:
             chain.forget()
 
     def _cache(
-        self, ids: Sequence[int], room: int, *, may_leave: int = 0, is_prompt: bool = True
+        self,
+        ids: Sequence[int],
+        room: int,
+        *,
+        may_leave: int = 0,
+        is_prompt: bool = True,
+        worth_a_load: float = math.inf,
     ) -> None:
         self._rewind(ids, room)
         before, missing = len(self._cached), len(ids) - len(self._cached)
@@ -200,7 +200,7 @@ class Decoder:
             tail = missing % self.blocks.tokens
             self._fill(self.blocks, ids[: len(ids) - tail] if tail < shortest else ids)
         while (missing := len(ids) - len(self._cached)) > may_leave:
-            chain = self.steps if self._prefill == "never" else self._narrowest_for(missing)
+            chain = self._narrowest_for(missing, worth_a_load)
             self._run(chain, chain.stateful, ids[: len(self._cached) + chain.tokens])
         self.computed_tokens += len(self._cached) - before if is_prompt else 0
 
@@ -214,8 +214,10 @@ class Decoder:
             return max(self.host.min_prefill, self.blocks.tokens - widest + 1)
         return self.host.min_prefill
 
-    def _narrowest_for(self, tokens: int) -> Chain:
-        is_worth_a_load = self.are_rows_free or tokens > 4 * self.first_call
+    def _narrowest_for(self, tokens: int, worth_a_load: float) -> Chain:
+        if self._prefill == "never":
+            return self.steps
+        is_worth_a_load = self.are_rows_free or tokens > worth_a_load
         usable = [
             width
             for width, chain in self.widths.items()

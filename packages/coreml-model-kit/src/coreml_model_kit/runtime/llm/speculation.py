@@ -19,6 +19,8 @@ from mlprogram.types import Array
 # The time of a call, in single steps, by its rows. These are fixed, and not timed as it runs, so
 # that a command makes the same calls every time. docs/performance.md has the measurements.
 _ROWS, _COSTS = (1, 4, 16, 64), (1, 2, 6.5, 26)
+# Off a Mac, loading and planning a function takes about as long as reading this many weights.
+_FIRST_CALL_BYTES = 16e9
 _LEAST_SAVING = 0.1  # of a step, for each token; a smaller one is within the estimate's error
 _LEAST_CHANCE = 0.2  # of a guess, where rows are not free
 
@@ -36,6 +38,16 @@ class Speculator:
         has_seed = SUCCESSORS in session.manifest.get("sidecars", {})
         is_used = has_seed and self.decoder.are_rows_free
         return Memory(np.array(session.sidecar(SUCCESSORS)) if is_used else None)
+
+    @cached_property
+    def first_call(self) -> float:
+        """What a function's first call takes off a Mac, in steps."""
+        manifest = self.decoder.session.manifest
+        graphs = (manifest["graphs"][stage.graph] for stage in self.decoder.steps.feeds)
+        folders = tuple(f"{graph['formats'].get('mlpackage')}/" for graph in graphs)
+        files = manifest["files"].items()
+        step_bytes = sum(entry["size"] for path, entry in files if path.startswith(folders))
+        return _FIRST_CALL_BYTES / (step_bytes or 1)
 
     @property
     def is_on(self) -> bool:
@@ -72,7 +84,7 @@ class Speculator:
         """Once doing without a function has cost twice what its first call will."""
         key = self.decoder.steps.context, width
         self._forgone[key] += saved
-        return self.decoder.is_ready(width) or self._forgone[key] >= 2 * self.decoder.first_call
+        return self.decoder.is_ready(width) or self._forgone[key] >= 2 * self.first_call
 
 
 @cache
@@ -112,7 +124,8 @@ class Lookahead:
     def _call(self, ids: Sequence[int], forced: Sequence[int], wanted: int) -> None:
         decoder, speculator = self._decoder, self._speculator
         most_left = max(decoder.widths) if decoder.are_rows_free else 1
-        decoder.prepare(ids, most_left, is_prompt=not self.calls)
+        worth_a_load = 4 * speculator.first_call  # in tokens of the prompt
+        decoder.prepare(ids, most_left, is_prompt=not self.calls, worth_a_load=worth_a_load)
         width, guesses = speculator.plan(self._guesser, len(ids), forced, wanted)
         tokens, parents = [each.token for each in guesses], [each.parent for each in guesses]
         _, self._logits = decoder.check(width, ids, tokens, parents)

@@ -40,7 +40,9 @@ class Tokenizer:
         self.added: dict[str, int] = {token.content: id for id, token in added.items()}
         self.markers: set[int] = {id for id, token in added.items() if token.special}
         self.size: int = tokenizer.get_vocab_size()
-        self.prefix: list[int] = tokenizer.encode("").ids  # what it puts before a plain text
+        # What it puts before a plain text. One that was saved for training puts an end token after.
+        probe = tokenizer.encode("a")
+        self.prefix: list[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
         self._is_byte_level = not tokenizer.decoder or tokenizer.decoder.decode(["Ġ"]) == " "
         self._known_bytes = {byte for sign, byte in _BYTE_OF.items() if self.has(sign)}
 

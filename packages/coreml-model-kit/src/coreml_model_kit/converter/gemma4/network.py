@@ -3,28 +3,33 @@
 import math
 from functools import cache, partial
 
-from coreml_model_kit.converter import (
-    BLOCK,
-    Architecture,
-    Block,
-    Call,
-    Source,
-    Tensor,
-    layers,
-    scope,
+from coreml_model_kit.converter.compression.rotation import BLOCK
+from coreml_model_kit.converter.gemma4.config import Gemma4Config
+from coreml_model_kit.converter.graph import layers
+from coreml_model_kit.converter.graph.builder import scope
+from coreml_model_kit.converter.graph.tensor import Tensor
+from coreml_model_kit.converter.llm.architecture import Architecture, Block, Call, Source
+from coreml_model_kit.llm_names import (
+    FULL,
+    HIDDEN,
+    KINDS,
+    PER_LAYER_EMBEDDING,
+    PER_LAYER_INPUTS,
+    SLIDING,
+    TABLES,
+    TOKEN_EMBEDDING,
+    Attention,
 )
-from coreml_model_kit.llm_names import FULL, HIDDEN, KINDS, SLIDING, Attention
-from gemma_ru_coreml.contract import PER_LAYER_EMBEDDING, PER_LAYER_INPUTS, TABLES, TOKEN_EMBEDDING
-from gemma_ru_coreml.converter.config import Config
 from mlprogram.types import Array, Shape
 
 
 class Gemma4(Architecture):
-    def __init__(self, config: Config, weights: Source) -> None:
+    def __init__(self, config: Gemma4Config, weights: Source) -> None:
         self.config, self.weights = config, weights
         self.tables = {tensor: f"{table}.weight" for tensor, table in TABLES.items()}
         self.windows = {FULL.mask: None, SLIDING.mask: config.sliding_window}
         self.logit_cap = config.final_logit_softcapping
+        self.borders = (config.first_shared,)  # the layers from there on have no state
         self._read = cache(weights.read)
         kinds = {"self_attn": self._attention, "mlp": self._mlp, "per_layer": self._per_layer}
         self.blocks = [

@@ -1,0 +1,1 @@
+"""Gemma 4, which is both the proofreader and a family of chat models."""
