@@ -42,7 +42,16 @@ GRANITE |= {"logits_scaling": 0.7, "tie_word_embeddings": True}
 GRANITE4 = GRANITE | {"layer_types": 3 * ["attention"], "num_local_experts": 0, "mamba_n_heads": 4}
 GRANITE4 |= {"shared_intermediate_size": 53, "position_embedding_type": "rope"}
 LFM2 = {"full_attn_idxs": [1], "block_ff_dim": 100, "block_multiple_of": 7, "norm_eps": 0.02}
+
+
+def scale_scores(model):
+    """Gemma 4 leaves that to its gains. Gains of 1 would magnify fp16's rounding in each layer."""
+    for layer in model.language_model.layers:
+        layer.self_attn.q_norm.weight *= 0.3
+
+
 GEMMA4 = {
+    "change": scale_scores,
     "num_hidden_layers": 5,
     "layer_types": [
         f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")
@@ -148,7 +157,7 @@ def test_prefill_and_steps_match_at_every_position(case, tmp_path):
 
 
 @pytest.mark.parametrize("case", ["lfm2", "gemma 4"])
-def test_other_kinds_of_cache_take_every_route_and_guess(case, tmp_path):
+def test_other_kinds_of_cache_take_every_route(case, tmp_path):
     """In chunks of which some have no attention, or no state."""
     model_type, settings = CASES[case]
     model = write_checkpoint(tmp_path / "checkpoint", model_type, **settings)

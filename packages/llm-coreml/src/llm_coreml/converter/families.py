@@ -1,4 +1,7 @@
-"""How each `model_type` differs from Llama. A new family is one more entry."""
+"""How each `model_type` differs from Llama. A new family is one more entry.
+
+Gemma 4 differs too much, and has its own architecture.
+"""
 
 import math
 from collections.abc import Callable, Mapping
