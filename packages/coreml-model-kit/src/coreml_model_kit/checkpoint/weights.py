@@ -44,9 +44,9 @@ class Weights:
         self._adapter: Adapter | None = None
         self._tensors = tensors = Tensors(folder)
         tensors.skip("*.rotary_emb.inv_freq")  # older checkpoints store it
-        tensors.skip(*(path for path in tensors.shapes if name_of(path) is None))
         found = {name_of(path): path for path in tensors.shapes}
         prefix = found.get(TOKENS, f"model.{TOKENS}").removesuffix(TOKENS)
+        tensors.skip(*(f"*{tower}.*" for tower in _TOWERS), *(prefix + name for name in dead))
         self._stored = {name: prefix + name for name in shapes}
         self._stored[LM_HEAD] = found.get(LM_HEAD, prefix + TOKENS if is_tied else LM_HEAD)
         for name in self.shapes:

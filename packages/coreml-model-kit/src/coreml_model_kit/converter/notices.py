@@ -25,6 +25,7 @@ _REQUIRED = {
         for each in ("3.1", "3.2", "3.3")
     },
 }
+_STATED = re.compile(r"^(license(?:_name)?): *(?:\r?\n *- *|\[)?['\"]?([\w.-]+)", re.M)
 _TITLE = re.compile(r"\W*(?:meta )?(?:llama ([\d.]+) community license|gemma terms of use)", re.I)
 
 
@@ -38,9 +39,7 @@ def write_notice(draft: Draft, credit: str, changes: str) -> None:
 def stated_license(folder: Path) -> str:
     """The licence that a checkpoint's model card states, by the Hub's name for it."""
     card = read_text(folder / "README.md") if (folder / "README.md").is_file() else ""
-    stated = dict(
-        re.findall(r"^(license(?:_name)?): *(?:\r?\n *- *|\[)?['\"]?([\w.-]+)", card, re.M)[::-1]
-    )
+    stated = dict(_STATED.findall(card)[::-1])
     return stated.get("license_name") or stated.get("license", "NOASSERTION")
 
 

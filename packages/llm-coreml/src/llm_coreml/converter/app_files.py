@@ -82,7 +82,8 @@ def write_config(
     stops: list[Any] = [tokenizer.added.get(vocabulary.named.get("eos_token", ""))]
     for settings in (tuned, generation, read_json(folder / "config.json")):
         stops += np.ravel(settings.get("eos_token_id", [])).tolist()
-    stops += [tokenizer.added.get("<end_of_turn>")]  # Gemma's, which some of its copies leave out
+    # Gemma 3's and Gemma 4's, which some of their copies leave out.
+    stops += map(tokenizer.added.get, ("<end_of_turn>", "<turn|>"))
     sources = draft.manifest["sources"]
     document = {
         "model_name": sources["checkpoint"]["location"],

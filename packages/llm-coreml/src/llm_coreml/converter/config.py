@@ -1,4 +1,4 @@
-"""A checkpoint's sizes and tensors, under its own names. What cannot be honoured is refused."""
+"""A checkpoint's sizes and tensors, in Llama's terms. What cannot be honoured is refused."""
 
 from dataclasses import replace
 from functools import partial
@@ -74,15 +74,16 @@ class Config:
         self.biased = {*family.biased}
         self.biased |= {"q_proj", "k_proj", "v_proj", "o_proj"} if get("attention_bias") else set()
         self.biased |= {"gate_proj", "up_proj", "down_proj"} if get("mlp_bias") else set()
-        scalar = "query_pre_attn_scalar"
-        self.query_scale = (fields.number(scalar) if get(scalar) else self.head_dim) ** -0.5
-        self.embedding_scale = self.hidden_size**0.5 if family.scales_embeddings else 1.0
 
         def number(key: str, default: float) -> float:
             return default if get(key) is None else fields.number(key)
 
-        self.query_scale = number("attention_multiplier", self.query_scale)
-        self.embedding_scale = number("embedding_multiplier", self.embedding_scale)
+        scalar = number("query_pre_attn_scalar", self.head_dim)
+        self.query_scale = number("attention_multiplier", scalar**-0.5)
+        root = self.hidden_size**0.5
+        self.embedding_scale = number(
+            "embedding_multiplier", root if family.scales_embeddings else 1
+        )
         self._residual_scale = number("residual_multiplier", 1)
         self._logit_scale = 1 / number("logits_scaling", 1)
         self.logit_cap = get("final_logit_softcapping")

@@ -29,9 +29,13 @@ _NO_BIASES = {"attention_bias": False, "mlp_bias": False}
 _QWEN = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
 _QWEN |= {"max_position_embeddings": 32768, "num_key_value_heads": 32}
 _GRANITE = {"max_position_embeddings": 2048, "attention_multiplier": 1}
-_MINISTRAL_ROPE = {"type": "yarn", "rope_theta": 1e6, "factor": 16, "llama_4_scaling_beta": 0.1} | {
-    "original_max_position_embeddings": 16384,
+_MINISTRAL_ROPE = {
+    "type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16,
     "attention_factor": 1,
+    "original_max_position_embeddings": 16384,
+    "llama_4_scaling_beta": 0.1,
 }
 
 

@@ -23,7 +23,7 @@ _NORMS = (
 
 
 @dataclass(frozen=True)
-class Rope:
+class RopeSettings:
     """Only the first `share` of the pairs turn."""
 
     theta: float
@@ -47,7 +47,7 @@ class Gemma4Config:
     tie_word_embeddings: bool
     kinds: tuple[Attention, ...]  # of each layer
     head_dim: Mapping[Attention, int]
-    rope: Mapping[Attention, Rope]
+    rope: Mapping[Attention, RopeSettings]
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -167,9 +167,9 @@ def _global_head_dim(values: dict[str, Any]) -> int:
     return int(values["head_dim" if "per_layer_config" in values else "global_head_dim"])
 
 
-def _rope(values: dict[str, Any]) -> Rope:
+def _rope(values: dict[str, Any]) -> RopeSettings:
     kind = values["rope_type"]
     if kind not in ("default", "proportional") or values.get("factor", 1) != 1:
         raise ValueError(f"expected rope_type default or proportional, unscaled; found {values}")
     share = values.get("partial_rotary_factor", 1) if kind == "proportional" else 1
-    return Rope(float(values["rope_theta"]), float(share))
+    return RopeSettings(float(values["rope_theta"]), float(share))

@@ -62,9 +62,8 @@ def read_rope(fields: Fields, size: int, longest: int) -> Rope:
 def _yarn_gain(fields: Fields, factor: float) -> float:
     growth = 0.1 * math.log(max(factor, 1))
     if fields.get("mscale") and fields.get("mscale_all_dim"):
-        return (1 + fields.number("mscale") * growth) / (
-            1 + fields.number("mscale_all_dim") * growth
-        )
+        over, under = fields.number("mscale"), fields.number("mscale_all_dim")
+        return (1 + over * growth) / (1 + under * growth)
     return 1 + growth
 
 
