@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 HEAD = "head"  # a graph, and its role
+EMBEDDING = "embedding"  # the role of a graph that looks tokens up, in a layout that has one
 TOKEN_EMBEDDING = "token_embedding"
 PER_LAYER_EMBEDDING = "per_layer_embedding"
 PER_LAYER_INPUTS = "per_layer_inputs"

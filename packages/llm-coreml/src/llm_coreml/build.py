@@ -4,14 +4,22 @@ import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from typing import get_args
 
 from bundle_spec.paths import user_path
 from bundle_spec.spec import read_manifest
 from bundle_spec.text_files import read_text
 from coreml_model_kit.defaults import OWN_TEXTS, CacheWrite, check_bits, check_cache_write
-from coreml_model_kit.jobs import new_bundle, read_calibration, require_converter, write_vectors
+from coreml_model_kit.jobs import (
+    new_bundle,
+    read_calibration,
+    require_compiled,
+    require_converter,
+    write_vectors,
+)
 from coreml_model_kit.llm_names import MAX_AXIS
 from llm_coreml import contract, samples, vectors
+from llm_coreml.contract import LayoutName
 from llm_coreml.upstream import ADAPTER, CHECKPOINT
 from mlprogram import InputError
 from mlprogram.types import StrPath
@@ -25,6 +33,7 @@ def build(
     checkpoint: StrPath | None = None,
     stand_in: bool = False,
     adapter: StrPath | None = None,
+    layout: LayoutName = "own",
     bits: float = 8,
     calibration: StrPath = OWN_TEXTS,
     context: int | Sequence[int] | None = None,
@@ -46,6 +55,9 @@ def build(
     or none with `separate`. A chunk has at most `layers_per_chunk` layers, and never more than fit
     a phone.
 
+    With `layout` "anemll", ANEMLL's Swift runtime loads it. It then has one context, by default of
+    1024 tokens, and no wide functions.
+
     `bits` is the layers' mean width, from 4 to 8, or 16. Their rounding is calibrated on texts that
     the model writes ("self"), on a text file, or not at all ("none").
     """
@@ -57,11 +69,12 @@ def build(
     if layers_per_chunk is not None and layers_per_chunk < 1:
         raise InputError(f"--layers-per-chunk: expected at least 1, found {layers_per_chunk}.")
     check_cache_write(cache_write)
+    _check_layout(layout, wide=wide, separate=separate, cache_write=cache_write)
     require_converter(contract.NAME)
 
     from coreml_model_kit import converter
     from coreml_model_kit.jobs import cut_texts, open_texts
-    from llm_coreml.converter import app_files
+    from llm_coreml.converter import anemll, anemll_files, app_files
     from llm_coreml.converter.layout import Layout
     from llm_coreml.converter.models import open_model
 
@@ -71,16 +84,23 @@ def build(
     ):
         tuned = tuning.folder if tuning else None
         opened = open_model(source.folder, tuned)
-        contexts, block = _sizes(context, prefill_length, opened.longest_context)
-        rows = _wide_rows(wide, contexts[0], separate=separate)
-        layout = Layout(
-            contexts=contexts,
-            prefill_length=block,
-            wide=rows,
-            bits=bits,
-            separate=separate,
-            layers_per_chunk=layers_per_chunk,
-        )
+        plan: Layout | anemll.AnemllLayout
+        if layout == "anemll":
+            anemll.check_fit(opened)
+            length, block = _anemll_sizes(context, prefill_length, opened.longest_context)
+            plan = anemll.AnemllLayout(
+                context=length, prefill_length=block, bits=bits, layers_per_chunk=layers_per_chunk
+            )
+        else:
+            contexts, block = _sizes(context, prefill_length, opened.longest_context)
+            plan = Layout(
+                contexts=contexts,
+                prefill_length=block,
+                wide=_wide_rows(wide, contexts[0], separate=separate),
+                bits=bits,
+                separate=separate,
+                layers_per_chunk=layers_per_chunk,
+            )
         vocabulary = app_files.read_vocabulary(source.folder, tuned, opened)
         tokenizer = vocabulary.tokenizer
         texts = None if text is None else cut_texts(tokenizer, text, calibration, tokenizer.prefix)
@@ -96,20 +116,29 @@ def build(
                     compressor.calibrate(texts, "file")
                 elif calibration == OWN_TEXTS and bits < 16:
                     compressor.calibrate_on_own_texts(open_texts(vocabulary), tokenizer.size)
-                chunks, head = layout.chunks(model, recipe), layout.head(opened.vocab_size)
+                chunks, head = plan.chunks(model, recipe), plan.head(opened.vocab_size)
                 converter.write_packages(draft, compressor, chunks, head, cache_write)
-            layout.declare(draft, model, chains := layout.chains(len(chunks)))
-            app_files.write_tokenizer(draft, vocabulary, opened.model_type)
-            app_files.write_config(
-                draft, source.folder, tuned, opened.model_type, model, vocabulary, layout, chains
+            common = app_files.common_config(
+                draft, source.folder, tuned, opened.model_type, model, vocabulary
             )
+            if isinstance(plan, Layout):
+                plan.declare(draft, model, chains := plan.chains(len(chunks)))
+                app_files.write_app_files(draft, common, model, vocabulary, plan, chains)
+            else:
+                plan.write_embedding(draft, model)
+                plan.declare(draft, len(chunks))
+                anemll_files.write_app_files(draft, common, vocabulary, plan)
             rounded = "fp16" if bits == 16 else f"{bits:g} bits"
             converter.carry_license(
                 draft, source.folder, f"with the weights rescaled and rounded to {rounded}", terms
             )
             made_from = " with ".join(each.source["location"] for each in sources.values())
             draft.manifest["description"] = f"{made_from} for the Neural Engine."
-            write_vectors(draft, "llm_coreml", vectors.compute)
+            if isinstance(plan, Layout):
+                write_vectors(draft, "llm_coreml", vectors.compute)
+            else:  # an app has no step of its own to test, and loads only compiled models
+                require_compiled(draft)
+                anemll_files.offer_compiled_alone(draft, vocabulary)
     manifest = read_manifest(user_path(out))
     for each in manifest["licenses"]:
         if not manifest["files"].keys() >= set(each["files"]):
@@ -117,6 +146,38 @@ def build(
                 "The licence's text (%s) is missing. To push, give --license-file.", each["id"]
             )
     return user_path(out)
+
+
+def _check_layout(
+    layout: str, *, wide: Sequence[int] | None, separate: bool, cache_write: CacheWrite
+) -> None:
+    if layout not in get_args(LayoutName):
+        raise InputError(f"--layout: expected own or anemll, found {layout!r}.")
+    refusals = {
+        "--wide: ANEMLL's runtime checks no guesses": wide,
+        "--separate: ANEMLL's runtime wants both functions in one model": separate,
+        "--cache-write blend: a chunk may write only its own part of the one state": (
+            cache_write == "blend"
+        ),
+    }
+    for reason, is_given in refusals.items():
+        if layout == "anemll" and is_given:
+            raise InputError(f"--layout anemll cannot hold {reason}.")
+
+
+def _anemll_sizes(
+    context: int | Sequence[int] | None, block: int | None, trained: int
+) -> tuple[int, int]:
+    default = min(contract.Anemll.DEFAULT_CONTEXT, trained)
+    contexts, block = _sizes(default if context is None else context, block, trained)
+    if len(contexts) > 1:
+        raise InputError(f"--layout anemll cannot hold --context {contexts}: it has one length.")
+    if context is not None and contexts[0] % block:
+        raise InputError(
+            f"--layout anemll cannot hold --context {contexts[0]}: its runtime pads a prompt's "
+            f"last block, so the context must be a multiple of --prefill-length, {block}."
+        )
+    return contexts[0] // block * block, block
 
 
 def _wide_rows(given: Sequence[int] | None, context: int, *, separate: bool) -> list[int]:

@@ -16,7 +16,7 @@ from bundle_spec.console import (
 )
 from coreml_model_kit.cli import chat as chatting, commands
 from coreml_model_kit.defaults import OWN_TEXTS
-from llm_coreml.contract import DEFAULT_POSITIONS
+from llm_coreml.contract import DEFAULT_POSITIONS, LayoutName
 from mlprogram import InputError
 
 app = console.App(
@@ -30,6 +30,9 @@ def build(
     checkpoint: commands.CheckpointOption = None,
     stand_in: commands.StandInOption = False,
     adapter: chatting.AdapterOption = None,
+    layout: Annotated[
+        LayoutName, typer.Option(help="anemll is for ANEMLL's Swift runtime and its app.")
+    ] = "own",
     bits: Annotated[float, typer.Option(help="Mean bits for each weight: 4 to 8, or 16.")] = 8,
     calibration: chatting.CalibrationOption = OWN_TEXTS,
     context: Annotated[
@@ -65,6 +68,7 @@ def build(
         checkpoint=checkpoint,
         stand_in=stand_in,
         adapter=adapter,
+        layout=layout,
         bits=bits,
         calibration=calibration,
         context=_parse_lengths("--context", context),

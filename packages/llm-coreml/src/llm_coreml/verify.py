@@ -24,7 +24,7 @@ from coreml_model_kit.jobs import (
 from coreml_model_kit.llm_names import Prefill
 from coreml_model_kit.runtime import Decoder, Vocabulary
 from llm_coreml import contract, samples
-from llm_coreml.runtime.bundle import open_decoder, read_config
+from llm_coreml.runtime.bundle import open_decoder, read_config, read_vocabulary
 from llm_coreml.upstream import ADAPTER, CHECKPOINT
 from mlprogram import Engine
 from mlprogram.types import Array, StrPath
@@ -118,4 +118,4 @@ class _ChatVerifier(Verifier):
 
     @property
     def _vocabulary(self) -> Vocabulary:
-        return self.session.read(contract.TOKENIZER_FOLDER, Vocabulary)
+        return read_vocabulary(self.session)

@@ -49,7 +49,11 @@ from .llm.packages import (
 )
 from .llm.rope import Rope as Rope, read_rope as read_rope
 from .llm.rotated import Rotated as Rotated
-from .llm.tables import write_rope as write_rope, write_table as write_table
+from .llm.tables import (
+    table_weight as table_weight,
+    write_rope as write_rope,
+    write_table as write_table,
+)
 from .notices import (
     NOTICE as NOTICE,
     carry_license as carry_license,

@@ -1,7 +1,7 @@
 """What an app reads beside the packages: the tokenizer, the tables and its config."""
 
 import logging
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -44,35 +44,28 @@ def read_vocabulary(folder: Path, adapter: Path | None, model: TextModel) -> Voc
     return vocabulary
 
 
-def write_tokenizer(draft: Draft, vocabulary: Vocabulary, model_type: str) -> None:
+def write_tokenizer(
+    draft: Draft, vocabulary: Vocabulary, config: dict[str, Any], **settings: Any
+) -> None:
+    """In the folder that `config` names. `settings` go into tokenizer_config.json."""
+    folder = PurePosixPath(config["tokenizer"])
     for name, template in vocabulary.templates.items():
-        draft.write_text(f"{TOKENIZER_FOLDER}/{TEMPLATES[name]}", template.source)
-    draft.write_text(path := f"{TOKENIZER_FOLDER}/tokenizer.json", vocabulary.tokenizer.source)
-    draft.write_json(f"{TOKENIZER_FOLDER}/tokenizer_config.json", vocabulary.settings)
-    # swift-transformers wants a model's config beside the tokenizer.
-    draft.write_json(f"{TOKENIZER_FOLDER}/config.json", {"model_type": model_type})
+        draft.write_text(str(folder / TEMPLATES[name]), template.source)
+    draft.write_text(path := str(folder / "tokenizer.json"), vocabulary.tokenizer.source)
+    draft.write_json(str(folder / "tokenizer_config.json"), vocabulary.settings | settings)
     draft.manifest["tokenizers"] = {path: {"format": "huggingface"}}
 
 
-def write_config(
+def common_config(
     draft: Draft,
     folder: Path,
     adapter: Path | None,
     model_type: str,
     model: Architecture,
     vocabulary: Vocabulary,
-    layout: Layout,
-    chains: Chains,
-) -> None:
-    """With the tables that it names, and the sizes that they must all agree on."""
+) -> dict[str, Any]:
+    """What `model_config.json` says in every layout."""
     vocab_size, hidden_size = model.weights.shapes[TOKENS]
-    tables = {tensor: _table_paths(table, layout.bits) for tensor, table in model.tables.items()}
-    for tensor, paths in tables.items():
-        write_table(draft, model.weights.rows(model.tables[tensor], np.arange(vocab_size)), **paths)
-    rope = model.rope_tables(max(layout.contexts))
-    for kind, cos_and_sin in rope.items():
-        write_rope(draft, kind, cos_and_sin)
-
     generation = read_optional(folder / "generation_config.json")
     tuned = read_optional(adapter / "generation_config.json") if adapter else {}
     stated = {key: value for key, value in (generation | tuned).items() if value is not None}
@@ -85,30 +78,54 @@ def write_config(
     # Gemma 3's and Gemma 4's, which some of their copies leave out.
     stops += map(tokenizer.added.get, ("<end_of_turn>", "<turn|>"))
     sources = draft.manifest["sources"]
-    document = {
+    is_greedy = not stated.get("do_sample")
+    return {
         "model_name": sources["checkpoint"]["location"],
         "adapter": sources["adapter"]["location"] if "adapter" in sources else None,
         "architecture": model_type,
         "vocab_size": vocab_size,
         "hidden_size": hidden_size,
         "windows": model.windows,
-        "mask_value": layers.MASKED,
         "final_logit_softcapping": model.logit_cap,
-        "embeddings": tables,
-        "rope": {tensor: rope_path(tensor) for kind in rope for tensor in kind.rotation},
-        "prefill": {
-            "length": layout.prefill_length,
-            "min_tokens": max(2, layout.prefill_length // 8),
-        },
-        "contexts": [_context(length, layout, chains) for length in layout.contexts],
         "tokenizer": TOKENIZER_FOLDER,
         "prefix_token_ids": tokenizer.prefix,
         "stop_token_ids": [id for id in dict.fromkeys(stops) if id is not None],
-        "sampling": DEFAULT_SAMPLING
-        | sampling
-        | ({} if stated.get("do_sample") else {"temperature": 0}),
+        "sampling": DEFAULT_SAMPLING | sampling | ({"temperature": 0} if is_greedy else {}),
         "stated_sampling": sampling,
         "golden": {"text": _GOLDEN_TEXT, "ids": tokenizer.encode(_GOLDEN_TEXT)},
+    }
+
+
+def prefill_config(length: int) -> dict[str, int]:
+    return {"length": length, "min_tokens": max(2, length // 8)}
+
+
+def write_app_files(
+    draft: Draft,
+    common: dict[str, Any],
+    model: Architecture,
+    vocabulary: Vocabulary,
+    layout: Layout,
+    chains: Chains,
+) -> None:
+    """The config, with the files that it names, and the sizes that they must all agree on."""
+    write_tokenizer(draft, vocabulary, common)
+    # swift-transformers wants a model's config beside the tokenizer.
+    draft.write_json(f"{TOKENIZER_FOLDER}/config.json", {"model_type": common["architecture"]})
+    vocab_size, hidden_size = model.weights.shapes[TOKENS]
+    tables = {tensor: _table_paths(table, layout.bits) for tensor, table in model.tables.items()}
+    for tensor, paths in tables.items():
+        write_table(draft, model.weights.rows(model.tables[tensor], np.arange(vocab_size)), **paths)
+    rope = model.rope_tables(max(layout.contexts))
+    for kind, cos_and_sin in rope.items():
+        write_rope(draft, kind, cos_and_sin)
+
+    document = common | {
+        "mask_value": layers.MASKED,
+        "embeddings": tables,
+        "rope": {tensor: rope_path(tensor) for kind in rope for tensor in kind.rotation},
+        "prefill": prefill_config(layout.prefill_length),
+        "contexts": [_context(length, layout, chains) for length in layout.contexts],
     }
     draft.write_json(CONFIG, document, schema=contract.CONFIG_SCHEMA)
     draft.manifest["settings"] = [

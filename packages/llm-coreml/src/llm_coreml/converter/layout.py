@@ -70,16 +70,7 @@ class Layout:
         return calls + [Call("decode", each, rows) for each in self.contexts for rows in self.wide]
 
     def chunks(self, model: Architecture, recipe: Recipe) -> dict[range, list[ChunkPackage]]:
-        spans = _split_layers(recipe, model.borders, self.layers_per_chunk)
-        if (most := max(map(len, spans))) > _SURE_LAYERS:
-            _log.info(
-                "Note: a chunk has %d layers. Chunks of 28 ship, but one report has a device's "
-                "compiler hang from %d. If the first load never ends, build with "
-                "--layers-per-chunk %d.",
-                most,
-                _SURE_LAYERS + 1,
-                _SURE_LAYERS,
-            )
+        spans = split_layers(recipe, model.borders, self.layers_per_chunk)
         return {layers: self._packages(number) for number, layers in enumerate(spans, 1)}
 
     def head(self, vocabulary: int) -> Head:
@@ -137,7 +128,7 @@ class Layout:
         ]
 
 
-def _split_layers(recipe: Recipe, borders: Collection[int], most: int | None) -> list[range]:
+def split_layers(recipe: Recipe, borders: Collection[int], most: int | None) -> list[range]:
     """The fewest chunks that each stay under the limits, as even as can be."""
     sizes = Counter[int]()
     for name in recipe.shapes:  # a matrix outside the layers is the embedding's
@@ -148,4 +139,13 @@ def _split_layers(recipe: Recipe, borders: Collection[int], most: int | None) ->
         fitting = max(CHUNK_BYTES // max(sizes[layer] for layer in layers), 1)
         count = math.ceil(len(layers) / min(fitting, most or fitting))
         spans += [range(part[0], part[-1] + 1) for part in np.array_split(layers, count)]
+    if (longest := max(map(len, spans))) > _SURE_LAYERS:
+        _log.info(
+            "Note: a chunk has %d layers. Chunks of 28 ship, but one report has a device's "
+            "compiler hang from %d. If the first load never ends, build with "
+            "--layers-per-chunk %d.",
+            longest,
+            _SURE_LAYERS + 1,
+            _SURE_LAYERS,
+        )
     return spans

@@ -30,6 +30,8 @@ class TextModel:
     extra_tokens: int = 0  # that its tokenizer may have beyond its tables
     longest_context: int
     head_sizes: set[int]
+    has_more_tables: bool = False  # than that of the tokens
+    has_logit_cap: bool
     architecture: Callable[[Texts, float], Architecture]
 
 
@@ -51,6 +53,7 @@ def open_model(folder: Path, adapter: Path | None) -> TextModel:
         extra_tokens=config.family.extra_tokens,
         longest_context=config.longest_context,
         head_sizes={config.head_dim},
+        has_logit_cap=config.logit_cap is not None,
         architecture=architecture,
     )
 
@@ -64,5 +67,7 @@ def _open_gemma4(folder: Path, adapter: Path | None) -> TextModel:
         vocab_size=config.vocab_size,
         longest_context=config.max_position_embeddings,
         head_sizes=set(config.head_dim.values()),
+        has_more_tables=True,
+        has_logit_cap=network.logit_cap is not None,
         architecture=lambda texts, bits: network,
     )

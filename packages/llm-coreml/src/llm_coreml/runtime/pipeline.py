@@ -6,9 +6,8 @@ import numpy as np
 
 from bundle_spec import ComputeUnitsChoice, Session
 from coreml_model_kit.llm_names import Prefill, Rows
-from coreml_model_kit.runtime import TemplateChat, Vocabulary
-from llm_coreml.contract import TOKENIZER_FOLDER
-from llm_coreml.runtime.bundle import open_decoder, read_config
+from coreml_model_kit.runtime import TemplateChat
+from llm_coreml.runtime.bundle import open_decoder, read_config, read_vocabulary
 from mlprogram import Engine, InputError
 from mlprogram.types import Array, StrPath
 
@@ -32,7 +31,7 @@ class Pipeline(TemplateChat):
         compute_units: ComputeUnitsChoice = None,
     ) -> None:
         session = Session(bundle, engine=engine, compute_units=compute_units, check_hashes=True)
-        config, vocabulary = read_config(session), session.read(TOKENIZER_FOLDER, Vocabulary)
+        config, vocabulary = read_config(session), read_vocabulary(session)
         decoder = open_decoder(session, prefill, rows=rows)
         super().__init__(decoder, vocabulary, config["stop_token_ids"], config["sampling"])
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from bundle_spec import Session
 from coreml_model_kit.llm_names import Rows
-from coreml_model_kit.runtime import CancelCheck, Description, Reply, Stream, Vocabulary
-from llm_coreml.contract import DEFAULT_SAMPLING, TOKENIZER_FOLDER
-from llm_coreml.runtime.bundle import open_decoder, read_config
+from coreml_model_kit.runtime import CancelCheck, Description, Reply, Stream
+from llm_coreml.contract import DEFAULT_SAMPLING
+from llm_coreml.runtime.bundle import open_decoder, read_config, read_vocabulary
 from llm_coreml.runtime.pipeline import Pipeline
 
 
@@ -21,7 +21,7 @@ class Served(Pipeline):
         session = Session(folder, **options)
         config = read_config(session)
         return Description(
-            capabilities=("completion", *session.read(TOKENIZER_FOLDER, Vocabulary).abilities),
+            capabilities=("completion", *read_vocabulary(session).abilities),
             architecture=config["architecture"],
             context=open_decoder(session, rows=rows).context,
             width=config["hidden_size"],

@@ -87,3 +87,8 @@ def quantize(weight: Array, bits: int = 8) -> Quantized:
     scales = (np.abs(rows).max(axis=1) / top).astype(np.float16)
     values = np.rint(rows / np.where(scales == 0, 1, scales)[:, None]).clip(-top, top)
     return Quantized(values.astype(np.int8).reshape(weight.shape), scales, bits)
+
+
+def join_rows(parts: list[Quantized]) -> Quantized:
+    values, scales = [part.values for part in parts], [part.scales for part in parts]
+    return Quantized(np.concatenate(values), np.concatenate(scales), parts[0].bits)

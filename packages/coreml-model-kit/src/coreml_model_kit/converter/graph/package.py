@@ -44,6 +44,7 @@ class Range:
 class Input:
     dtype: DType
     shape: tuple[int | Range, ...]
+    other_shapes: tuple[Shape, ...] = ()  # a list of fixed shapes suits the Neural Engine best
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,10 +118,7 @@ def _write(
     function: Function, cache_write: CacheWrite, *, share_weights: bool
 ) -> tuple[Any, set[str]]:
     """The MIL function, and the names that its features must keep."""
-    types = [
-        ct.TensorType(name=name, shape=[_axis(axis) for axis in spec.shape])
-        for name, spec in function.inputs.items()
-    ]
+    types = [ct.TensorType(name=name, shape=_shape(spec)) for name, spec in function.inputs.items()]
     placeholders = {
         name: mil.Builder.TensorSpec(
             type.shape.symbolic_shape, mil.types.string_to_builtin(spec.dtype)
@@ -152,8 +150,10 @@ def _write(
     return written, {*placeholders, *outputs}
 
 
-def _axis(axis: int | Range) -> Any:
-    return ct.RangeDim(axis.low, axis.high) if isinstance(axis, Range) else axis
+def _shape(spec: Input) -> Any:
+    if spec.other_shapes:
+        return ct.EnumeratedShapes([spec.shape, *spec.other_shapes])
+    return [ct.RangeDim(a.low, a.high) if isinstance(a, Range) else a for a in spec.shape]
 
 
 def _make_reproducible(package: Path, spec: Any) -> None:

@@ -17,6 +17,7 @@ class State:
         self._blends = cache_write == "blend"
         self._value: Tensor | None = None
         self._placing: tuple[slice, Tensor, Tensor] | None = None
+        self.first_slot = 0  # where several packages share a cache, this one's part begins here
         self.unwritten: list[Tensor] = []  # blended layers, which wait for the last one
 
     def read(self) -> Tensor:
@@ -48,6 +49,7 @@ class State:
         layer is stored once, in order, and the bounds of `rows` are int32 tensors [1].
         """
         layers, *others = self.read().shape
+        layer += self.first_slot
         slot = layer if len(others) == len(new.shape) else slice(layer, layer + 1)
         if not self._blends:
             return self.update((slot, *[slice(None)] * (len(others) - 2), rows), new)[slot]

@@ -4,14 +4,14 @@ It applies no cap. A cap keeps their order, and the Neural Engine's tanh is a ta
 the best two equal.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from coreml_model_kit.converter.compression.forms import Factored, Matrix, Quantized, cut, to_fp16
+from coreml_model_kit.converter.compression.forms import Factored, Matrix, cut, to_fp16
 from coreml_model_kit.converter.compression.gptq import Inputs
 from coreml_model_kit.converter.compression.rotation import Rotation, in_blocks, inverse_for_weights
-from coreml_model_kit.converter.compression.rounding import quantize, to_integers
+from coreml_model_kit.converter.compression.rounding import join_rows, quantize, to_integers
 from coreml_model_kit.converter.graph import layers
 from coreml_model_kit.converter.graph.builder import scope
 from coreml_model_kit.converter.graph.package import Function, Input
@@ -32,18 +32,15 @@ def head_weight(rows: Iterable[Array], bits: int, hidden: Array | None = None) -
     if bits == 16:
         return np.concatenate(blocks)
     if hidden is None:
-        return _joined([quantize(block, bits) for block in blocks])
+        return join_rows([quantize(block, bits) for block in blocks])
     total = np.sum([block.sum(0, np.float64, keepdims=True) for block in blocks], 0)
     mean = (total / sum(map(len, blocks))).astype(np.float16)
     basis = _even_basis(block.astype(np.float32) - mean for block in blocks)
     hessian, inverse = Inputs(hidden).hessian(basis), inverse_for_weights(basis)
     moved = (in_blocks(block.astype(np.float32) - mean, inverse) for block in blocks)
-    return Factored(_joined([to_integers(each, bits, hessian) for each in moved]), basis, mean=mean)
-
-
-def _joined(parts: list[Quantized]) -> Quantized:
-    values, scales = [part.values for part in parts], [part.scales for part in parts]
-    return Quantized(np.concatenate(values), np.concatenate(scales), parts[0].bits)
+    return Factored(
+        join_rows([to_integers(each, bits, hessian) for each in moved]), basis, mean=mean
+    )
 
 
 def _even_basis(blocks: Iterable[Array]) -> Array:
@@ -62,18 +59,49 @@ def _even_basis(blocks: Iterable[Array]) -> Array:
 
 def head_function(weight: Matrix, *, tokens: int = 1, slices: int = 1) -> Function:
     """[1, tokens, hidden] -> [1, tokens, vocabulary], or [1, tokens, slices, rows of each]."""
-    core = weight.core if isinstance(weight, Factored) else weight
-    basis, mean = (weight.basis, weight.mean) if isinstance(weight, Factored) else (None, None)
-    step = weight.shape[0] // slices
-    parts = [cut(core, slice(start, start + step)) for start in range(0, weight.shape[0], step)]
+    multiply = _in_slices(weight, slices)
 
     def forward(inputs: Mapping[str, Tensor], _: Mapping[str, State]) -> dict[str, Tensor]:
         with scope("lm_head"):
             hidden = inputs[HIDDEN] if slices == 1 else inputs[HIDDEN].reshape(1, tokens, 1, -1)
-            x = hidden if basis is None else layers.linear(hidden, basis)
-            products = [layers.linear(x, part) for part in parts]
+            products = multiply(hidden)
             logits = products[0] if slices == 1 else concat(products, 2)
-            return {LOGITS: logits if mean is None else logits + layers.linear(hidden, mean)}
+            mean = _mean_logit(weight, hidden)
+            return {LOGITS: logits if mean is None else logits + mean}
 
     shape = (1, tokens, weight.shape[1])
     return Function(inputs={HIDDEN: Input("fp16", shape)}, forward=forward)
+
+
+def split_head_function(weight: Matrix, names: Sequence[str], vocabulary: int) -> Function:
+    """[1, 1, hidden] -> [1, 1, rows of each] under each name. Rows past `vocabulary` never win."""
+    multiply = _in_slices(weight, len(names))
+    is_filler = (np.arange(weight.shape[0]) >= vocabulary).reshape(len(names), -1)
+
+    def forward(inputs: Mapping[str, Tensor], _: Mapping[str, State]) -> dict[str, Tensor]:
+        with scope("lm_head"):
+            products, mean = multiply(inputs[HIDDEN]), _mean_logit(weight, inputs[HIDDEN])
+            products = [each if mean is None else each + mean for each in products]
+            return {
+                name: logits + fillers * layers.MASKED if fillers.any() else logits
+                for name, logits, fillers in zip(names, products, is_filler, strict=True)
+            }
+
+    return Function(inputs={HIDDEN: Input("fp16", (1, 1, weight.shape[1]))}, forward=forward)
+
+
+def _in_slices(weight: Matrix, slices: int) -> Callable[[Tensor], list[Tensor]]:
+    core, basis = (weight.core, weight.basis) if isinstance(weight, Factored) else (weight, None)
+    step = weight.shape[0] // slices
+    parts = [cut(core, slice(start, start + step)) for start in range(0, weight.shape[0], step)]
+
+    def multiply(hidden: Tensor) -> list[Tensor]:
+        x = hidden if basis is None else layers.linear(hidden, basis)
+        return [layers.linear(x, part) for part in parts]
+
+    return multiply
+
+
+def _mean_logit(weight: Matrix, hidden: Tensor) -> Tensor | None:
+    mean = weight.mean if isinstance(weight, Factored) else None
+    return None if mean is None else layers.linear(hidden, mean)

@@ -11,15 +11,15 @@ Stage = tuple[str, str]
 """A graph, and one of its functions."""
 
 
-def link_outputs(draft: Draft, chain: Sequence[Stage]) -> None:
-    """An input comes from the latest output of its name."""
+def link_outputs(draft: Draft, chain: Sequence[Stage], hidden_out: str = HIDDEN_OUT) -> None:
+    """An input comes from the latest output of its name, or the stream from `hidden_out`."""
     links, sources = draft.manifest.setdefault("links", []), dict[str, Tensor]()
     for stage in chain:
         function = _function(draft, stage)
         fed = (name for name in function["inputs"] if name in sources)
         links += [Link(source=sources[name], target=_tensor(stage, name)) for name in fed]
         for name in function["outputs"]:
-            sources[HIDDEN if name == HIDDEN_OUT else name] = _tensor(stage, name)
+            sources[HIDDEN if name == hidden_out else name] = _tensor(stage, name)
 
 
 def link_states(draft: Draft, prefill: Sequence[Stage], decode: Sequence[Stage]) -> None:

@@ -1,6 +1,6 @@
 """Writes a language model's chunks and its head, in the packages that a layout asks for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,19 +10,23 @@ from bundle_spec.progress import progress
 from coreml_model_kit.converter.graph.package import Function, save_package
 from coreml_model_kit.converter.llm.calibration import Compressor
 from coreml_model_kit.converter.llm.chunks import Chunk
-from coreml_model_kit.converter.llm.head import head_function
+from coreml_model_kit.converter.llm.head import head_function, split_head_function
 from coreml_model_kit.defaults import CacheWrite
 from coreml_model_kit.llm_names import HEAD, LM_HEAD
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChunkPackage:
-    """`functions` has the tokens and the context of each. A lone one is named "main"."""
+    """`functions` has the tokens and the context of each. A lone one is named "main".
+
+    `wrap` gives a function the inputs and outputs that somebody else's runtime expects.
+    """
 
     name: str
     path: str
     role: str
     functions: Mapping[str, tuple[int, int]]
+    wrap: Callable[[Function], Function] = lambda function: function
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,11 +40,13 @@ class HeadPackage:
 
 @dataclass(frozen=True, kw_only=True)
 class Head:
-    """The logits come in `slices` of equal length."""
+    """The logits come in `slices` of equal length: in one output, or one under each of
+    `outputs`."""
 
     packages: Sequence[HeadPackage]
     bits: int
     slices: int = 1
+    outputs: Sequence[str] = ()
 
 
 def write_packages(
@@ -71,7 +77,10 @@ def write_packages(
         for layers, packages in chunks.items():
             chunk = Chunk(compressor.architecture, layers, compressor.matrix)
             for each in packages:
-                functions = {name: chunk.function(*sizes) for name, sizes in each.functions.items()}
+                functions = {
+                    name: each.wrap(chunk.function(*sizes))
+                    for name, sizes in each.functions.items()
+                }
                 save(each.name, each.path, each.role, functions, compressor.recipe.label)
             del chunk, functions  # before the next chunk's matrices are read
 
@@ -81,7 +90,9 @@ def write_packages(
         form = "none" if head.bits == 16 else f"int{head.bits}"
         for package in head.packages:
             functions = {
-                name: head_function(weight, tokens=tokens, slices=head.slices)
+                name: split_head_function(weight, head.outputs, size)
+                if head.outputs
+                else head_function(weight, tokens=tokens, slices=head.slices)
                 for name, tokens in package.functions.items()
             }
             save(package.name, package.path, HEAD, functions, form)

@@ -6,8 +6,8 @@ import numpy as np
 
 from bundle_spec import Draft
 from bundle_spec.spec import Scales
-from coreml_model_kit.converter.compression.forms import to_fp16
-from coreml_model_kit.converter.compression.rounding import quantize
+from coreml_model_kit.converter.compression.forms import Weight, to_fp16
+from coreml_model_kit.converter.compression.rounding import join_rows, quantize
 from coreml_model_kit.llm_names import Attention, rope_path
 from mlprogram.types import Array
 
@@ -29,6 +29,13 @@ def write_table(
     draft.declare_sidecar(values, stored.dtype, (count, stored.shape[1]), scales=rule)
     if scales:
         draft.add_sidecar(scales, np.concatenate(row_scales))
+
+
+def table_weight(rows: Iterable[Array], name: str, bits: int) -> Weight:
+    """The same table, in 8 or 16 bits, for a runtime that wants it in a graph."""
+    if bits == 16:
+        return np.concatenate([to_fp16(block, name) for block in rows])
+    return join_rows([quantize(block) for block in rows])
 
 
 def write_rope(draft: Draft, kind: Attention, tables: tuple[Array, Array]) -> None:

@@ -51,7 +51,7 @@ def _measure(open_chat: Callable[[], Chat], tokens: int, runs: int) -> Timings:
     opened = open_chat()._decoder
     session, host, steps, blocks = opened.session, opened.host, opened.steps, opened.blocks
     decoder, context = Decoder(session, host, "never"), steps.context
-    stages = [*steps.chunks, steps.head, *(blocks.stateful if blocks else ())]
+    stages = [*steps.lookups, *steps.chunks, steps.head, *(blocks.stateful if blocks else ())]
     models, load = timed(lambda: [session.model(*stage) for stage in stages if stage])
     # Which tokens they are makes no difference to a step's time.
     ids = [position % host.vocabulary for position in range(context)]

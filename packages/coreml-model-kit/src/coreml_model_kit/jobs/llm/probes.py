@@ -8,7 +8,6 @@ import numpy as np
 from bundle_spec import Probe, Tolerance
 from bundle_spec.internal import Lookup, Output
 from bundle_spec.metrics import cosine
-from coreml_model_kit.llm_names import HIDDEN_OUT, LOGITS
 from coreml_model_kit.runtime.llm.chain import Chain, Stage
 from coreml_model_kit.runtime.llm.decoder import Decoder
 from coreml_model_kit.runtime.llm.inputs import Host, depths_of
@@ -38,10 +37,9 @@ def make_probes(
     checks: dict[int, dict[Stage, _Expected]] = {}
     for position in (step, last):
         found = decoder.hidden(ids[: position + 1])
-        expected = _expect(HIDDEN_OUT, found, hidden[position], [1, 1, len(found)])
+        expected = _expect(decoder.host.hidden_out, found, hidden[position], [1, 1, len(found)])
         checks[position] = {steps.chunks[-1]: expected}
-    shape = steps.signature(steps.head)["outputs"][LOGITS]["shape"]
-    checks[last][steps.head] = _expect(LOGITS, steps.logits(found[None])[0], logits[last], shape)
+    checks[last][steps.head] = _expect_logits(steps, decoder.host, found[None], logits[[last]])
     # A write shows only if its token is another than the one that was in that row.
     pad, other_pad, wrong = sorted({*range(len(ids) + 3)} - {*ids})[:3]
 
@@ -89,16 +87,30 @@ def _tree_probe(
     first, tree = [*ids[:start], *[pad] * (width - start)], [ids[each] for each in positions]
     chain.run(chain.stateful, first, 0)
     found = chain.run(chain.chunks, tree, start, parents)
-    shape = chain.signature(chain.head)["outputs"][LOGITS]["shape"]
     checks = {
-        chain.chunks[-1]: _expect(HIDDEN_OUT, found, hidden[positions], [1, *found.shape]),
-        chain.head: _expect(LOGITS, chain.logits(found), logits[positions], shape),
+        chain.chunks[-1]: _expect(
+            decoder.host.hidden_out, found, hidden[positions], [1, *found.shape]
+        ),
+        chain.head: _expect_logits(chain, decoder.host, found, logits[positions]),
     }
     chain.unload()
     script = _Script(Probe(name, "Two wide calls, the second a tree of tokens."), decoder.host)
     script.add(chain, first, 0)
     script.add(chain, tree, start, checks, parents=parents)
     return script.probe
+
+
+def _expect_logits(chain: Chain, host: Host, hidden: Array, expected: Array) -> _Expected:
+    """`hidden` is the chain's own. Of several outputs, one that ends in fillers is left out."""
+    assert chain.head
+    found, outputs = chain.logits(hidden), chain.signature(chain.head)["outputs"]
+    if len(host.logits) == 1:
+        return _expect(host.logits[0], found, expected, outputs[host.logits[0]]["shape"])
+    checks, shape = _Expected(), outputs[host.logits[0]]["shape"]
+    for index, name in enumerate(host.logits[: host.vocabulary // shape[-1]]):
+        part = slice(index * shape[-1], (index + 1) * shape[-1])
+        checks |= _expect(name, found[:, part], expected[:, part], shape)
+    return checks
 
 
 def _expect(tensor: str, found: Array, expected: Array, shape: list[int]) -> _Expected:
@@ -133,11 +145,14 @@ class _Script:
             given |= {name: Lookup(arrays[name], path, indices) for name, path in tables.items()}
         handed = dict(zip(chain.stateful, handed_from.stateful, strict=True)) if handed_from else {}
         calls = dict[Stage, int]()
-        for stage in dict.fromkeys([*chain.chunks, *checks] if checks else chain.stateful):
+        stages = dict.fromkeys([*chain.chunks, *checks] if checks else chain.stateful)
+        # In a probe each chunk has a state of its own, of which it may write only a part.
+        writes_all = not self._host.has_one_state or len(chain.stateful) == 1
+        for stage in (*chain.lookups, *stages):
             signature, feeds = chain.signature(stage), chain.feeds[stage].items()
             fed = {name: Output(calls[each], out) for name, (each, out) in feeds}
             # The steps between go unwatched, so that a state must also last without being read.
-            watched = signature["states"] if checks or chain.tokens > 1 else {}
+            watched = signature["states"] if writes_all and (checks or chain.tokens > 1) else {}
             calls[stage] = self.probe.call(
                 stage.graph,
                 {name: (given | fed)[name] for name in signature["inputs"]},

@@ -13,6 +13,8 @@ from mlprogram.types import Array
 
 Outputs = dict[int, tuple[Array, Array]]
 
+_WHOLE_PROMPT = "whole prompt, then steps"
+
 
 def _by_steps(decoder: Decoder, ids: list[int], positions: Iterable[int]) -> Outputs:
     """The decoder fills its cache up to each of `positions`, or rewinds to it, and takes a step."""
@@ -79,6 +81,9 @@ def plan_routes(decoder: Decoder, count: int) -> dict[str, list[int]]:
         "change of context": around(*shorter),
         "rewind": list(range(middle, min(middle + count, first))),
     }
+    if decoder.host.prefills_whole_prompts:
+        prompt = min(block + block // 2, first // 2)
+        routes[_WHOLE_PROMPT] = list(range(prompt, min(prompt + count, first)))
     if wide := _wide_chains(decoder):
         routes["guesses"] = list(range(1, min(max(count, 3 * len(wide)) + 1, first)))
     if _prefill_gives_hidden_states(decoder):
@@ -93,7 +98,8 @@ def _prefill_gives_hidden_states(decoder: Decoder) -> bool:
     blocks = decoder.blocks
     if blocks is None:
         return False
-    return len(blocks.chunks) == len(decoder.steps.chunks) and blocks.is_on_disk(blocks.chunks)
+    is_whole = len(blocks.chunks) == len(decoder.steps.chunks) and blocks.is_on_disk(blocks.chunks)
+    return is_whole and blocks.gives_every_row
 
 
 def take_route(decoder: Decoder, route: str, ids: list[int], positions: list[int]) -> Outputs:
@@ -109,6 +115,9 @@ def take_route(decoder: Decoder, route: str, ids: list[int], positions: list[int
         return _by_guesses(decoder, ids, positions)
     if route == "steps":
         decoder.hidden(ids[:1])  # so that position 0 comes by a step too, and not by a prefill
+    if route == _WHOLE_PROMPT:
+        decoder.reset()
+        decoder.cache(ids[: positions[0] + 1])
     if route == "rewind":  # past other tokens, whose keys must leave no trace
         decoder.cache(ids[: positions[0]] + ids[positions[-1] : positions[0] : -1])
     return _by_steps(decoder, ids, positions)

@@ -8,7 +8,7 @@ import numpy as np
 
 from bundle_spec import BundleError, Session
 from bundle_spec.spec import Function, Tensor
-from coreml_model_kit.llm_names import HEAD, HIDDEN, HIDDEN_OUT, LOGITS
+from coreml_model_kit.llm_names import EMBEDDING, HEAD, HIDDEN
 from coreml_model_kit.runtime.llm.inputs import Host
 from mlprogram import State
 from mlprogram.types import Array
@@ -28,8 +28,9 @@ Cached = list[dict[str, Array]]
 class Chain:
     """Chunks that take `tokens` at a time into a cache of `context`, and perhaps a `head`.
 
-    Each chunk is loaded when it first has to run. `states` has one for each chunk with a cache, by
-    its number. Chains that share their caches have the same dict.
+    Any `lookups` embed the tokens before the chunks. Each chunk is loaded when it first has to run.
+    `states` has one for each chunk with a cache, by its number. Chains that share their caches have
+    the same dict.
     """
 
     def __init__(
@@ -48,8 +49,10 @@ class Chain:
         self.has_run = False  # since it was last unloaded
         graphs = session.manifest["graphs"]
         self.head = next((each for each in stages if graphs[each.graph]["role"] == HEAD), None)
-        self.chunks = [each for each in stages if each != self.head]
+        self.lookups = [each for each in stages if graphs[each.graph]["role"] == EMBEDDING]
+        self.chunks = [each for each in stages if each != self.head and each not in self.lookups]
         self.stateful = [each for each in self.chunks if self.signature(each)["states"]]
+        self._owners = self.stateful[:1] if host.has_one_state else self.stateful  # one a state
         graph, function = self.chunks[0]
         self.role = graphs[graph]["role"] if function == "main" else function.partition("_")[0]
         inputs = self.signature(self.chunks[0])["inputs"]
@@ -58,11 +61,19 @@ class Chain:
     def signature(self, stage: Stage) -> Function:
         return _signature(self._session, stage)
 
+    @property
+    def gives_every_row(self) -> bool:
+        """A prefill may give only its last hidden state."""
+        return (
+            self.signature(self.chunks[-1])["outputs"][self._host.hidden_out]["shape"][1]
+            == self.tokens
+        )
+
     def is_on_disk(self, stages: Sequence[Stage]) -> bool:
         return all(self._session.has_graph(stage.graph) for stage in stages)
 
     def load(self) -> None:
-        for stage in (*self.stateful, *(self.feeds if self.head else ())):
+        for stage in (*self.lookups, *self.stateful, *(self.feeds if self.head else ())):
             self._session.model(*stage)
 
     def unload(self) -> None:
@@ -89,26 +100,28 @@ class Chain:
     ) -> Array:
         """The hidden states [len(ids), hidden] after these chunks. See `Host.inputs`."""
         given, outputs = self.inputs(ids, start, parents), dict[Stage, dict[str, Array]]()
-        for stage in chunks:
+        for stage in (*self.lookups, *chunks):
             model = self._session.model(*stage)
             fed = {name: outputs[source][out] for name, (source, out) in self.feeds[stage].items()}
             inputs = {name: (given | fed)[name] for name in model.signature.inputs}
             state = self._state(stage) if stage in self.stateful else None
             outputs[stage] = model.predict(inputs, state)
         self.has_run = True
-        return outputs[chunks[-1]][HIDDEN_OUT][0, : len(ids)]
+        return outputs[chunks[-1]][self._host.hidden_out][0, : len(ids)]
 
     def logits(self, hidden: Array) -> Array:
         """[at most `tokens`, hidden] -> [the same, vocabulary], as the head gives them."""
         assert self.head
         padded = np.zeros((1, self.tokens, hidden.shape[1]), hidden.dtype)
         padded[0, : len(hidden)] = hidden
-        logits = self._session.model(*self.head).predict({HIDDEN: padded})[LOGITS]
+        outputs = self._session.model(*self.head).predict({HIDDEN: padded})
+        first, *others = (outputs[name] for name in self._host.logits)
+        logits = np.concatenate([first, *others], -1) if others else first
         return logits.reshape(self.tokens, -1)[: len(hidden), : self._host.vocabulary]
 
     def take_states(self, other: "Chain") -> None:
         """Copy the caches of a chain that does not share them with this one."""
-        for source, target in zip(other.stateful, self.stateful, strict=True):
+        for source, target in zip(other._owners, self._owners, strict=True):
             old, new = other._state(source), self._state(target)
             if other.context == self.context:
                 self._session.hand_over(source.graph, old, target.graph, new)
@@ -123,11 +136,11 @@ class Chain:
                 name: self._state(stage).read_state(name)[..., :tokens, :].astype(np.float16)
                 for name in self.signature(stage)["states"]
             }
-            for stage in self.stateful
+            for stage in self._owners
         ]
 
     def write_rows(self, rows: Cached) -> None:
-        for stage, states in zip(self.stateful, rows, strict=True):
+        for stage, states in zip(self._owners, rows, strict=True):
             for name, values in states.items():
                 self._state(stage).write_state(name, self._fitted(values))
 
@@ -141,13 +154,14 @@ class Chain:
         return fitted
 
     def _state(self, stage: Stage) -> State:
-        if (number := self.stateful.index(stage)) not in self.states:
+        number = 0 if self._host.has_one_state else self.stateful.index(stage)
+        if number not in self.states:
             self.states[number] = self._session.model(*stage).make_state()
         return self.states[number]
 
 
 def read_chains(session: Session, host: Host) -> list[Chain]:
-    """One for each function that has state and is fed by the host alone."""
+    """One for each function that has state and is fed by no other chunk."""
     graphs = session.manifest["graphs"]
 
     def stage(end: Tensor) -> Stage:
@@ -160,10 +174,11 @@ def read_chains(session: Session, host: Host) -> list[Chain]:
             for source, target in [(link["source"], link["target"])]
             if target["tensor"] in _signature(session, stage(target))["inputs"]
         ]
-        chains, fed = [], {target for _, _, target, _ in feeds}
+        lookups = {Stage(g, "main") for g in graphs if graphs[g]["role"] == EMBEDDING}
+        chains, fed = [], {target for source, _, target, _ in feeds if source not in lookups}
         for first in (Stage(g, f) for g, graph in graphs.items() for f in graph["functions"]):
             if _signature(session, first)["states"] and first not in fed:
-                order, reached = TopologicalSorter({first: ()}), [first]
+                order, reached = TopologicalSorter({first: lookups}), [first]
                 for each in reached:
                     for later in (target for source, _, target, _ in feeds if source == each):
                         order.add(later, each)

@@ -162,7 +162,8 @@ class Decoder:
         """Blocks [tokens, vocabulary] that cover every position. The cache ends up empty."""
         self._cache([], len(ids))
         blocks = self.blocks if self._prefill != "never" else None
-        chain = blocks if blocks and blocks.is_on_disk(blocks.chunks) else self.steps
+        is_whole = blocks and blocks.is_on_disk(blocks.chunks) and blocks.gives_every_row
+        chain = blocks if blocks and is_whole else self.steps
         head, done = chain if chain.head else self.steps, 0
         for start in block_starts(0, len(ids), chain):
             hidden = chain.run(chain.chunks, ids[start : start + chain.tokens], start)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bundle_spec import Session
-from coreml_model_kit.llm_names import POSITION
+from coreml_model_kit.llm_names import HIDDEN_OUT, LOGITS, POSITION
 from mlprogram.types import Array
 
 
@@ -22,6 +22,10 @@ class Host:
     vocabulary: int
     min_prefill: int  # fewer new tokens than this go one by one
     logit_cap: float | None = None
+    hidden_out: str = HIDDEN_OUT  # a chunk's output
+    logits: Sequence[str] = (LOGITS,)  # the head's outputs, in order
+    has_one_state: bool = False  # for all of the chunks
+    prefills_whole_prompts: bool = False  # the app does, and then repeats the last token
 
     @classmethod
     def of(cls, config: Mapping[str, Any], windows: Mapping[str, int | None]) -> "Host":
