@@ -142,7 +142,7 @@ def test_it_is_an_ordinary_bundle_too(bundle, random, run_cli, hub):
     assert run_cli(app, "chat", bundle, "Hi", "--max-tokens", "2").code == 0
 
     bundle_spec.push(bundle, "owner/chat", allow=["push-replay"])
-    pulled = bundle_spec.pull("owner/chat", variant="app", out=bundle.with_name("pulled"))
+    bundle_spec.pull("owner/chat", variant="app", out=(pulled := bundle.with_name("pulled")))
     assert llm_coreml.Pipeline(pulled).logits(IDS[:2]).shape == (2, VOCABULARY)
     assert not list(pulled.glob("*.mlpackage"))
     assert worst_kl(Client(pulled).logits(IDS[:9], 9)[:, :VOCABULARY], random.logits[8:9]) < 1e-4

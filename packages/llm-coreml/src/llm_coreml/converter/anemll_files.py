@@ -22,7 +22,7 @@ def write_app_files(
 ) -> None:
     graphs = draft.manifest["graphs"]
     chunks = [name for name in graphs if name not in (EMBEDDING, HEAD)]
-    config = common | {
+    config: dict[str, Any] = common | {
         "layout": "anemll",
         "tokenizer": ".",
         "context": layout.context,
