@@ -69,7 +69,10 @@ def check(name: str, folder: Path) -> bool:
     del model
     bundle = llm_coreml.build(folder / "bundle", checkpoint=folder, calibration="none")
     findings = {(each.severity, each.rule) for each in bundle_spec.lint(bundle)}
-    passed = llm_coreml.verify(bundle, positions=8).passed
+    result = llm_coreml.verify(bundle, positions=8)
+    passed = result.passed
+    for fault in (*result.findings, *(row for row in result.comparisons if not row["passed"])):
+        print(fault)
     print(f"{name}: verify {'passed' if passed else 'FAILED'}; lint {sorted(findings)}", flush=True)
     return passed and all(severity == "note" for severity, _ in findings)
 

@@ -180,6 +180,16 @@ def test_other_kinds_of_cache_take_every_route(case, tmp_path):
     assert decoder.computed_tokens == before + 1
 
 
+def test_untrained_tokens_do_not_look_like_lost_writes(tmp_path):
+    def untrained(model):
+        model.embed_tokens.weight[0] = 0
+        model.embed_tokens.weight[2] = model.embed_tokens.weight[1]
+
+    write_checkpoint(tmp_path / "checkpoint", "lfm2", untrained, **LFM2)
+    result = llm_coreml.verify(build(tmp_path / "checkpoint", context=19, wide=[4]), positions=8)
+    assert (result.passed, result.findings) == (True, ())
+
+
 @pytest.mark.parametrize("case", ["phi-4-mini", "ministral 3"])
 def test_no_context_passes_the_length_at_which_upstreams_maths_changes(case, tmp_path):
     write_checkpoint(tmp_path / "checkpoint", CASES[case][0], **CASES[case][1])

@@ -63,6 +63,9 @@ class Llama(Architecture):
         self.config, self.weights, self._scales = config, weights, scales
         self.tables = {TOKEN_EMBEDDING: TOKENS}
         self.windows, self.logit_cap = config.windows, config.logit_cap
+        # Granite's whole factor would make many of the queries' weights subnormal in fp16.
+        least = 0 if config.family.has_qk_norm else config.head_dim**-0.5
+        self._stored_query_scale = max(config.query_scale, least)
         self._vector = cache(weights.read)
         self.blocks: list[Block] = []
         for layer in config.layers:
@@ -130,6 +133,8 @@ class Llama(Architecture):
             if config.family.has_qk_norm:
                 norm = f"{name}.{part}_norm"
                 y = self._norm(call, norm, y, 1, self._scale(norm))
+            if part == "q" and config.query_scale != self._stored_query_scale:
+                y *= config.query_scale / self._stored_query_scale
             cos, sin = kind.rotation
             y = layers.rope(y, values[cos], values[sin]) if config.has_rope[layer] else y
             return call.watch(f"{name}.{part}", y)
@@ -171,5 +176,5 @@ class Llama(Architecture):
         """Of a module's output. Scaling the queries, not the scores, keeps their product small."""
         last_of_queries = "q_norm" if self.config.family.has_qk_norm else "q_proj"
         if module.endswith(last_of_queries):
-            return self.config.query_scale
+            return self._stored_query_scale
         return self._scales.after.get(module, 1)

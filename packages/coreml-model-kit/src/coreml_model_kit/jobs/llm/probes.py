@@ -1,14 +1,15 @@
 """The calls that `verify` leaves in a bundle, for anyone to replay on a device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 
 from bundle_spec import Probe, Tolerance
 from bundle_spec.internal import Lookup, Output
 from bundle_spec.metrics import cosine
-from coreml_model_kit.llm_names import HIDDEN_OUT, LOGITS
+from coreml_model_kit.llm_names import HIDDEN_OUT, LOGITS, TOKEN_EMBEDDING
 from coreml_model_kit.runtime.llm.chain import Chain, Stage
 from coreml_model_kit.runtime.llm.decoder import Decoder
 from coreml_model_kit.runtime.llm.inputs import Host, depths_of
@@ -42,8 +43,7 @@ def make_probes(
         checks[position] = {steps.chunks[-1]: expected}
     shape = steps.signature(steps.head)["outputs"][LOGITS]["shape"]
     checks[last][steps.head] = _expect(LOGITS, steps.logits(found[None])[0], logits[last], shape)
-    # A write shows only if its token is another than the one that was in that row.
-    pad, other_pad, wrong = sorted({*range(len(ids) + 3)} - {*ids})[:3]
+    pad, other_pad, wrong = islice(_fillers(decoder, ids), 3)
 
     def finish(script: _Script, handed_from: Chain | None = None) -> Probe:
         script.add(steps, [ids[step]], step, checks[step], handed_from)
@@ -85,7 +85,7 @@ def _tree_probe(
         goes_on = positions[-1] + 1 < min(len(ids), start + width - 1)
         parents.append(len(positions) - 1 if goes_on else 0)
         positions.append(positions[-1] + 1 if goes_on else start + 1)
-    pad = min({*range(len(ids) + 1)} - {*ids})
+    pad = next(_fillers(decoder, ids))
     first, tree = [*ids[:start], *[pad] * (width - start)], [ids[each] for each in positions]
     chain.run(chain.stateful, first, 0)
     found = chain.run(chain.chunks, tree, start, parents)
@@ -99,6 +99,22 @@ def _tree_probe(
     script.add(chain, first, 0)
     script.add(chain, tree, start, checks, parents=parents)
     return script.probe
+
+
+def _fillers(decoder: Decoder, ids: Sequence[int]) -> Iterator[int]:
+    """Ids whose writes show: their embeddings are not those of `ids`, of each other, or zeros.
+
+    An untrained token, such as the padding at id 0, may have zeros, as a new state does.
+    """
+
+    def embedding(id: int) -> Array:
+        return decoder.session.read_rows(decoder.host.embeddings[TOKEN_EMBEDDING], np.array([id]))
+
+    seen = {embedding(id).tobytes() for id in ids}
+    for id in range(decoder.host.vocabulary):
+        if (row := embedding(id)).any() and row.tobytes() not in seen:
+            seen.add(row.tobytes())
+            yield id
 
 
 def _expect(tensor: str, found: Array, expected: Array, shape: list[int]) -> _Expected:
