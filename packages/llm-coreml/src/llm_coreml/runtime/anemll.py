@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from bundle_spec import Session
+from coreml_model_kit.llm_names import EMBEDDING, HIDDEN
 from coreml_model_kit.runtime import Host
 from llm_coreml.contract import Anemll
 from mlprogram.types import Array
@@ -26,6 +27,10 @@ class AnemllHost(Host):
             has_one_state=True,
             prefills_whole_prompts=True,
         )
+
+    def embedding(self, session: Session, id: int) -> Array:
+        ids = np.array([[id]], np.int32)
+        return session.model(EMBEDDING).predict({Anemll.INPUT_IDS: ids})[HIDDEN]
 
     def inputs(
         self,

@@ -1,7 +1,9 @@
 """The calls that `verify` leaves in a bundle, for anyone to replay on a device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
 
 import numpy as np
 
@@ -40,8 +42,7 @@ def make_probes(
         expected = _expect(decoder.host.hidden_out, found, hidden[position], [1, 1, len(found)])
         checks[position] = {steps.chunks[-1]: expected}
     checks[last][steps.head] = _expect_logits(steps, decoder.host, found[None], logits[[last]])
-    # A write shows only if its token is another than the one that was in that row.
-    pad, other_pad, wrong = sorted({*range(len(ids) + 3)} - {*ids})[:3]
+    pad, other_pad, wrong = islice(_fillers(decoder, ids), 3)
 
     def finish(script: _Script, handed_from: Chain | None = None) -> Probe:
         script.add(steps, [ids[step]], step, checks[step], handed_from)
@@ -83,7 +84,7 @@ def _tree_probe(
         goes_on = positions[-1] + 1 < min(len(ids), start + width - 1)
         parents.append(len(positions) - 1 if goes_on else 0)
         positions.append(positions[-1] + 1 if goes_on else start + 1)
-    pad = min({*range(len(ids) + 1)} - {*ids})
+    pad = next(_fillers(decoder, ids))
     first, tree = [*ids[:start], *[pad] * (width - start)], [ids[each] for each in positions]
     chain.run(chain.stateful, first, 0)
     found = chain.run(chain.chunks, tree, start, parents)
@@ -111,6 +112,19 @@ def _expect_logits(chain: Chain, host: Host, hidden: Array, expected: Array) -> 
         part = slice(index * shape[-1], (index + 1) * shape[-1])
         checks |= _expect(name, found[:, part], expected[:, part], shape)
     return checks
+
+
+def _fillers(decoder: Decoder, ids: Sequence[int]) -> Iterator[int]:
+    """Ids whose writes show: their embeddings are not those of `ids`, of each other, or zeros.
+
+    An untrained token, such as the padding at id 0, may have zeros, as a new state does.
+    """
+    embedding = partial(decoder.host.embedding, decoder.session)
+    seen = {embedding(id).tobytes() for id in ids}
+    for id in range(decoder.host.vocabulary):
+        if (row := embedding(id)).any() and row.tobytes() not in seen:
+            seen.add(row.tobytes())
+            yield id
 
 
 def _expect(tensor: str, found: Array, expected: Array, shape: list[int]) -> _Expected:

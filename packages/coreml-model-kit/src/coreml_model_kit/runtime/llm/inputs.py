@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bundle_spec import Session
-from coreml_model_kit.llm_names import HIDDEN_OUT, LOGITS, POSITION
+from coreml_model_kit.llm_names import HIDDEN_OUT, LOGITS, POSITION, TOKEN_EMBEDDING
 from mlprogram.types import Array
 
 
@@ -39,6 +39,9 @@ class Host:
             min_prefill=config["prefill"]["min_tokens"],
             logit_cap=config["final_logit_softcapping"],
         )
+
+    def embedding(self, session: Session, id: int) -> Array:
+        return session.read_rows(self.embeddings[TOKEN_EMBEDDING], np.array([id]))
 
     def inputs(
         self,
