@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks import proofreading_time
+from benchmarks.rows import MissingError
 from benchmarks.speculation_jobs import KINDS, Kind
 from benchmarks.suites import smollm2
 from benchmarks.workspace import Workspace
@@ -26,7 +28,19 @@ _log = logging.getLogger(__name__)
 
 
 def run(name: str, workspace: Workspace) -> str:
-    return table(smollm2.bundle(workspace, MODELS[name], 8), workspace.engine)
+    bundle = smollm2.bundle(workspace, MODELS[name], 8)
+    tables = [table(bundle, workspace.engine)]
+    try:
+        tables.append(beside_llama_cpp(workspace, MODELS[name], bundle))
+    except MissingError as error:
+        _log.warning("%s", error)
+    return "\n\n".join(tables)
+
+
+def beside_llama_cpp(workspace: Workspace, size: str, bundle: Path) -> str:
+    _warm_up(pipeline := Pipeline(bundle, engine=workspace.engine))
+    prompts = KINDS["proofreading"].prompts
+    return proofreading_time.table(workspace, size, pipeline, prompts, _MOST_TOKENS)
 
 
 def table(bundle: Path, engine: Engine) -> str:

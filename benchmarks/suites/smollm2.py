@@ -65,8 +65,7 @@ def ours(workspace: Workspace, size: str, bits: int, context: int = 0) -> Jobs:
     return _jobs(logits, size, _step_bytes(folder), allowed)
 
 
-def llama(workspace: Workspace, size: str, kind: str, job: str) -> Jobs:
-    library, build = llama_cpp.load_library()
+def gguf(workspace: Workspace, size: str, kind: str) -> Path:
     dense, model = (workspace.root / f"smollm2-{size}" / f"{each}.gguf" for each in ("F16", kind))
     if not dense.exists():
         with appearing_whole(dense) as partial:
@@ -74,6 +73,11 @@ def llama(workspace: Workspace, size: str, kind: str, job: str) -> Jobs:
     if not model.exists():
         with appearing_whole(model) as partial:
             in_new_process(llama_cpp.quantize, dense, partial, kind)
+    return model
+
+
+def llama(workspace: Workspace, size: str, kind: str, job: str) -> Jobs:
+    (library, build), model = llama_cpp.load_library(), gguf(workspace, size, kind)
 
     def prepare(decoder: llama_cpp.LlamaCpp) -> Callable[[], Sample]:
         def logits(start: int, end: int) -> Array:
@@ -122,6 +126,10 @@ def _llama(size: str, kind: str, job: str = "decode") -> Figure:
     return Side(f"llama.cpp {kind}", llama, (size, kind, job)).job(job)
 
 
+def _pass(size: str) -> Figure:
+    return Side("one pass over its weights", one_pass, (size, 8)).job("decode")
+
+
 def _decode(size: str, bits: int, suffix: str, peer: Figure, goal: float | None) -> Row:
     work = f"SmolLM2-{size.upper()} step, {bits} bits"
     return Row(
@@ -138,11 +146,11 @@ def _memory(size: str, bits: int) -> Row:
 
 _LONG = Side("ours", ours, ("135m", 16, LONG_CONTEXT)).job("decode")
 _SHORT = _ours("135m", 16).side.job("decode", label="in a context of 512")
-_PASS = Side("one pass over its weights", one_pass, ("1.7b", 8)).job("decode")
 
 SMALL_ROWS = [
     _decode("135m", 16, "", _llama("135m", "F16"), 0.9),
     _decode("135m", 8, "", _llama("135m", "Q8_0"), 0.95),
+    _decode("135m", 8, "-pass", _pass("135m"), 1.6),
     _memory("135m", 16),
     _memory("135m", 8),
     Row(
@@ -156,9 +164,9 @@ SMALL_ROWS = [
 ]
 LARGE_ROWS = [
     _decode("1.7b", 8, "", _llama("1.7b", "Q8_0"), 0.95),
-    _decode("1.7b", 8, "-pass", _PASS, 1.3),
+    _decode("1.7b", 8, "-pass", _pass("1.7b"), 1.3),
     _decode("1.7b", 4, "", _ours("1.7b", 8), 0.7),
-    _decode("1.7b", 4, "-q4", _llama("1.7b", "Q4_0"), None),
+    _decode("1.7b", 4, "-q4", _llama("1.7b", "Q4_0"), 0.9),
     _memory("1.7b", 8),
     _memory("1.7b", 4),
 ]

@@ -116,7 +116,29 @@ def test_linear_at_the_edges_of_its_blocks(form, tmp_path):
         bias = normal(random, outputs) if random.integers(2) else None
         program.add("linear", x="x", weight=matrix, bias=bias)
         assert format_of(program) == form
-        agree(program, 2e-4)
+        is_rounded = multiplies_integers() and form == "PAL4" and rows == 1 and depth % 64 == 0
+        agree(program, 1e-3 * depth**0.5 if is_rounded else 2e-4)
+
+
+def multiplies_integers():
+    return "avx512f" not in kernels.instruction_sets()
+
+
+@pytest.mark.parametrize("depth", [64, 256, 576])
+def test_one_position_times_a_4_bit_palette_keeps_more_digits_than_fp16(depth, tmp_path):
+    random = np.random.default_rng(depth)
+    x = normal(random, 1, depth) * np.repeat(np.float32([1e-3, 1e3, 1]), 256)[:depth]
+    program = Program(x=x)
+    program.add("linear", x="x", weight=weight(program, random, tmp_path, "PAL4", 66, depth))
+    for given in (x, np.abs(x), np.ones_like(x)):
+        program.inputs["x"] = given
+        found, expected = program.run(native), program.run(NumpyModel)
+        assert np.linalg.norm(found - expected) < 2**-12 * np.linalg.norm(expected)
+    program.inputs["x"] = np.zeros_like(x)
+    assert not program.run(native).any()
+    for value in (np.nan, np.inf):
+        program.inputs["x"][0, 9] = value
+        assert not np.isfinite(program.run(native)).any()
 
 
 @pytest.mark.parametrize("form", FORMS[2:])

@@ -4,6 +4,9 @@
 // stored form, and becomes fp32 in a register or in the first-level cache.
 
 #include "matrix.h"
+#if LANES == 8
+#include "integers_avx2.h"
+#endif
 
 // Weights are asked for this many bytes ahead, since the processor's own guesses stop at the end of
 // each page. They are asked for as used once, so that they push nothing else out of the caches.
@@ -148,6 +151,9 @@ static float dot(const float *a, const float *b, size_t count) {
 
 void dot_products(float *y, size_t stride, const float *x, size_t positions, const Matrix *m,
                   size_t first, size_t count) {
+#if LANES == 8
+    if (suits_integers(m, positions)) return integer_products(y, x, m, first, count, AHEAD);
+#endif
     size_t last = first + count - 1, whole = m->depth / GROUP * GROUP;
     __m128 sums[positions];
     for (; first <= last; first += 4, y += 4) {
