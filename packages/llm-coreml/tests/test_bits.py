@@ -23,7 +23,8 @@ import bundle_spec
 import llm_coreml
 import mlprogram
 from bundle_spec.metrics import kl_divergence
-from coreml_model_kit.converter import Forward, Past
+from coreml_model_kit.converter import Compressor, Forward, Past, Recipe, to_dense
+from coreml_model_kit.converter.compression.disk_cache import DiskCache
 from coreml_model_kit.jobs import cut_texts, open_texts
 from coreml_model_kit.runtime import Vocabulary
 from coreml_model_kit.soft_cap import soft_cap
@@ -135,6 +136,29 @@ def test_a_matrix_that_does_no_harm_is_not_widened(tmp_path):
     forms = [{v["form"] for n, v in stored.items() if f"layers.{i}" in n} for i in range(2)]
     assert forms[0] == {"pal4"}
     assert "pal6" in forms[1]
+
+
+def test_a_spike_in_one_input_is_rounded_well_at_8_bits_too(tmp_path):
+    def spike_at_one_token(model):
+        layer = model.layers[0]
+        layer.self_attn.o_proj.weight *= 0.01
+        row = model.embed_tokens.weight[IDS[0]] / layer.post_attention_layernorm.weight
+        layer.mlp.gate_proj.weight[5] = layer.mlp.up_proj.weight[5] = 10 * row
+
+    write_checkpoint(tmp_path / "c", change=spike_at_one_token, **SIZES)
+    model, name = (
+        open_model(tmp_path / "c", None).architecture([IDS], 8),
+        "layers.0.mlp.down_proj.weight",
+    )
+    assert model.spiky == {name}
+
+    def error_in_that_column():
+        compressor = Compressor(model, Recipe(8, model.matrices), DiskCache(tmp_path))
+        compressor.calibrate(np.random.default_rng(0).choice(IDS, (8, 64)), "file")
+        return np.linalg.norm((to_dense(compressor.matrix(name)) - model.matrix(name))[:, 5])
+
+    spread, model.spiky = error_in_that_column(), ()
+    assert spread < error_in_that_column() / 3
 
 
 def test_a_model_that_is_cut_up_is_no_worse(biased, monkeypatch):

@@ -18,26 +18,32 @@ from mlprogram.types import Array
 # two on others.
 _CEILING = 2.0**12
 _COARSE_SCORES = 2.0**8  # from here on, fp16 counts in steps of a quarter
+# Times the median token's input. A few MLPs give the first token hundreds of times as much, and
+# every later token attends to the result.
+_SPIKE = 32
 
 _log = logging.getLogger(__name__)
 
 
 def measure_scales(unscaled: Llama, texts: Sequence[Sequence[int]], bits: float) -> Scales:
     """Each text starts at position 0, whose token has the greatest values by far."""
-    config, seen = unscaled.config, _Peaks()
+    config, seen, spiky = unscaled.config, _Peaks(), set[str]()
     forward = Forward(unscaled, seen.watch)
     blocks = {f"{b.last}.weight": b for layer in config.layers for b in config.blocks(layer)}
 
     def multiply(name: str, x: Array) -> Array:
         if block := blocks.get(name):
             seen.watch(block.name, x)
-            if bits < 8:
+            sizes = np.linalg.norm(x, axis=-1)
+            if sizes.max() > _SPIKE * np.median(sizes):
+                spiky.add(name)
+            if bits < 8 or (bits < 16 and name in spiky):
                 seen.watch(block.name, rotate_blocks(x, unscaled.input_block(name)))
         return forward.multiply(name, x)
 
     forward.hidden(np.array([np.resize(ids, max(map(len, texts))) for ids in texts]), multiply)
 
-    scales = Scales(seen.fit(STREAM), centres=seen.centres)
+    scales = Scales(seen.fit(STREAM), centres=seen.centres, spiky=spiky)
     for block in blocks.values():
         scales.after[block.inner] = scales.before[block.last] = seen.fit(block.inner, block.name)
         own = seen.fit(block.last)

@@ -34,13 +34,14 @@ class Scales:
     """What keeps activations inside fp16. See `headroom`.
 
     `before` and `after` have the factors of modules' inputs and outputs, if not 1. `centres` has
-    what is taken off the keys of a layer: [kv heads, 1, size].
+    what is taken off the keys of a layer: [kv heads, 1, size]. `spiky` is the architecture's.
     """
 
     stream: float = 1.0
     before: dict[str, float] = field(default_factory=dict)
     after: dict[str, float] = field(default_factory=dict)
     centres: dict[str, Array] = field(default_factory=dict)
+    spiky: set[str] = field(default_factory=set)
 
 
 def rotate(config: Config, weights: Source) -> Source:
@@ -61,7 +62,7 @@ def rotate(config: Config, weights: Source) -> Source:
 class Llama(Architecture):
     def __init__(self, config: Config, weights: Source, scales: Scales) -> None:
         self.config, self.weights, self._scales = config, weights, scales
-        self.tables = {TOKEN_EMBEDDING: TOKENS}
+        self.tables, self.spiky = {TOKEN_EMBEDDING: TOKENS}, scales.spiky
         self.windows, self.logit_cap = config.windows, config.logit_cap
         # Granite's whole factor would make many of the queries' weights subnormal in fp16.
         least = 0 if config.family.has_qk_norm else config.head_dim**-0.5

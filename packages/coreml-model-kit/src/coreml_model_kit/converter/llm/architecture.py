@@ -81,6 +81,7 @@ class Architecture(ABC):
     windows: Mapping[str, int | None]  # for each mask, how many keys a token sees; None for all
     logit_cap: float | None
     borders: Collection[int] = ()  # the layers at which a new chunk must begin
+    spiky: Collection[str] = ()  # the matrices whose input is far larger for a few tokens
 
     @abstractmethod
     def rope_tables(self, positions: int) -> Mapping[Attention, tuple[Array, Array]]:
@@ -104,8 +105,10 @@ class Architecture(ABC):
 
     @abstractmethod
     def input_block(self, name: str) -> int:
-        """Below 8 bits, a matrix's input is rotated in blocks of this size. 1 leaves it as it
-        is."""
+        """Below 8 bits, or if it is `spiky`, a matrix's input is rotated in blocks of this size.
+
+        1 leaves it as it is.
+        """
 
     def matrix(self, name: str) -> Array:
         """The float32 [rows, columns] that `Call.linear` multiplies by."""

@@ -85,7 +85,9 @@ class Compressor:
         return texts[:: max(len(texts) // _ENOUGH_AT_8_BITS, 1)] if self.recipe.bits == 8 else texts
 
     def _block(self, name: str) -> int:
-        return self.architecture.input_block(name) if self.recipe.bits < 8 else 1
+        """A spike lies in one column, whose errors GPTQ can make up for only once it is spread."""
+        is_rotated = self.recipe.bits < 8 or name in self.architecture.spiky
+        return self.architecture.input_block(name) if is_rotated else 1
 
     def _round_block(self, block: Block, stream: Stream) -> tuple[Stream, dict[str, Array]]:
         """Returns the stream after the block, and the block's exact matrices."""
