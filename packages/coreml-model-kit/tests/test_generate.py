@@ -73,6 +73,9 @@ def test_nothing_runs_until_it_is_asked_for_or_after_it_is_abandoned(tokenizer):
         ({"presence_penalty": 1.5}, "abaaa"),
         ({"frequency_penalty": 0.4}, "aaaba"),
         ({"repetition_penalty": 2}, "abcaa"),
+        ({"repetition_penalty": 2, "penalty_window": 1}, "ababa"),
+        ({"presence_penalty": 1.5, "penalty_window": 1}, "ababa"),
+        ({"repetition_penalty": 2, "presence_penalty": 2, "penalty_window": 0}, "aaaaa"),
     ],
 )
 def test_penalties(tokenizer, options, text):
@@ -87,8 +90,24 @@ def test_penalties(tokenizer, options, text):
     )
 
 
+@pytest.mark.parametrize(("min_p", "drawn"), [(0.1, "abc"), (0.2, "ab"), (0.5, "a")])
+def test_min_p_drops_what_is_far_less_likely_than_the_best(tokenizer, min_p, drawn):
+    logits = np.zeros(258)
+    logits[tokenizer.encode("abc")] = 5, 4, 3  # shares of 1, 0.37 and 0.14
+    stream = generator(tokenizer, lambda _: logits).generate(PROMPT, max_tokens=99, min_p=min_p)
+    assert set(stream.finish().text) == set(drawn)
+
+
 @pytest.mark.parametrize(
-    "options", [{"stop": [""]}, {"presence_penalty": np.nan}, {"top_p": 0}, {"seed": -1}]
+    "options",
+    [
+        {"min_p": 2},
+        {"penalty_window": -1},
+        {"stop": [""]},
+        {"presence_penalty": np.nan},
+        {"top_p": 0},
+        {"seed": -1},
+    ],
 )
 def test_a_bad_option_is_refused_before_the_first_token(tokenizer, options):
     with pytest.raises(InputError):

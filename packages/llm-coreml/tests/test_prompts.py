@@ -1,6 +1,5 @@
 """Prompts against transformers' ids, by real templates and by ours in other families' manner."""
 
-import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -61,9 +60,8 @@ def model(request, tmp_path_factory):
     theirs, vocabulary = PreTrainedTokenizerFast.from_pretrained(folder), Vocabulary(folder)
 
     def upstream(messages, **options):
-        return theirs.apply_chat_template(
-            messages, add_generation_prompt=True, return_dict=False, **options
-        )
+        options = {"add_generation_prompt": True, "return_dict": False} | options
+        return theirs.apply_chat_template(messages, **options)
 
     chat = TemplateChat(SimpleNamespace(context=4096), vocabulary, [], {})
     source = vocabulary.templates["default"].source
@@ -79,13 +77,22 @@ def test_a_conversation_has_transformers_ids(model):
     assert model.ids([{"role": "user", "content": parts, "tool_calls": None}]) == model.ids("Hi")
 
 
-def test_with_a_system_message_or_its_refusal(model):
+def test_with_a_system_message_or_its_text_in_the_first_turn(model):
     messages = [{"role": "system", "content": "Be brief."}, *TALK]
     if "No system" in model.source:
-        with pytest.raises(InputError, match="No system role"):
-            model.ids(messages)
+        first = {"role": "user", "content": "Be brief.\n\nHi"}
+        assert model.ids(messages) == model.upstream([first, *TALK[1:]])
     else:
         assert model.ids(messages) == model.upstream(messages)
+
+
+def test_a_continued_answer_has_transformers_ids(model):
+    messages = [TALK[0], {"role": "assistant", "content": "The capital of Italy is"}]
+    options = {"add_generation_prompt": False, "continue_final_message": True}
+    ids = model.ids(messages)
+    if "<think></think>" in model.source:  # the stand-in's writes that only in a prompt
+        ids = [id for id in ids if "think>" not in model.tokenizer.piece(id)]
+    assert ids == model.upstream(messages, enable_thinking=False, **options)
 
 
 @pytest.mark.parametrize("thinking", [True, False])
@@ -164,37 +171,5 @@ def test_a_template_file_comes_before_the_settings_and_one_for_tools_is_used_wit
         [{"name": "default", "template": "old"}, {"name": "tool_use", "template": "tools"}],
     )
     (tmp_path / "chat_template.jinja").write_text("new")
-    chat = TemplateChat(SimpleNamespace(context=99), vocabulary := Vocabulary(tmp_path), [], {})
-    found = [
-        vocabulary.tokenizer.to_bytes(chat.prompt_ids("Hi", tools=tools)) for tools in (None, TOOLS)
-    ]
-    assert found == [b" new", b" tools"]
-
-
-@pytest.mark.parametrize(
-    ("name", "thinks"),
-    [
-        ("qwen3-2507-unsloth", False),
-        ("qwen3-2507", False),
-        ("qwen3-0.6b", True),
-        ("qwen3-thinking-2507", True),
-    ],
-)
-def test_a_model_thinks_only_if_its_rendered_prompt_shows_it(
-    toy, external_data, tmp_path, name, thinks
-):
-    folder = shutil.copytree(toy / "tokenizer", tmp_path / "tokenizer")
-    shutil.copyfile(
-        external_data(f"templates/{name}/chat_template.jinja"), folder / "chat_template.jinja"
-    )
-    assert ("thinking" in Vocabulary(folder).abilities) == thinks
-
-
-def test_a_template_that_only_tidies_earlier_thoughts_does_not_think(toy, tmp_path):
-    folder = shutil.copytree(toy / "tokenizer", tmp_path / "tokenizer")
-    source = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}"
-    (folder / "chat_template.jinja").write_text(source)
-    assert (Vocabulary(folder).abilities, Vocabulary(toy / "tokenizer").abilities) == (
-        [],
-        ["tools", "thinking"],
-    )
+    vocabulary = Vocabulary(tmp_path)
+    assert [vocabulary.template(tools=each).source for each in (False, True)] == ["new", "tools"]

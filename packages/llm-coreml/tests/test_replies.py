@@ -3,15 +3,15 @@
 import json
 import re
 from itertools import pairwise
-from types import SimpleNamespace
 
 import jsonschema
 import numpy as np
 import pytest
 from hypothesis import given, strategies as st
+from llm_scripted import scripted, template
 from llm_support import write_sentencepiece
 
-from coreml_model_kit.runtime import TemplateChat, Vocabulary
+from coreml_model_kit.runtime import Vocabulary
 from coreml_model_kit.runtime.llm.messages import split_reply
 from llm_coreml import Pipeline, stand_in
 from llm_coreml.cli import app
@@ -31,27 +31,16 @@ SCHEMA = {
 }
 
 
-def scripted(folder, raw, **options):
-    """The reply when the model writes `raw`."""
-    vocabulary, prompts = Vocabulary(folder), []
-    tokenizer = vocabulary.tokenizer
-    script = [*tokenizer.encode_marked(raw), end := tokenizer.added[vocabulary.named["eos_token"]]]
+BARE = template("{{ f | tojson }}")
+MISTRAL = template("[TOOL_CALLS]{{ [f] | tojson }}")
 
-    def logits(ids):
-        prompts.append(len(ids))
-        return np.eye(tokenizer.size)[script[len(ids) - prompts[0]]]
 
-    chat = TemplateChat(
-        SimpleNamespace(context=999, rows=1, logits=logits), vocabulary, [end], {"temperature": 0}
-    )
-    texts, thoughts = [], []
-    reply = chat.chat("Hi", on_text=texts.append, on_thinking=thoughts.append, **options)
-    assert ("".join(texts), "".join(thoughts)) == (reply.text, reply.thinking)
-    return reply
+def reply_to(folder, raw, **options):
+    return scripted(Vocabulary(folder), raw, **options)[0]
 
 
 @pytest.mark.parametrize(
-    ("template", "raw", "thinking", "text", "calls"),
+    ("source", "raw", "thinking", "text", "calls"),
     [
         (None, "<think>\nHm.\n</think>\n\nYes. ", "Hm.", "Yes. ", 0),
         (None, "<think>Hm.</think>\n<think>\n\n</think>\nYes.", "Hm.", "Yes.", 0),
@@ -65,23 +54,24 @@ def scripted(folder, raw, **options):
             "So:",
             2,
         ),
+        (None, f"So:<tool_call>{CALL}</tool_call>It is 4.", "", "So:", 1),
+        (None, '<tool_call>{"name": "g"}', "", '<tool_call>{"name": "g"}', 0),
         (None, "<tool_call>{oops}</tool_call>", "", "<tool_call>{oops}</tool_call>", 0),
-        ("{{ tools }}<think>\n", "Open.</think>Done", "Open.", "Done", 0),
-        ("{{ tools }}", CALL.replace("arguments", "parameters"), "", "", 1),
-        ("{{ tools }}", '{"name": "Ann"}', "", '{"name": "Ann"}', 0),
-        ("{{ tools }}", f"Like {CALL}", "", f"Like {CALL}", 0),
-        ("{{ tools }}[TOOL_CALLS]", f"[TOOL_CALLS] [{CALL}, {CALL}]", "", "", 2),
-        ("{{ tools }}[TOOL_CALLS]", '[TOOL_CALLS]f[ARGS]{"x": "</tool_call>"}', "", "", 1),
+        (BARE + "<think>\n", "Open.</think>Done", "Open.", "Done", 0),
+        (BARE, CALL.replace("arguments", "parameters"), "", "", 1),
+        (BARE, '{"name": "Ann"}', "", '{"name": "Ann"}', 0),
+        (BARE, f"Like {CALL}", "", f"Like {CALL}", 0),
+        (MISTRAL, f"[TOOL_CALLS] [{CALL}, {CALL}]", "", "", 2),
+        (MISTRAL, '[TOOL_CALLS]f[ARGS]{"x": "</tool_call>"}', "", "", 1),
     ],
+    ids=range(15),
 )
-def test_thoughts_and_calls_are_taken_out_of_a_reply(
-    tmp_path, template, raw, thinking, text, calls
-):
-    if template:
-        write_sentencepiece(tmp_path, ["[TOOL_CALLS]", "[ARGS]"], template)
+def test_thoughts_and_calls_are_taken_out_of_a_reply(tmp_path, source, raw, thinking, text, calls):
+    if source:
+        write_sentencepiece(tmp_path, ["[TOOL_CALLS]", "[ARGS]"], source)
     else:
         stand_in.write_checkpoint(tmp_path)
-    reply = scripted(tmp_path, raw, tools=TOOLS)
+    reply = reply_to(tmp_path, raw, tools=TOOLS)
     assert (reply.thinking, reply.text) == (thinking, text)
     assert [(call.name, call.arguments) for call in reply.tool_calls] == [("f", ARGUMENTS)] * calls
     ids = {call["id"] for call in reply.message.get("tool_calls", ())}
@@ -91,7 +81,7 @@ def test_thoughts_and_calls_are_taken_out_of_a_reply(
 
 def test_without_tools_a_call_is_text(tmp_path):
     stand_in.write_checkpoint(tmp_path)
-    assert scripted(tmp_path, raw := f"<tool_call>{CALL}</tool_call>").text == raw
+    assert reply_to(tmp_path, raw := f"<tool_call>{CALL}</tool_call>").text == raw
 
 
 @given(
@@ -124,8 +114,19 @@ def test_even_noise_keeps_to_a_schema(pipeline, seed):
 def test_a_schema_leaves_the_thoughts_free(tmp_path):
     stand_in.write_checkpoint(tmp_path)
     raw = '<think>Not JSON.</think>{"pick": "b", "n": 4}'
-    reply = scripted(tmp_path, raw, schema=SCHEMA, thinking=True)
+    reply = reply_to(tmp_path, raw, schema=SCHEMA, thinking=True)
     assert (reply.thinking, json.loads(reply.text)) == ("Not JSON.", {"pick": "b", "n": 4})
+
+
+def test_beside_a_schema_a_last_answer_is_not_continued(toy):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well,"}]
+    reply, prompt = scripted(Vocabulary(toy / "tokenizer"), "4", messages, schema={"const": 4})
+    assert (reply.text, "Well,<|im_end|>" in prompt) == ("4", True)
+
+
+def test_what_a_schema_leaves_unenforced_is_logged(pipeline, caplog):
+    pipeline.stream("Hi", schema={"type": "array", "uniqueItems": True})
+    assert "uniqueItems" in caplog.text
 
 
 def test_a_later_turn_computes_only_what_is_new(pipeline):
@@ -181,7 +182,7 @@ class TestCommands:
 
         (text := tmp_path / "text").write_text("Ola\u0301\nHi\n", "utf-16", newline="\r\n")
         (turns := tmp_path / "turns").write_text(
-            json.dumps([{"role": "user", "content": "Olá\nHi"}])
+            json.dumps([{"role": "user", "content": "Ola\u0301\nHi"}])
         )
         expected = chat("Olá\nHi")
         assert expected.keys() == {
@@ -194,6 +195,7 @@ class TestCommands:
             "tokens",
         }
         assert chat("--file", text) == chat("--messages", turns) == expected
+        assert chat("Ola\u0301\nHi") == expected
         assert chat("--encoding", "cp1252", stdin="Olá\nHi".encode("cp1252")) == expected
         assert chat("More", "--messages", turns)["prompt_tokens"] > expected["prompt_tokens"]
 

@@ -24,6 +24,8 @@ SCHEMA = {
     "required": ["a long name", "count"],
     "additionalProperties": False,
 }
+TOOLS = [{"name": "f"}]
+CALL = 'So.<tool_call>{"name": "f", "arguments": {}}</tool_call>'
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +51,8 @@ def request(random):
         "stop": random.choice([(), (), list("aeiou")]),
         "schema": random.choice([None, None, SCHEMA]),
     }
+    if random.random() < 0.3:
+        return "".join(words[:3]), options | {"tools": TOOLS, "schema": None, "max_tokens": 60}
     return "".join(words), options
 
 
@@ -60,13 +64,14 @@ def check_replies(bundle, rows, monkeypatch, requests=14):
     random, draw, drawn, counts = seeded.Random(0), Sampler.draw, [], Counter()
 
     def record(sampler, logits, numbers, history):
-        drawn.append((logits.copy(), draw(sampler, logits, numbers, history)))
-        return drawn[-1][1]
+        token = draw(sampler, logits, numbers, history)
+        drawn.append((logits.copy(), token, script[len(drawn)] if script[len(drawn) :] else token))
+        return drawn[-1][2]
 
     def follow(sampler, logits, numbers, history):
-        expected, token = drawn.pop(0)
+        expected, likely, token = drawn.pop(0)
         np.testing.assert_allclose(logits, expected, atol=0.03)
-        counts["other draws"] += draw(sampler, logits, numbers, history) != token
+        counts["other draws"] += draw(sampler, logits, numbers, history) != likely
         return token
 
     # Random weights seldom copy, so some guesses are right on purpose, on any branch.
@@ -74,7 +79,7 @@ def check_replies(bundle, rows, monkeypatch, requests=14):
 
     def with_foresight(guesser, count, *arguments, branches=True, **options):
         found = propose(guesser, count, *arguments, branches=branches, **options)
-        if not (right := [token for _, token in drawn[: random.randrange(count + 1)]]):
+        if not (right := [token for *_, token in drawn[: random.randrange(count + 1)]]):
             return found
         found = found[: count - len(right)] if branches else []
         parents = [0, *range(len(found) + 1, len(found) + len(right))]
@@ -83,6 +88,8 @@ def check_replies(bundle, rows, monkeypatch, requests=14):
     monkeypatch.setattr(guesses.Guesser, "propose", with_foresight)
     for number in range(requests):
         text, options = request(seeded.Random(number))
+        # Random weights call no tool, so a reply with tools is made to begin with a call.
+        script = plain._vocabulary.tokenizer.encode_marked(CALL) if "tools" in options else []
         monkeypatch.setattr(Sampler, "draw", record)
         expected = plain.chat(text, **options)
         monkeypatch.setattr(Sampler, "draw", follow)
@@ -93,6 +100,7 @@ def check_replies(bundle, rows, monkeypatch, requests=14):
         found = quick.chat(text, **options)
         assert (found, drawn) == (expected, [])
         counts.update({"tokens": expected.steps, "calls": found.steps, found.stop_reason: 1})
+        counts["tool calls"] += len(found.tool_calls)
     assert counts["other draws"] <= 0.02 * counts["tokens"]
     return counts
 
@@ -102,6 +110,7 @@ def test_replies_are_those_of_plain_steps_from_fewer_calls(bundle, rows, monkeyp
     counts = check_replies(bundle, rows, monkeypatch, 24)
     assert counts["calls"] < 0.75 * counts["tokens"]
     assert counts.keys() >= {"stop", "length", "context"}
+    assert counts["tool calls"] > 1
 
 
 @pytest.mark.parametrize(

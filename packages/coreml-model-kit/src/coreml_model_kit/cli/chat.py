@@ -109,7 +109,7 @@ def add_chat(app: typer.Typer, package: ModuleType, likely_encodings: Sequence[s
     ) -> None:
         """Talk to the model, and stream its reply. Thoughts go to stderr."""
         turns = [{"role": "system", "content": system}] if system else []
-        turns += _read_json(messages, list, encoding) or []
+        turns = _composed(turns + (_read_json(messages, list, encoding) or []))
         reply = partial(
             package.Pipeline(
                 bundle,
@@ -134,7 +134,7 @@ def add_chat(app: typer.Typer, package: ModuleType, likely_encodings: Sequence[s
             _answer(reply, turns, as_json=as_json)
             return
         for said in _user_turns(text, file, encoding, likely_encodings):
-            turns.append({"role": "user", "content": said})
+            turns.append(_composed({"role": "user", "content": said}))
             _answer(reply, turns, as_json=as_json)
 
 
@@ -154,6 +154,17 @@ def _user_turns(
             return
         if line.strip():
             yield line.rstrip("\r\n")
+
+
+def _composed(value: Any) -> Any:
+    """Messages with their text in NFC, as it is typed. Text from a Mac or a PDF may be in NFD."""
+    from coreml_model_kit.runtime.text.plain_text import compose
+
+    if isinstance(value, list):
+        return list(map(_composed, value))
+    if isinstance(value, dict):
+        return value | {key: _composed(value[key]) for key in value.keys() & {"content", "text"}}
+    return compose(value) if isinstance(value, str) else value
 
 
 def _is_typed() -> bool:

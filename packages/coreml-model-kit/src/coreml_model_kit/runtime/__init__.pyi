@@ -1,11 +1,7 @@
 from .files import read_checked_json as read_checked_json, replacing as replacing
-from .llm.chat import (
-    Chat as Chat,
-    Messages as Messages,
-    TemplateChat as TemplateChat,
-    Tools as Tools,
-)
+from .llm.chat import Chat as Chat, TemplateChat as TemplateChat
 from .llm.decoder import Decoder as Decoder
+from .llm.enforceable import SchemaError as SchemaError, grammar_of as grammar_of
 from .llm.generate import (
     ContextError as ContextError,
     Generator as Generator,
@@ -14,8 +10,15 @@ from .llm.generate import (
     Stream as Stream,
 )
 from .llm.inputs import Host as Host
-from .llm.messages import ChatReply as ChatReply, ToolCall as ToolCall, split_reply as split_reply
-from .llm.schema import SchemaError as SchemaError, Schemas as Schemas
+from .llm.messages import ChatReply as ChatReply, split_reply as split_reply
+from .llm.schema import Schemas as Schemas
+from .llm.tool_calls import ToolCall as ToolCall, Tools as Tools
+from .llm.turns import (
+    NEW_TURN as NEW_TURN,
+    Messages as Messages,
+    read_turns as read_turns,
+    with_one_system as with_one_system,
+)
 from .llm.vocabulary import TEMPLATES as TEMPLATES, Vocabulary as Vocabulary
 from .sampling import Sampler as Sampler, seeded as seeded
 from .served import (

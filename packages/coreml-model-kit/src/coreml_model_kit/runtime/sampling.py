@@ -86,3 +86,25 @@ class Sampler:
         if self.temperature == 0:
             return int(ids[0])
         return int(ids[np.searchsorted(np.cumsum(probabilities[:-1]), random.random(), "right")])
+
+
+@dataclass(frozen=True, kw_only=True)
+class MinPSampler(Sampler):
+    """Last, it drops each token whose probability is below `min_p` times the likeliest's.
+
+    No bundle asks an app for this step, so the test vectors of `Sampler` leave it out.
+    """
+
+    min_p: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.min_p <= 1:
+            raise InputError(f"Expected min_p to be from 0 to 1; found {self.min_p}.")
+
+    def distribution(self, logits: Array, history: Collection[int] = ()) -> tuple[Array, Array]:
+        ids, probabilities = super().distribution(logits, history)
+        if not self.min_p:
+            return ids, probabilities
+        kept = np.count_nonzero(probabilities >= self.min_p * probabilities[0])
+        return ids[:kept], probabilities[:kept] / probabilities[:kept].sum()

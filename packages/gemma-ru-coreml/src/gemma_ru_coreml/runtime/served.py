@@ -4,13 +4,23 @@ from pathlib import Path
 from typing import Any
 
 from coreml_model_kit.llm_names import Rows
-from coreml_model_kit.runtime import CancelCheck, Description, Reply, Stream
+from coreml_model_kit.runtime import (
+    CancelCheck,
+    Description,
+    Messages,
+    Reply,
+    Stream,
+    Tools,
+    read_turns,
+)
 from gemma_ru_coreml.runtime.bundle import open_bundle, open_decoder, read_config
 from gemma_ru_coreml.runtime.pipeline import Pipeline
 from mlprogram import InputError
 
 
 class Served(Pipeline):
+    _continues = True
+
     def __init__(self, folder: Path, check_cancelled: CancelCheck, **options: Any) -> None:
         super().__init__(folder, **options)
         self._decoder.share(check_cancelled)
@@ -25,6 +35,13 @@ class Served(Pipeline):
             width=config["hidden_size"],
             sampling=config["sampling"],
         )
+
+    def prompt_ids(
+        self, messages: Messages, *, tools: Tools = None, thinking: bool | None = None
+    ) -> list[int]:
+        turns, begun = read_turns(messages)
+        ids, generator = super().prompt_ids(turns, tools=tools, thinking=thinking), self._generator
+        return generator.fit(len(begun), lambda: ids + generator.tokenizer.encode(begun))
 
     def complete(self, prompt: str, *, schema: Any = None, **options: Any) -> Stream[Reply]:
         ids = self._generator.raw_ids(prompt, [self._config["bos_token_id"]])

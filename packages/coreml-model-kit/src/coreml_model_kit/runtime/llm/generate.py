@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar
 
 from coreml_model_kit.runtime.llm.decoder import Decoder
 from coreml_model_kit.runtime.llm.speculation import Lookahead, Speculator
-from coreml_model_kit.runtime.sampling import Sampler, seeded
+from coreml_model_kit.runtime.sampling import MinPSampler, Sampler, seeded
 from coreml_model_kit.runtime.text.tokenizer import LONGEST_TOKEN, Tokenizer
 from mlprogram import InputError
 
@@ -55,17 +55,20 @@ class Options(TypedDict, total=False):
 
     `repetition_penalty` divides the logit of each token of the prompt and the reply, as in
     transformers. The other two are OpenAI's: they are taken from the logits of the reply's tokens,
-    once and for each use. A `stop` string ends the answer, and is left out of it. Thoughts
-    and tool calls are not searched for one.
+    once and for each use. With a `penalty_window`, all three see only that many of the last tokens.
+    A `stop` string ends the answer, and is left out of it. Thoughts and tool calls are not searched
+    for one.
     """
 
     max_tokens: int | None
     temperature: float | None
     top_k: int | None
     top_p: float | None
+    min_p: float | None
     repetition_penalty: float | None
     presence_penalty: float
     frequency_penalty: float
+    penalty_window: int | None
     stop: Sequence[str]
 
 
@@ -75,9 +78,11 @@ class Stream(Iterator[str], Generic[_R]):
     Stop iterating to abandon it: nothing runs in between. Once it has ended, `reply` has the whole.
     """
 
-    def __init__(self, pieces: Coroutine[str, None, _R], count_steps: Callable[[], int]) -> None:
+    def __init__(
+        self, pieces: Coroutine[str, None, _R], count_steps: Callable[[], int], stops: "Stops"
+    ) -> None:
         self.reply: _R | None = None
-        self.count_steps = count_steps
+        self.count_steps, self.stops = count_steps, stops
         self._pieces = self._noting_reply(pieces)
 
     def __next__(self) -> str:
@@ -144,6 +149,7 @@ class Generator:
         max_tokens: int | None = None,
         presence_penalty: float = 0,
         frequency_penalty: float = 0,
+        penalty_window: int | None = None,
         stop: Sequence[str] = (),
         constrain: "Constraint | None" = None,
         **sampling: Any,
@@ -154,11 +160,13 @@ class Generator:
             raise InputError(f"Expected a token limit of at least 1, found {max_tokens}.")
         if not math.isfinite(presence_penalty + frequency_penalty):
             raise InputError("Expected finite penalties.")
+        if penalty_window is not None and penalty_window < 0:
+            raise InputError(f"Expected a penalty window of 0 or more, found {penalty_window}.")
         defaults = {name: self.sampling[name] for name in self.sampling.keys() & vars(Sampler())}
         given = {name: value for name, value in sampling.items() if value is not None}
-        if given.keys() & {"top_k", "top_p"} and defaults.get("temperature") == 0:
-            defaults["temperature"] = 1.0  # top-k and top-p have no effect when greedy
-        sampler, random = Sampler(**defaults | given), seeded(seed)
+        if given.keys() & {"top_k", "top_p", "min_p"} and defaults.get("temperature") == 0:
+            defaults["temperature"] = 1.0  # these have no effect when greedy
+        sampler, random = MinPSampler(**defaults | given), seeded(seed)
 
         ahead = Lookahead(self.speculator, prompt)
 
@@ -166,13 +174,15 @@ class Generator:
             ids, wanted = [*prompt, *reply], (max_tokens or self.decoder.context) - len(reply) - 1
             logits = ahead.logits(ids, lambda: constrain.forced(reply) if constrain else (), wanted)
             logits = logits[: self.tokenizer.size].copy()  # a table may have rows for no token
-            for id, count in Counter(reply).items():
+            start = 0 if penalty_window is None else max(len(ids) - penalty_window, 0)
+            for id, count in Counter(ids[max(start, len(prompt)) :]).items():
                 logits[id] -= presence_penalty + frequency_penalty * count
             if constrain:
                 constrain.ban(logits, reply)
-            return sampler.draw(logits, random, ids)
+            return sampler.draw(logits, random, ids[start:])
 
-        return Stream(self._pieces(len(prompt), choose, max_tokens, stops), lambda: ahead.calls)
+        pieces = self._pieces(len(prompt), choose, max_tokens, stops)
+        return Stream(pieces, lambda: ahead.calls, stops)
 
     def _pieces(
         self, prompt: int, choose: Callable[[list[int]], int], limit: int | None, stops: "Stops"
@@ -191,26 +201,29 @@ class Generator:
             piece = stops.let_through(
                 characters.decode(data, reason == "end"), is_last=bool(reason)
             )
-            reason = "stop" if stops.is_met else reason
+            reason = "stop" if stops.met else reason
             text += piece
             yield piece
         return Reply(text=text, stop_reason=reason, prompt_tokens=prompt, tokens=len(ids))
 
 
 class Stops:
-    """Ends a text before the first of some strings, and holds back what may yet become one."""
+    """Ends a text before the first of some strings, and holds back what may yet become one.
+
+    `met` is the string that ended it, or empty.
+    """
 
     def __init__(self, strings: str | Sequence[str]) -> None:
         self._strings = [strings] if isinstance(strings, str) else list(strings)
         if not all(self._strings):
             raise InputError("Expected no empty stop string.")
-        self._held, self.is_met = "", False
+        self._held = self.met = ""
 
     def let_through(self, piece: str, *, is_last: bool) -> str:
         held = self._held + piece
-        if found := [index for each in self._strings if (index := held.find(each)) >= 0]:
-            self.is_met = True
-            return held[: min(found)]
+        if found := [(at, each) for each in self._strings if (at := held.find(each)) >= 0]:
+            end, self.met = min(found)
+            return held[:end]
         end = len(held) if is_last else before_any_start(held, self._strings)
         self._held = held[end:]
         return held[:end]

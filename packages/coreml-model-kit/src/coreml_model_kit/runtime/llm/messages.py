@@ -1,30 +1,35 @@
-"""Messages as a template wants them, and the thoughts and tool calls in a reply."""
+"""The thoughts, the answer and the tool calls in a reply."""
 
-import hashlib
-import json
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from coreml_model_kit.runtime.llm.generate import Reply, before_any_start
-from mlprogram import InputError
-
-THINK, END_THINK = "<think>", "</think>"
-TOOL_CALL, MISTRAL_CALLS, MISTRAL_ARGUMENTS = "<tool_call>", "[TOOL_CALLS]", "[ARGS]"
-TAGS = (THINK, END_THINK, TOOL_CALL, "</tool_call>", MISTRAL_CALLS, MISTRAL_ARGUMENTS)
-
-_ROLES = ("system", "user", "assistant", "tool")
-_BETWEEN_CALLS = re.compile(r"(?:\s|;|</?tool_call>|\[TOOL_CALLS\])*(?:([\w.-]+)\[ARGS\])?")
+from coreml_model_kit.runtime.llm.tool_calls import BARE_JSON, ToolCall, Tools, read_calls
 
 
-@dataclass(frozen=True, kw_only=True)
-class ToolCall:
-    """`id` has the nine characters that Mistral's templates insist on."""
+class ThoughtTags(NamedTuple):
+    opening: str
+    closing: str
 
-    id: str
-    name: str
-    arguments: dict[str, Any]
+
+THINK = ThoughtTags("<think>", "</think>")
+THOUGHT_TAGS = (
+    THINK,
+    ThoughtTags("<|channel>thought", "<channel|>"),  # Gemma 4
+    ThoughtTags("[THINK]", "[/THINK]"),  # Mistral
+)
+TOOL_CALL = "<tool_call>"
+TAGS = (
+    *(tag for pair in THOUGHT_TAGS for tag in pair),
+    *("<|channel>", TOOL_CALL, "</tool_call>", "[TOOL_CALLS]", "[ARGS]"),
+)
+"""The tokens that a reply shows as text, whether or not its template writes them."""
+
+
+def thought_tags_of(tokens: Collection[str]) -> ThoughtTags:
+    """By a tokenizer's added tokens."""
+    return next((tags for tags in THOUGHT_TAGS if tags.closing in tokens), THINK)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,76 +49,27 @@ class ChatReply(Reply):
         return super().message | {k: v for k, v in extras.items() if v}
 
 
-def for_template(messages: Sequence[Mapping[str, Any]], source: str) -> list[dict[str, Any]]:
-    """Checked, and without null fields. OpenAI's text parts and JSON arguments are taken too."""
-    result = []
-    for number, given in enumerate(messages, 1):
-        try:
-            message = {key: value for key, value in given.items() if value not in (None, [])}
-            is_reply = message["role"] == "assistant"  # which may be only a call
-            content = message.get("content", "") if is_reply else message["content"]
-            text = content if isinstance(content, str) else "".join(p["text"] for p in content)
-            calls = [_with_arguments(call) for call in message.pop("tool_calls", ())]
-            if message["role"] not in _ROLES:
-                raise ValueError(message["role"])
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise InputError(
-                f"Message {number}: expected a role of {', '.join(_ROLES)}, text as its content, "
-                f"and a function with a name and arguments in each tool call ({error})."
-            ) from error
-        if calls and "tool_calls" in source:
-            message["tool_calls"] = calls
-        elif calls:  # SmolLM3's template would drop them
-            written = (json.dumps(call["function"], ensure_ascii=False) for call in calls)
-            text = "\n".join([text, *(f"<tool_call>\n{w}\n</tool_call>" for w in written)]).lstrip()
-        result.append(message | {"content": text})
-    return result
-
-
-def _with_arguments(call: Mapping[str, Any]) -> dict[str, Any]:
-    name, arguments = call["function"]["name"], call["function"]["arguments"]
-    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    return {**call, "function": {"name": name, "arguments": arguments}}
-
-
 def split_reply(
-    raw: str, opener: str | None, *, is_whole: bool
+    raw: str, opener: str | None, *, is_whole: bool, tags: ThoughtTags = THINK, tools: Tools = None
 ) -> tuple[str, str, tuple[ToolCall, ...]]:
     """The thoughts, the answer and the calls. Until `raw` is whole, each only ever grows.
 
     Calls begin with `opener`. If that is "{", as for Llama, they are the whole answer.
     """
     thinking = ""
-    while (start := raw.lstrip()).startswith(THINK):  # SmolLM3 may write a second, empty block
-        thought, end, raw = start.removeprefix(THINK).partition(END_THINK)
+    # SmolLM3 may write a second, empty block.
+    while (start := raw.lstrip()).startswith(tags.opening):
+        thought, end, raw = start.removeprefix(tags.opening).partition(tags.closing)
         if not end and not is_whole:
-            thought = thought[: before_any_start(thought, [END_THINK])]
+            thought = thought[: before_any_start(thought, [tags.closing])]
         thinking, raw = f"{thinking}\n{thought.strip()}".strip(), raw.lstrip()
-    if not is_whole and THINK.startswith(start):
+    if not is_whole and tags.opening.startswith(start):
         return thinking, "", ()
     if opener is None:
         return thinking, raw, ()
     at = raw.find(opener)
-    if at < 0 or (opener == "{" and raw[:at].strip()):
+    if at < 0 or (opener == BARE_JSON and raw[:at].strip()):
         return thinking, raw if is_whole else raw[: before_any_start(raw, [opener])].rstrip(), ()
-    calls = _parse_calls(raw[at:]) if is_whole else ()
-    # What cannot be read as calls is the model's text, and is not lost.
+    calls = read_calls(raw[at:], opener, tools) if is_whole else ()
+    # A reply with no readable call is the model's text, and is not lost.
     return thinking, raw if is_whole and not calls else raw[:at].rstrip(), calls
-
-
-def _parse_calls(text: str) -> tuple[ToolCall, ...]:
-    found, at = list[Any](), 0
-    try:
-        while (gap := _BETWEEN_CALLS.match(text, at)) and (gap.end() < len(text) or gap[1]):
-            value, at = json.JSONDecoder().raw_decode(text, gap.end())
-            named = [{"name": gap[1], "arguments": value}] if gap[1] else None
-            found += named or (value if isinstance(value, list) else [value])
-        pairs = [
-            (c["name"], c["parameters"] if "parameters" in c else c["arguments"]) for c in found
-        ]
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return ()
-    if not all(isinstance(name, str) and isinstance(given, dict) for name, given in pairs):
-        return ()
-    ids = (hashlib.sha256(f"{n} {text}".encode()).hexdigest()[:9] for n in range(len(pairs)))
-    return tuple(ToolCall(id=i, name=n, arguments=a) for i, (n, a) in zip(ids, pairs, strict=True))

@@ -1,31 +1,30 @@
 """Holds a reply to a JSON schema, by banning each token that would break it."""
 
-import json
-from collections.abc import Collection, Mapping, Sequence
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import llguidance
 import numpy as np
 
+from coreml_model_kit.runtime.llm.enforceable import grammar_of, unusable
 from coreml_model_kit.runtime.text.tokenizer import Tokenizer
-from mlprogram import InputError
 from mlprogram.types import Array
 
-# With free white space, a small model can fill its whole reply with it.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-
-
-class SchemaError(InputError):
-    """A JSON schema is malformed, or asks for what cannot be enforced."""
+_log = logging.getLogger(__name__)
 
 
 class Thoughts(NamedTuple):
-    """The ids around a model's thoughts, and whether the prompt has already opened them."""
+    """The ids that open a thought, the text that closes it, and whether the prompt opened one.
 
-    opening: int
-    closing: int
+    A tag may take several tokens, so its end is looked for in the bytes that `to_bytes` gives.
+    """
+
+    opening: Sequence[int]
+    closing: bytes
     is_open: bool
+    to_bytes: Callable[[int], bytes]
 
 
 class Schemas:
@@ -37,7 +36,12 @@ class Schemas:
     def constraint(
         self, schema: Mapping[str, Any] | None, thoughts: Thoughts | None = None
     ) -> "Constraint | None":
-        return None if schema is None else Constraint(self._index, schema, thoughts)
+        if schema is None:
+            return None
+        grammar = grammar_of(schema)
+        for note in grammar.unenforced:
+            _log.warning("A part of the JSON schema is not enforced. %s", note)
+        return Constraint(self._index, grammar.source, thoughts)
 
     @cached_property
     def _index(self) -> llguidance.LLTokenizer:
@@ -48,33 +52,30 @@ class Constraint:
     """With `thoughts`, the model may think before the JSON. It is never made to."""
 
     def __init__(
-        self,
-        tokenizer: llguidance.LLTokenizer,
-        schema: Mapping[str, Any],
-        thoughts: Thoughts | None,
+        self, tokenizer: llguidance.LLTokenizer, grammar: str, thoughts: Thoughts | None
     ) -> None:
-        try:
-            grammar = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema), _SPACING)  # type: ignore[arg-type]
-        except (ValueError, TypeError) as error:
-            raise SchemaError(f"The JSON schema cannot be used: {error}") from error
         self._matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0)
         self._stops, self._thoughts = tokenizer.eos_tokens, thoughts
         self._is_thinking = bool(thoughts and thoughts.is_open)
+        self._opening = thoughts.opening if thoughts and not thoughts.is_open else ()
+        self._thought = b""
         self._followed = 0  # tokens of the reply
         self._check()
 
     def ban(self, logits: Array, reply: Sequence[int]) -> None:
         """logits: [vocabulary], for the token after `reply`."""
         self._follow(reply)
-        if self._is_thinking:
+        if self._is_thinking and len(reply) < len(self._opening):
+            logits[np.arange(len(logits)) != self._opening[len(reply)]] = -np.inf
+        elif self._is_thinking:
             logits[self._stops] = -np.inf
-            return
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        allowed = np.unpackbits(mask, count=len(logits), bitorder="little")
-        if self._thoughts and not reply:
-            allowed[self._thoughts.opening] = 1
-        logits[allowed == 0] = -np.inf
+        else:
+            mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            self._check()
+            allowed = np.unpackbits(mask, count=len(logits), bitorder="little")
+            if self._opening and not reply:
+                allowed[self._opening[0]] = 1
+            logits[allowed == 0] = -np.inf
 
     def forced(self, reply: Sequence[int]) -> list[int]:
         """The tokens after `reply` for which the schema leaves no choice."""
@@ -84,11 +85,11 @@ class Constraint:
         return self._matcher.compute_ff_tokens()
 
     def _follow(self, reply: Sequence[int]) -> None:
-        thoughts = self._thoughts
         for index, token in enumerate(reply[self._followed :], self._followed):
-            if thoughts and self._is_thinking:
-                self._is_thinking = token != thoughts.closing
-            elif thoughts and index == 0 and token == thoughts.opening:
+            if self._thoughts and self._is_thinking:
+                self._thought += self._thoughts.to_bytes(token)
+                self._is_thinking = self._thoughts.closing not in self._thought
+            elif index == 0 and token in self._opening[:1]:
                 self._is_thinking = True
             else:
                 self._matcher.consume_token(token)
@@ -96,5 +97,4 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            cause = self._matcher.get_error().partition("\n")[0]
-            raise SchemaError(f"The JSON schema cannot be used: {cause}")
+            raise unusable(self._matcher.get_error())

@@ -4,13 +4,12 @@ import json
 import re
 from collections.abc import Callable, Collection, Mapping
 from datetime import datetime
-from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from coreml_model_kit.runtime.llm.messages import THINK
+from coreml_model_kit.runtime.llm.traits import Traits
 from coreml_model_kit.runtime.text.tokenizer import Tokenizer
 from mlprogram import InputError
 
@@ -52,24 +51,20 @@ class Template:
             self._template = environment.from_string(_GENERATION_TAG.sub(r"\1with\2", source))
         except jinja2.TemplateError as error:
             raise InputError(f"The chat template is not valid Jinja: {error}.") from error
+        self._traits = {
+            each: Traits(self.render, tokenizer.added, has_tools=each) for each in (False, True)
+        }
 
-    @cached_property
-    def can_think(self) -> bool:
-        """Whether thinking changes the prompt, or the prompt always opens a thought.
+    def traits(self, *, tools: bool) -> Traits:
+        return self._traits[tools]
 
-        A template may know the tags only to tidy earlier turns, so its text does not tell.
+    def ids(self, messages: list[dict[str, Any]], ending: str = "", **options: Any) -> list[int]:
+        """The conversation, and the start of the model's turn, up to the model's own `ending`.
+
+        An option of None is left out.
         """
-        greeting = [{"role": "user", "content": "Hello!"}]
-        try:
-            on, off = (self.render(greeting, {"enable_thinking": each}) for each in (True, False))
-        except InputError:
-            return False
-        return on != off or on.rstrip().endswith(THINK)
-
-    def ids(self, messages: list[dict[str, Any]], **options: Any) -> list[int]:
-        """The conversation, and the start of the model's turn. An option of None is left out."""
         options = {name: value for name, value in options.items() if value is not None}
-        prompt = self.render(messages, options)
+        prompt = self.render(messages, options) + ending
         # Render again with a guard inside whatever could become a marker, even once the template
         # has cut or joined it. The markers that are left are the template's own.
         used = {*prompt, *json.dumps([messages, options], ensure_ascii=False)}
@@ -78,7 +73,8 @@ class Template:
             self._guarded(each, guard, self.tags if each["role"] == "assistant" else ())
             for each in messages
         ]
-        parts = self._markers.split(self.render(spoken, self._guarded(options, guard, ())))
+        guarded = self.render(spoken, self._guarded(options, guard, ()))
+        parts = self._markers.split(guarded + self._guarded(ending, guard, self.tags))
         if parts[1::2] == self._markers.findall(prompt):
             return self._tokenizer.encode_marked(prompt)
         ids = self._tokenizer.encode(parts[0].replace(guard, ""))
@@ -99,9 +95,9 @@ class Template:
         return value
 
     def render(self, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> str:
-        given = {"tools": None, "documents": None, **self._variables, **options}
+        given = {"tools": None, "documents": None, "add_generation_prompt": True}
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, **given)
+            return self._template.render({**given, **self._variables, **options}, messages=messages)
         except Exception as error:  # a template can fail in any way that Python can
             raise InputError(f"The chat template refuses this conversation: {error}") from error
 

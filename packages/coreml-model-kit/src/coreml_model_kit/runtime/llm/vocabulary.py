@@ -23,9 +23,8 @@ _SETTINGS = ("special_tokens_map.json", "chat_template.json", "tokenizer_config.
 class Vocabulary:
     """`named` has the tokens that a template knows by name, such as `bos_token`.
 
-    `tags` are the markers that a reply shows as text, such as <think>. `now` gives the date to
-    a template that writes one. What the folder `tuned` has of these files takes the place of
-    `folder`'s, as when a trainer saves the tokenizer beside an adapter.
+    `now` gives the date to a template that writes one. What the folder `tuned` has of these files
+    takes the place of `folder`'s, as when a trainer saves the tokenizer beside an adapter.
     """
 
     def __init__(
@@ -46,22 +45,31 @@ class Vocabulary:
             }
         except LookupError as error:
             raise _malformed(folder, error) from error
-        self.tags = tokenizer.added.keys() & TAGS
+        self._known_tags = tags = tokenizer.added.keys() & TAGS
         self.templates: dict[str, Template] = {}
         for name in sorted(sources.keys() & TEMPLATES):
-            self.templates[name] = Template(sources[name], tokenizer, self.named, self.tags, now)
-        self.tags = self.tags.union(*(template.tags for template in self.templates.values()))
+            self.templates[name] = Template(sources[name], tokenizer, self.named, tags, now)
+
+    @cached_property
+    def tags(self) -> set[str]:
+        """The markers that a reply shows as text: those of thoughts and of tool calls."""
+        tags = self._known_tags.union(*(template.tags for template in self.templates.values()))
+        if (template := self.template(tools=True)) and template.traits(tools=True).call_opener:
+            call = template.traits(tools=True).written_call
+            markers = map(self.tokenizer.piece, self.tokenizer.markers)
+            tags |= {marker for marker in markers if marker in call}
+        return tags
 
     def template(self, *, tools: bool) -> Template | None:
         return self.templates.get("tool_use" if tools else "") or self.templates.get("default")
 
     @property
     def abilities(self) -> list[Literal["tools", "thinking"]]:
-        """What its templates have a place for."""
+        """What works with its templates."""
         found: list[Literal["tools", "thinking"]] = []
-        if (template := self.template(tools=True)) and "tools" in template.source:
+        if (template := self.template(tools=True)) and template.traits(tools=True).call_opener:
             found.append("tools")
-        if (template := self.template(tools=False)) and template.can_think:
+        if (template := self.template(tools=False)) and template.traits(tools=False).can_think:
             found.append("thinking")
         return found
 
