@@ -135,7 +135,8 @@ def test_a_stopped_pull_leaves_the_old_copy(
     with monkeypatch.context() as patch, full_disk(300):
         if mishap == "Ctrl-C":
             patch.setattr("huggingface_hub.file_download.http_get", interrupt)
-        assert cli("pull", REPOSITORY, "--out", out).code == code
+        result = cli("pull", REPOSITORY, "--out", out)
+    assert (result.code, str(out) in result.err) == (code, mishap == "a full disk")
     assert (contents(out), hub.waits) == (before, [])
     pull(REPOSITORY, out=out)
     assert (load(out)["version"], list(out.parent.iterdir())) == ("1.1.0", [out])

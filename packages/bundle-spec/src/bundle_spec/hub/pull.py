@@ -5,8 +5,8 @@ import os
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
@@ -179,7 +179,7 @@ def _pull(remote: Remote, commit: str, variant: str | None, root: Path, *, older
         remote.download(commit, paths[0], file, part)
         return part
 
-    with atomic.replacing(root) as new:
+    with _naming(root), atomic.replacing(root) as new:
         tree = remote.files(commit)
         manifest = None
         if MANIFEST in tree:
@@ -224,6 +224,17 @@ def _pull(remote: Remote, commit: str, variant: str | None, root: Path, *, older
         variant=variant,
         download_bytes=downloaded,
     )
+
+
+@contextmanager
+def _naming(root: Path) -> Iterator[None]:
+    """A write that fails, as on a full disk, does not say where it was to go."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename is None:
+            error.filename = str(root)
+        raise
 
 
 def _examine(remote: Remote, root: Path) -> tuple[Ownership, str]:
