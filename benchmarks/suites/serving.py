@@ -39,13 +39,13 @@ def api(workspace: Workspace) -> Jobs:
     return {"chat": _job(lambda: pipeline.chat(_MESSAGES, temperature=0, max_tokens=_TOKENS).text)}
 
 
-def start_server(bundle: StrPath, engine: Engine = "auto") -> int:
+def start_server(bundle: StrPath, engine: Engine = "auto", *options: str) -> int:
     """Serve it as `m` until this process ends. The result is the port."""
     from coreml_serve.__main__ import main
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    words = [f"m={bundle}", f"--port={port}", f"--engine={engine}"]
+    words = [f"m={bundle}", f"--port={port}", f"--engine={engine}", *options]
     # A daemon is sent SIGTERM when this process ends.
     multiprocessing.get_context("spawn").Process(target=main, args=[words], daemon=True).start()
     for _ in range(10 * _START_SECONDS):

@@ -15,8 +15,8 @@ TEMPLATE = (
     "{% for t in tools or [] %}[tool {{ t.function.name }}]{% endfor %}"
     "{% if enable_thinking is defined %}[think {{ enable_thinking }}]{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}:{{ m.content }}"
-    "{% for c in m.tool_calls %}[{{ c.function.arguments.city }}]{% endfor %}"
-    "{# It is to call tools with <tool_call>. #}"
+    "{% for c in m.tool_calls %}{% if tools %}<tool_call>{{ c.function | tojson }}"
+    "{% else %}[{{ c.function.arguments.values() | join }}]{% endif %}{% endfor %}"
     "<|im_end|>|{% endfor %}"
 )
 

@@ -2,15 +2,25 @@
 
 It repeats the last text between « and » in its prompt, or the whole prompt if that has ECHO in it.
 Everything but the choice of token is the real runtime. Its graphs can be held up: see `Gate`.
+With the engine `coreml` it runs on the double, and notes the compute units of what it loads.
 """
 
 import os
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 
 from coreml_model_kit.runtime.llm.chain import Chain
 from llm_coreml.runtime.served import Served
+
+
+def fake_mac(folder):
+    import pytest
+    from core_ml_double import FakeMac
+
+    return FakeMac(pytest.MonkeyPatch(), Path(tempfile.mkdtemp(dir=folder.parent)))
 
 
 class Scripted(Served):
@@ -19,13 +29,17 @@ class Scripted(Served):
             with (folder / "calls").open("a") as calls:
                 print(len(ids), file=calls)
             for _ in range(6000):
-                if not (folder / "hold").exists():
+                if not any((folder / f"hold{pid}").exists() for pid in ("", os.getpid())):
                     break
                 time.sleep(0.01)
             return run(chain, chunks, ids, *others)
 
         run, Chain.run = Chain.run, gated
+        if mac := options["engine"] == "coreml" and fake_mac(folder):
+            mac.load_error = (folder / "no-gpu").exists() and "No GPU."
         super().__init__(folder, check_cancelled, rows=1, **options)
+        if mac:
+            (folder / f"units-{os.getpid()}").write_text(" ".join(units for units, _ in mac.loads))
         self._logits = self._decoder.logits
 
     def stream(self, messages, **options):

@@ -9,11 +9,14 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
+import anthropic
 import httpx
 import ollama
 import openai
 import psutil
+import pydantic
 
 # Even if the tests are killed, the alarm ends it. A background job starts with Ctrl-C ignored.
 _MAIN = """
@@ -23,6 +26,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 from coreml_serve.__main__ import main
 main()
 """
+PLACE = {"type": "object", "properties": {"city": {"enum": ["Köln", "Oslo"]}}, "required": ["city"]}
+PLACE |= {"additionalProperties": False}
+CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Köln"}}</tool_call>'
+
+
+class Place(pydantic.BaseModel):
+    city: Literal["Köln", "Oslo"]
 
 
 def wait_for(condition, seconds=60):
@@ -47,6 +57,13 @@ def events(response):
     return [json.loads(event.removeprefix("data: ")) for event in sent]
 
 
+def named_events(response):
+    *sent, end = response.text.split("\n\n")
+    pairs = [re.fullmatch(r"event: (.+)\ndata: (.+)", event).groups() for event in sent]
+    assert (end, all(json.loads(data)["type"] == name for name, data in pairs)) == ("", True)
+    return [json.loads(data) for _, data in pairs]
+
+
 class Server:
     def __init__(self, process, log):
         self.process, self.log = process, log
@@ -58,6 +75,7 @@ class Server:
         self.http = httpx.Client(**options)
         self.ollama = ollama.Client(options.pop("base_url"), **options)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key="none", max_retries=0)
 
     def post(self, path, **body):
         return self.http.post(path, content=json.dumps(body))
@@ -98,7 +116,9 @@ def serving(folder, *arguments, engine="numpy"):
     (record / "entry_points.txt").write_text(
         "[coreml_serve.runtimes]\na-scripted = serve_scripted:Scripted\n"
     )
-    variables = os.environ | {"PYTHONPATH": f"{folder}:{Path(__file__).parent}"}
+    helpers = (Path(__file__).parent, Path(__file__).parents[2] / "mlprogram/tests")
+    paths = filter(None, (folder, *helpers, os.environ.get("PYTHONPATH")))
+    variables = os.environ | {"PYTHONPATH": ":".join(map(str, paths))}
     command = [sys.executable, "-c", _MAIN, *map(str, arguments), "--port=0", f"--engine={engine}"]
     with (
         (folder / "log").open("w") as log,
@@ -111,10 +131,10 @@ def serving(folder, *arguments, engine="numpy"):
 
 
 class Gate:
-    """Watches and holds up the calls of a scripted bundle's graphs."""
+    """Watches and holds up the calls of a scripted bundle's graphs, in one process or in any."""
 
-    def __init__(self, bundle):
-        self._calls, self._hold = bundle / "calls", bundle / "hold"
+    def __init__(self, bundle, pid=""):
+        self._calls, self._hold = bundle / "calls", bundle / f"hold{pid}"
 
     def calls(self):
         """How many tokens each took."""

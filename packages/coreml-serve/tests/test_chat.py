@@ -4,14 +4,12 @@ import json
 
 import jsonschema
 import pytest
-from serve_support import events, frames, user
+from serve_support import CALL, PLACE, events, frames, user
 
 import gemma_ru_coreml
 import llm_coreml
 from coreml_serve.worker.schemas import closed
 
-PLACE = {"type": "object", "properties": {"city": {"enum": ["Köln", "Oslo"]}}, "required": ["city"]}
-PLACE |= {"additionalProperties": False}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": PLACE}}]
 THOUGHT = "«<think>Hm.</think>Yes»"
 
@@ -23,7 +21,14 @@ def pipeline(bundles):
 
 @pytest.mark.parametrize(
     "option",
-    [{}, {"top_k": 2}, {"top_p": 0.3}, {"presence_penalty": -2}, {"frequency_penalty": -1}],
+    [
+        {},
+        {"top_k": 2},
+        {"top_p": 0.3},
+        {"min_p": 0.9},
+        {"presence_penalty": -2},
+        {"frequency_penalty": -1},
+    ],
     ids=str,
 )
 def test_both_protocols_give_the_python_apis_reply(server, pipeline, option):
@@ -42,12 +47,111 @@ def test_both_protocols_give_the_python_apis_reply(server, pipeline, option):
     assert answer.usage.total_tokens == reply.prompt_tokens + reply.tokens
 
 
-def test_repeat_penalty_is_the_repetition_penalty(server, pipeline):
-    answer = server.ask(
-        "llm", "Hi", options={"num_predict": 24, "repeat_penalty": 0.1, "temperature": 0}
-    ).json()
-    expected = pipeline.chat("Hi", max_tokens=24, repetition_penalty=0.1).text
-    assert answer["message"]["content"] == expected != pipeline.chat("Hi", max_tokens=24).text
+def test_repeat_penalty_is_the_repetition_penalty_and_repeat_last_n_its_window(server, pipeline):
+    def ask(**options):
+        options |= {"num_predict": 24, "temperature": 0}
+        return server.ask("llm", "Hi", options=options).json()["message"]["content"]
+
+    found = [
+        ask(repeat_penalty=0.1),
+        ask(repeat_penalty=0.1, repeat_last_n=2),
+        ask(repeat_penalty=0),
+    ]
+    options = [{"repetition_penalty": 0.1}, {"repetition_penalty": 0.1, "penalty_window": 2}, {}]
+    assert found == [pipeline.chat("Hi", max_tokens=24, **each).text for each in options]
+    assert len(set(found)) == 3
+
+
+def test_an_option_that_is_ignored_is_logged_once(server):
+    for _ in range(2):
+        server.ask("scripted", "«»", options={"temprature": 0, "top_k": 1}, num_predict=1)
+        server.post("/v1/chat/completions", model="scripted", messages=user("«»"), top_pp=1)
+    log = server.log.read_text()
+    names = ("temprature", "num_predict", "top_pp", "top_k")
+    assert [log.count(f'field "{name}"') for name in names] == [1, 1, 1, 0]
+
+
+def test_a_role_in_capitals_and_no_limit(server):
+    messages = [{"role": "User", "content": "ECHO"}]
+    answer = server.openai.chat.completions.create(
+        model="scripted", messages=messages, max_tokens=-1
+    )
+    assert answer.choices[0].message.content == "user:ECHO|"
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_each_of_a_list_of_prompts_gets_a_choice(server):
+    def complete(prompt, **options):
+        return server.openai.completions.create(
+            model="llm", prompt=prompt, max_tokens=6, temperature=0, **options
+        )
+
+    prompts, streamed = ["One", "Another"], ["", ""]
+    both, alone = complete(prompts), list(map(complete, prompts))
+    assert [(c.index, c.text) for c in both.choices] == list(
+        enumerate(a.choices[0].text for a in alone)
+    )
+    assert both.usage.total_tokens == sum(each.usage.total_tokens for each in alone)
+    for chunk in complete(prompts, stream=True):
+        streamed[chunk.choices[0].index] += chunk.choices[0].text
+    assert streamed == [choice.text for choice in both.choices]
+
+
+def test_a_last_answer_is_continued_unless_that_is_turned_off(server):
+    def ask(path, model="scripted", **options):
+        messages = [*user("ECHO"), {"role": "assistant", "content": "It is"}]
+        return server.post(path, model=model, messages=messages, stream=False, **options).json()
+
+    assert ask("/api/chat")["message"]["content"] == "[think False]user:ECHO|It is"
+    ended = ask("/v1/chat/completions", continue_final_message=False)
+    assert ended["choices"][0]["message"]["content"] == "user:ECHO|assistant:It is|"
+    continued, ended = (
+        ask("/v1/chat/completions", "gemma", max_tokens=1, continue_final_message=each)["usage"]
+        for each in (True, False)
+    )
+    assert continued["prompt_tokens"] < ended["prompt_tokens"]
+
+
+def test_of_many_tool_rounds_the_question_and_the_latest_stay(server):
+    messages = user("ECHO")
+    for number in range(60):
+        call = {"function": {"name": "weather", "arguments": {"city": number}}}
+        messages += [
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "content": "Rain"},
+        ]
+    answer = server.ask("scripted", "", messages=messages, think=False)
+    first = int(answer.headers["x-dropped-messages"]) // 2
+    seen = f"[think False]user:ECHO|assistant:[{first}]|tool:Rain|assistant:[{first + 1}]|"
+    assert (answer.json()["message"]["content"].startswith(seen), 40 < first < 50) == (True, True)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("form", ["chat", "response", "tool"])
+def test_what_cannot_be_enforced_is_named_or_under_strict_refused(server, form, strict):
+    """pydantic/pydantic-ai#5508: the refusal did not give the cause."""
+    schema = {"properties": {"n": {"type": "string", "pattern": r"^(?!0+$)\d{1,4}$"}}}
+    named, tool = {"schema": schema, "strict": strict}, {"parameters": schema, "strict": strict}
+    request = {
+        "chat": {
+            "messages": user("«{}»"),
+            "response_format": {"type": "json_schema", "json_schema": named},
+        },
+        "response": {"input": "«{}»", "text": {"format": {"type": "json_schema"} | named}},
+        "tool": {
+            "input": "«»",
+            "tools": [{"name": "f"} | tool],
+            "tool_choice": "required",
+            "max_output_tokens": 1,
+        },
+    }[form]
+    path = "/v1/chat/completions" if form == "chat" else "/v1/responses"
+    answer, cause = server.post(path, model="scripted", **request), "look-behind, is not supported"
+    if strict:
+        assert (answer.status_code, cause in answer.json()["error"]["message"]) == (400, True)
+    else:
+        assert cause in answer.headers["x-unenforced-schema"]
+        assert cause in server.log.read_text()
 
 
 @pytest.mark.parametrize("seed", [None, -1])
@@ -115,6 +219,8 @@ def test_thoughts_come_apart_from_the_answer(server):
         ("/v1/chat/completions", {}, ""),
         ("/v1/chat/completions", {"reasoning_effort": "high"}, "[think True]"),
         ("/v1/chat/completions", {"reasoning_effort": "none"}, "[think False]"),
+        ("/v1/chat/completions", {"reasoning": {"effort": "none"}}, "[think False]"),
+        ("/v1/chat/completions", {"reasoning": {"effort": "low"}}, "[think True]"),
         ("/v1/chat/completions", {"tools": TOOLS}, "[tool weather]"),
         ("/v1/chat/completions", {"tools": TOOLS, "tool_choice": "none"}, ""),
     ],
@@ -127,8 +233,7 @@ def test_what_the_template_is_told(server, path, asked, seen):
 
 
 def test_a_streamed_call_goes_back_to_the_template_with_its_result(server):
-    call = '<tool_call>{"name": "weather", "arguments": {"city": "Köln"}}</tool_call>'
-    request = {"model": "scripted", "messages": user(f"«{call}{call}»"), "tools": TOOLS}
+    request = {"model": "scripted", "messages": user(f"«{CALL}{CALL}»"), "tools": TOOLS}
     with server.openai.chat.completions.stream(**request) as stream:
         message = stream.get_final_completion().choices[0].message
     first, second = message.tool_calls

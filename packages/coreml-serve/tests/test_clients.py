@@ -75,6 +75,16 @@ def test_openais_python_client(trained):
         client.chat.completions.create(**request, tools=[openai.pydantic_function_tool(Capital)])
 
 
+def test_openais_responses_and_anthropics_messages(trained):
+    answer = trained.openai.responses.parse(model="smollm2", input=QUESTION, text_format=Capital)
+    assert answer.output_parsed == Capital(city="Paris")
+    messages = [*user(QUESTION), {"role": "assistant", "content": "The capital of France is"}]
+    with trained.anthropic.messages.stream(
+        model="smollm2", messages=messages, max_tokens=2
+    ) as said:
+        assert said.get_final_text() == " Paris."
+
+
 @pytest.mark.parametrize("client", ["ollama", "openai"])
 def test_the_manuals_python_example(trained, capsys, client):
     examples = blocks(ROOT / "docs/run/serving.md", "python")

@@ -39,6 +39,26 @@ def test_offsets_count_the_markup(server, parts, offsets):
     assert [(match["offset"], match["length"]) for match in matches] == [(at, 4) for at in offsets]
 
 
+@pytest.mark.parametrize(
+    ("enabled", "count"),
+    [
+        ({"enabledRules": "OTHER"}, 0),
+        ({"enabledRules": "OTHER,COREML_RU_SPELLING"}, 1),
+        ({"enabledCategories": "TYPOS"}, 1),
+    ],
+)
+def test_with_enabled_only_no_other_rule_runs(server, enabled, count):
+    assert len(check(server, text=TYPED, enabledOnly="true", **enabled)["matches"]) == count
+
+
+def test_the_answer_has_each_field_that_languagetool_rust_requires(server):
+    answer = check(server, text=TYPED)
+    kinds = {key: type(value) for key, value in answer["software"].items()}
+    texts = dict.fromkeys(["name", "version", "buildDate", "status"], str)
+    assert kinds == texts | {"apiVersion": int, "premium": bool}
+    assert answer["matches"][0].keys() > {"contextForSureMatch", "ignoreForIncompleteSentence"}
+
+
 def test_a_sentence_that_cannot_be_checked_spoils_no_other(server):
     answer = check(server, text=f"Заче {'да ' * 500}так.\n{TYPED}")
     assert (answer["warnings"], len(answer["matches"])) == ({"incompleteResults": True}, 1)
@@ -66,6 +86,7 @@ def test_as_one_types_only_the_changed_sentence_reaches_the_model():
         ({"language": "en-US", "text": "a"}, 400, "language:"),
         ({"language": "ru"}, 400, "text:"),
         ({"language": "ru", "text": "a", "data": "{}"}, 400, "text:"),
+        ({"language": "ru", "text": "a", "enabledOnly": "true"}, 400, "enabledOnly:"),
         ({"language": "ru", "data": "{"}, 400, "data:"),
         ({"language": "ru", "data": '{"annotation": [{}]}'}, 400, "data.annotation[0]:"),
         ({"language": "ru", "data": '{"text": "\\ud800"}'}, 400, "data.text:"),

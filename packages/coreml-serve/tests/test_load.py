@@ -1,4 +1,7 @@
-"""32 clients send 1,000 mixed requests to the stand-ins. A tenth leave, and a worker is killed."""
+"""32 clients send 1,000 mixed requests to the stand-ins. A tenth leave, and a worker is killed.
+
+A busy model has two workers. Until the second has loaded, it is served as it would be by one.
+"""
 
 import random
 from collections import Counter
@@ -6,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
 import psutil
-from serve_support import events, frames, user, wait_for
+import pytest
+from serve_support import events, frames, serving, user, wait_for
 
 import llm_coreml
 import moss_tts_coreml
@@ -14,10 +18,18 @@ from coreml_model_kit.runtime import pcm16
 
 CLIENTS, REQUESTS, KILLED_AT = 32, 1000, 200
 GROWTH_MIB = 8
+MODELS = ("llm", "scripted", "gemma", "moss")
 # A token's logits move by an fp16 step, 0.002, according to whether a block or a step cached those
 # before it. With these seeds, the replies stay the same under three times as much noise.
 SEEDS = (11, 25, 53, 65, 85, 123, 124, 135)
 TYPED = "Заче нам столько хлеба?"
+
+
+@pytest.fixture
+def server(bundles, tmp_path):
+    options = [f"--voice=ana={bundles}/ana.wav", "--max-loaded=4", "--second-worker=cpuAndGPU"]
+    with serving(tmp_path, *(bundles / name for name in MODELS), *options) as running:
+        yield running
 
 
 def test_each_request_gets_its_own_answer_or_a_named_error_and_memory_stays_flat(
@@ -71,7 +83,7 @@ def test_each_request_gets_its_own_answer_or_a_named_error_and_memory_stays_flat
         return "right"
 
     def memory():
-        workers = map(server.worker, ("llm", "scripted", "gemma", "moss"))
+        workers = map(server.worker, (*MODELS, "a second worker for llm"))
         processes = (psutil.Process(server.process.pid), *workers)
         return {p.pid: (p.memory_info().rss / 2**20, p.num_fds()) for p in processes}
 

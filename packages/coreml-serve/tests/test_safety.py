@@ -1,5 +1,6 @@
 """Who is let in, and what is refused. Other addresses are only text: none is bound or called."""
 
+import asyncio
 import copy
 import json
 import shlex
@@ -8,13 +9,17 @@ import sys
 from importlib import metadata
 
 import pytest
+import uvicorn
 from serve_support import serving, user
+from starlette.responses import PlainTextResponse
 
 from coreml_serve import cli, runtimes
+from coreml_serve.server import _Connection
 
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
 CALL = {"id": "a", "function": {"name": "f", "arguments": "{}"}}
 CHAT, OPENAI, SPEECH = "/api/chat", "/v1/chat/completions", "/v1/audio/speech"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 
 
 @pytest.fixture
@@ -70,6 +75,8 @@ def test_a_key_guards_every_route_but_a_preflight(bundles, tmp_path):
             for key, status in ((None, 401), ("secre", 401), ("secret", 200)):
                 headers = {"authorization": f"Bearer {key}", "host": "a.example"} if key else {}
                 assert server.http.get(path, headers=headers).status_code == status
+        for key, status in (("secre", 401), ("secret", 200)):
+            assert server.http.get("/v1/models", headers={"x-api-key": key}).status_code == status
         for key, status in (("é", 401), ("secret", 200)):
             form = {"language": "ru", "text": "", "apiKey": key}
             assert server.http.post("/v2/check", data=form).status_code == status
@@ -93,6 +100,32 @@ def test_a_body_past_the_limit_is_refused_however_it_is_sent(server):
             413,
             {"error": "body: expected at most 4194304 bytes."},
         )
+
+
+@pytest.mark.parametrize("earlier", [b"", b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"])
+def test_a_connection_that_never_ends_its_headers_is_closed(monkeypatch, earlier):
+    async def slow(scope, receive, send):
+        await asyncio.sleep(0.2)  # an answer may take longer than the headers are given
+        await PlainTextResponse("Done.")(scope, receive, send)
+
+    async def converse(listener):
+        running = uvicorn.Server(
+            uvicorn.Config(slow, http=_Connection, lifespan="off", log_config=None)
+        )
+        serving = asyncio.create_task(running.serve([listener]))
+        reader, writer = await asyncio.open_connection(*listener.getsockname())
+        if earlier:
+            writer.write(earlier)
+            await reader.readuntil(b"Done.")
+        writer.write(b"GET / HTTP/1.1\r\nHost: local")
+        assert await asyncio.wait_for(reader.read(), 30) == b""
+        writer.close()
+        running.should_exit = True
+        await serving
+
+    monkeypatch.setattr("coreml_serve.server._HEADER_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        asyncio.run(converse(listener))
 
 
 @pytest.mark.parametrize("body", [b"", b"[]", b'{"a": NaN}', b"\xff{}", b"[" * 10**5], ids=len)
@@ -136,6 +169,13 @@ def test_a_name_is_never_a_path(server, bundles):
         (OPENAI, {"logit_bias": {"1": 1}}, "logit_bias"),
         (OPENAI, {"tool_choice": "required"}, "tool_choice"),
         ("/v1/completions", {"prompt": ""}, "prompt"),
+        ("/v1/completions", {"prompt": [1]}, "prompt[0]"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
+        (RESPONSES, {"input": user([{"type": "input_image"}])}, "input[0].content[0].type"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        (RESPONSES, {"input": []}, "input"),
+        (MESSAGES, {"messages": user([{"type": "image"}])}, "messages[0].content[0].type"),
+        (MESSAGES, {"tool_choice": {"type": "any"}}, "tool_choice"),
         (SPEECH, {}, "model"),
         (SPEECH, {"model": "moss", "speed": 2}, "speed"),
         (SPEECH, {"model": "moss", "input": " "}, "input"),
@@ -145,11 +185,12 @@ def test_a_name_is_never_a_path(server, bundles):
     ],
 )
 def test_bad_input_gets_a_400_that_names_the_field(server, path, changes, field):
-    answer = server.post(
-        path, **{"model": "llm", "messages": user("a"), "prompt": "a", "input": "a"} | changes
-    )
+    texts = {"messages": user("a"), "input": "a"} | ({} if path == RESPONSES else {"prompt": "a"})
+    answer = server.post(path, **{"model": "llm"} | texts | changes)
     error = answer.json()["error"]
-    named = error["param"] if path.startswith("/v1") else error.partition(": ")[0]
+    if path == MESSAGES:
+        error = error["message"]
+    named = error.partition(": ")[0] if isinstance(error, str) else error["param"]
     assert (answer.status_code, named) == (400, field)
 
 
@@ -161,13 +202,27 @@ def places(value, path=()):
             yield from places(member, (*path, key))
 
 
-@pytest.mark.parametrize("path", [CHAT, OPENAI])
+@pytest.mark.parametrize("path", [CHAT, OPENAI, RESPONSES, MESSAGES])
 def test_no_value_in_any_field_is_a_server_error(server, path):
     sampling = {"seed": 1, "top_k": 1, "top_p": 1, "temperature": 0, "stop": ["z"]}
     messages = [{"role": "assistant", "content": "", "tool_calls": [CALL]}, *user("«»")]
     request = {"model": "scripted", "messages": messages, "tools": [TOOL], "stream": False}
     if path == CHAT:
         request |= {"options": sampling | {"num_predict": 1}, "keep_alive": 99, "think": False}
+    elif path == RESPONSES:
+        items = [{"type": "function_call", "call_id": "a"} | CALL["function"]]
+        items.append({"type": "function_call_output", "call_id": "a", "output": "«»"})
+        request = {"model": "scripted", "input": items, "tools": [{"name": "f", "parameters": {}}]}
+        request |= {"tool_choice": {"name": "f"}, "max_output_tokens": 1}
+        request |= {"text": {"format": {"type": "json_schema", "schema": {}}}}
+    elif path == MESSAGES:
+        blocks = [{"type": "tool_use", "id": "a", "name": "f", "input": {}}]
+        result = user([{"type": "tool_result", "tool_use_id": "a", "content": "«»"}])
+        request = {
+            "model": "scripted",
+            "messages": [{"role": "assistant", "content": blocks}, *result],
+        }
+        request |= {"tools": [{"name": "f", "input_schema": {}}], "max_tokens": 1, "system": "a"}
     else:
         request |= sampling | {
             "max_tokens": 1,
@@ -187,7 +242,7 @@ def test_no_value_in_any_field_is_a_server_error(server, path):
 def test_other_routes_get_their_protocols_own_error(server):
     missing = server.post("/api/embed")
     assert (missing.status_code, list(missing.json())) == (404, ["error"])
-    assert server.post("/v1/responses").json()["error"]["type"] == "not_found_error"
+    assert server.post("/v1/embeddings").json()["error"]["type"] == "not_found_error"
     assert server.http.get("/v2/words").text.startswith("Error: ")
     assert server.http.get(CHAT).status_code == 405
     assert server.post("/api/pull", model="owner/name").status_code == 403

@@ -14,13 +14,21 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from coreml_serve.access import Access
 from coreml_serve.errors import RequestError
-from coreml_serve.protocols import languagetool, ollama, ollama_models, openai, speech
+from coreml_serve.protocols import (
+    anthropic,
+    languagetool,
+    ollama,
+    ollama_models,
+    openai,
+    responses,
+    speech,
+)
 from coreml_serve.protocols.exchange import Exchange, Service, json_response
 
 MAX_BODY = 4 * 2**20
 
 _BODY_SECONDS = 60
-_PROTOCOLS = (ollama, ollama_models, openai, speech, languagetool)
+_PROTOCOLS = (ollama, ollama_models, openai, responses, anthropic, speech, languagetool)
 _ROUTER = Router(
     [each for protocol in _PROTOCOLS for each in protocol.ROUTES], redirect_slashes=False
 )
@@ -67,6 +75,7 @@ class _Gate:
         self._access.check_source(request.headers)
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         key = key.strip() if scheme.lower() == "bearer" else ""
+        key = key or request.headers.get("x-api-key", "")  # as Anthropic's clients send it
         is_in_form = not key and request.scope["path"].startswith("/v2/")  # as editors send it
         if not is_in_form:
             self._access.check_key(key)
@@ -136,6 +145,8 @@ def _refusal(request: Request, error: RequestError) -> Response:
     path = request.scope["path"]
     if path.startswith("/v2/"):
         response: Response = PlainTextResponse(f"Error: {error}", error.status)
+    elif path.startswith(anthropic.PATH):
+        response = json_response(anthropic.error_body(error), error.status)
     else:
         protocol = openai if path.startswith("/v1/") else ollama
         response = json_response(protocol.error_body(error), error.status)

@@ -9,9 +9,9 @@ from bundle_spec import console
 from coreml_model_kit.cli.chat import RowsOption, parse_rows
 from coreml_serve import durations
 from coreml_serve.access import Access
-from mlprogram import InputError
+from mlprogram import ComputeUnits, InputError
 
-_HELP = "Serve bundles to Ollama, OpenAI and LanguageTool clients."
+_HELP = "Serve bundles to Ollama, OpenAI, Anthropic and LanguageTool clients."
 
 app = console.App(_HELP, "coreml_serve")
 app.registered_callback = None  # so that it is one command, not a group
@@ -39,6 +39,10 @@ def serve(
     rows: RowsOption = "auto",
     engine: console.EngineOption = "auto",
     compute_units: console.ComputeUnitsOption = None,
+    second_worker: Annotated[
+        ComputeUnits | None,
+        typer.Option(metavar="UNITS", help="Give a busy model a second process, as on cpuAndGPU."),
+    ] = None,
     voice: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=FILE", help="Another voice for speech. May be repeated."),
@@ -85,7 +89,12 @@ def serve(
         catalog=Catalog(
             engine, compute_units or {}, dict(map(_voice, voice or ())), parse_rows(rows)
         ),
-        pool=Pool(max_loaded=max_loaded, max_queue=max_queue, keep_alive=seconds),
+        pool=Pool(
+            max_loaded=max_loaded,
+            max_queue=max_queue,
+            keep_alive=seconds,
+            second_worker=second_worker,
+        ),
         allow_pull=allow_pull,
     )
     with server.listen(host, port) as listener:

@@ -4,6 +4,7 @@ The server sends a job. The process answers `Started`, then any other events, an
 `RequestError`. Whatever the server sends before that last one abandons the job.
 """
 
+import json
 import pickle
 import struct
 from collections.abc import Mapping, Sequence
@@ -55,7 +56,7 @@ class Write:
 
     With `must_call`, the answer is a call of one of `tools`. If a chat does not fit, old turns are
     dropped to get it down to `truncate_to` tokens. The two fields are the request's names for the
-    prompt and the schema.
+    prompt and the schema. If it `is_strict`, a schema that cannot all be enforced is refused.
     """
 
     prompt: str | Sequence[Message]
@@ -65,6 +66,7 @@ class Write:
     can_think: bool = False
     thinking: bool | None = None
     schema: Mapping[str, Any] | None = None
+    is_strict: bool = False
     truncate_to: int | None = None
     prompt_field: str = "messages"
     schema_field: str = "format"
@@ -101,9 +103,10 @@ class Started:
 
 @dataclass(frozen=True)
 class Begun:
-    """The request is sound."""
+    """The request is sound. `unenforced` has the parts of its schema that the answer may break."""
 
     dropped_messages: int
+    unenforced: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -118,14 +121,22 @@ class Call:
     name: str
     arguments: Mapping[str, Any]
 
+    @property
+    def arguments_json(self) -> str:
+        return json.dumps(self.arguments, ensure_ascii=False)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Written:
+    """`stop_string` is the one that ended it, if any. `thinking_tokens` are among the `tokens`."""
+
     is_cut_short: bool
+    stop_string: str
     calls: Sequence[Call]
     prompt_tokens: int
     cached_tokens: int
     tokens: int
+    thinking_tokens: int
     prompt_ns: int
     reply_ns: int
 

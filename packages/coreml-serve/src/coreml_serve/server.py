@@ -1,15 +1,19 @@
 """The socket, and the server's life from start to shutdown."""
 
+import asyncio
 import logging
 import socket
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from coreml_serve.access import Access
 from coreml_serve.app import make_app
 from coreml_serve.core.pool import Pool
 from coreml_serve.protocols.exchange import Service
 from mlprogram import InputError
+
+_HEADER_SECONDS = 20
 
 _log = logging.getLogger(__name__)
 
@@ -35,6 +39,7 @@ async def serve(
     await service.catalog.add(bundles)
     config = uvicorn.Config(
         make_app(service, access),
+        http=_Connection,
         lifespan="off",
         ws="none",
         log_level="warning",
@@ -46,6 +51,34 @@ async def serve(
     names = ", ".join(model.name for model in service.catalog)
     _log.info("Serving %s at http://%s:%d", names, f"[{host}]" if ":" in host else host, port)
     await _Server(config, service.pool).serve([listener])
+
+
+class _Connection(H11Protocol):
+    """Closes if a request's headers take too long. Uvicorn would wait for them for ever."""
+
+    _timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_headers()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._await_headers()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self._timer:
+            self._timer.cancel()
+
+    def _await_headers(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self.loop.call_later(_HEADER_SECONDS, self._close_unless_answering)
+
+    def _close_unless_answering(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self.transport.close()
 
 
 class _Server(uvicorn.Server):

@@ -1,6 +1,8 @@
 """What the requests' pydantic models are made of. Every refusal names its field."""
 
 import json
+import logging
+from functools import lru_cache
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -17,6 +19,9 @@ from bundle_spec.strict_json import parse_json
 from coreml_serve.errors import RequestError, unsupported
 
 _SHOWN = 40  # characters of a wrong value
+_MOST_NAMED = 16  # of a request's ignored fields
+
+_log = logging.getLogger(__name__)
 
 
 class UnsupportedValueError(ValueError):
@@ -59,6 +64,27 @@ class Body(BaseModel):
         raise RequestError(f"{wanted}, found {shown(error['input'])}.", field)
 
 
+class Settings(Body):
+    """Its unknown fields are ignored too, but the log names them: one may be a misspelt option."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_unknown(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            known = {field.alias or name for name, field in cls.model_fields.items()}
+            unknown = [
+                key for key, value in given.items() if key not in known and value is not None
+            ]
+            for key in unknown[:_MOST_NAMED]:
+                _log_once(shown(key))
+        return given
+
+
+@lru_cache(maxsize=256)
+def _log_once(name: str) -> None:
+    _log.warning("Requests have the field %s, which this server ignores.", name)
+
+
 def shown(value: Any) -> str:
     text = json.dumps(value)
     return text if len(text) <= _SHOWN else f"{text[:_SHOWN]}..."
@@ -71,6 +97,19 @@ def refuse(message: str = "this server does not support it.") -> AfterValidator:
         if value:
             raise UnsupportedValueError(message)
         return value
+
+    return AfterValidator(check)
+
+
+def only(*kinds: str) -> AfterValidator:
+    """For the type of a part, where the protocol has others too, such as images."""
+
+    def check(kind: str) -> str:
+        if kind not in kinds:
+            raise UnsupportedValueError(
+                f"this server takes only {', '.join(kinds)}; found {shown(kind)}."
+            )
+        return kind
 
     return AfterValidator(check)
 

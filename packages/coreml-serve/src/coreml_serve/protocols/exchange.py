@@ -1,7 +1,7 @@
 """What an adapter is given for a request, and the forms of its answer."""
 
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -72,24 +72,45 @@ def dumps(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-def json_response(value: Any, status: int = 200) -> Response:
-    return Response(dumps(value), status, media_type="application/json")
+def json_response(
+    value: Any, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(dumps(value), status, headers, media_type="application/json")
+
+
+@dataclass(frozen=True)
+class Framing:
+    """`frame` is a format, with a frame's `json` and its `type`. `end` follows the last frame."""
+
+    media_type: str
+    frame: str
+    end: str = ""
+
+    def of(self, frame: Json) -> str:
+        return self.frame.format(json=dumps(frame), type=frame.get("type"))
+
+
+LINES = Framing("application/x-ndjson", "{json}\n")
+EVENTS = Framing("text/event-stream", "data: {json}\n\n", end="data: [DONE]\n\n")
+NAMED_EVENTS = Framing("text/event-stream", "event: {type}\ndata: {json}\n\n")
 
 
 def streamed(
-    frames: AsyncIterator[Json], on_error: Callable[[RequestError], Json], *, as_events: bool
+    frames: AsyncIterator[Json],
+    on_error: Callable[[RequestError], Json],
+    framing: Framing,
+    headers: Mapping[str, str] | None = None,
 ) -> Response:
-    """As lines of JSON, or as server-sent events. The status has gone, so an error is a frame."""
-    form = "data: {}\n\n" if as_events else "{}\n"
+    """The status has gone by the time of an error, so that is a frame."""
 
     async def lines() -> AsyncIterator[str]:
         try:
             async for frame in frames:
-                yield form.format(dumps(frame))
+                yield framing.of(frame)
         except RequestError as error:
-            yield form.format(dumps(on_error(error)))
-        if as_events:
-            yield form.format("[DONE]")
+            yield framing.of(on_error(error))
+        if framing.end:
+            yield framing.end
 
-    kind = "text/event-stream" if as_events else "application/x-ndjson"
-    return StreamingResponse(lines(), headers={"cache-control": "no-cache"}, media_type=kind)
+    sent = {"cache-control": "no-cache", **(headers or {})}
+    return StreamingResponse(lines(), headers=sent, media_type=framing.media_type)

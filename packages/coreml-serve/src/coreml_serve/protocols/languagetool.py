@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from importlib.metadata import version
+from pathlib import Path
 from typing import Self
 from urllib.parse import parse_qsl
 
@@ -24,7 +26,15 @@ _RULE = {
     "issueType": "misspelling",
     "category": {"id": "TYPOS", "name": "Опечатки"},
 }
-_SOFTWARE = {"name": "coreml-serve", "version": version("coreml-serve"), "apiVersion": 1}
+_INSTALLED = datetime.fromtimestamp(Path(__file__).stat().st_mtime, UTC)
+_SOFTWARE = {
+    "name": "coreml-serve",
+    "version": version("coreml-serve"),
+    "buildDate": f"{_INSTALLED:%Y-%m-%d %H:%M:%S %z}",  # a wheel does not record its own
+    "apiVersion": 1,
+    "premium": False,
+    "status": "",
+}
 
 
 class _Annotation(Body):
@@ -92,8 +102,7 @@ async def _check(exchange: Exchange) -> Response:
     if not (models := exchange.service.catalog.able("proofreading")):
         raise RequestError("no bundle on this server proofreads it.", "language")
     sentences: list[Sentence] = []
-    disabled = f"{given.get('disabledRules')},{given.get('disabledCategories')}".split(",")
-    if document.text.strip() and {_RULE["id"], "TYPOS"}.isdisjoint(map(str.strip, disabled)):
+    if _is_rule_on(given) and document.text.strip():
         sentences = (await exchange.submit(models[0], Proofread(document.text)).next()).result
     letters = sum(map(str.isalpha, document.text))
     share = len(re.findall("[а-яё]", document.text, re.IGNORECASE)) / (letters or 1)
@@ -106,6 +115,21 @@ async def _check(exchange: Exchange) -> Response:
             "sentenceRanges": [document.span(each.start, each.end) for each in sentences],
         }
     )
+
+
+def _is_rule_on(given: dict[str, str]) -> bool:
+    def listed(state: str) -> set[str]:
+        names = f"{given.get(f'{state}Rules', '')},{given.get(f'{state}Categories', '')}"
+        return set(filter(None, map(str.strip, names.split(","))))
+
+    ours, enabled, disabled = {_RULE["id"], "TYPOS"}, listed("enabled"), listed("disabled")
+    if given.get("enabledOnly") not in ("true", "yes"):
+        return ours.isdisjoint(disabled)
+    if disabled or not enabled:
+        raise RequestError(
+            "expected enabled rules or categories, and no disabled ones.", "enabledOnly"
+        )
+    return not ours.isdisjoint(enabled)
 
 
 def _read(given: dict[str, str]) -> _Document:
@@ -146,6 +170,8 @@ def _matches(document: _Document, sentence: Sentence) -> Iterator[Json]:
                 "sentence": text[sentence.start : sentence.end],
                 "type": {"typeName": "UnknownWord"},
                 "rule": _RULE,
+                "ignoreForIncompleteSentence": False,
+                "contextForSureMatch": 0,
             }
 
 

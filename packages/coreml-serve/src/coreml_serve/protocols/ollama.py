@@ -1,6 +1,5 @@
 """Ollama's chat and generate."""
 
-import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from datetime import UTC, datetime
@@ -12,12 +11,18 @@ from starlette.responses import Response
 from coreml_serve import durations
 from coreml_serve.core.catalog import Model
 from coreml_serve.errors import RequestError
-from coreml_serve.jobs import Begun, Message, Text, Write, Written
-from coreml_serve.protocols import chat
-from coreml_serve.protocols.bodies import Body, String, Unsupported, Whole, refuse, shown
-from coreml_serve.protocols.exchange import Exchange, Json, dumps, json_response, route, streamed
-
-_log = logging.getLogger(__name__)
+from coreml_serve.jobs import Message, Text, Write, Written
+from coreml_serve.protocols import chat, replies
+from coreml_serve.protocols.bodies import Settings, String, Unsupported, Whole, refuse, shown
+from coreml_serve.protocols.exchange import (
+    LINES,
+    Exchange,
+    Json,
+    dumps,
+    json_response,
+    route,
+    streamed,
+)
 
 Shape = Callable[[Text, Written | None], Json]
 """A frame's own fields, for some text, and in the last frame for the result."""
@@ -32,7 +37,7 @@ class _Options(chat.Sampling):
         return None if seed < 0 else seed
 
 
-class _Request(Body):
+class _Request(Settings):
     model: String
     options: _Options = Field(default_factory=_Options)
     stream: bool = True
@@ -111,7 +116,7 @@ async def _chat(exchange: Exchange) -> Response:
     model = exchange.service.catalog.find(request.model)
     if not request.messages:
         return await _load_or_unload(exchange, request, model, shape)
-    job = _job(request, model, request.turns(), tools=request.tools_for(model))
+    job = _job(request, model, request.turns(), **chat.tool_options(model, request.tools))
     return await _answer(exchange, request, model, job, shape)
 
 
@@ -144,16 +149,14 @@ def _thinking(text: Text) -> Json:
 
 def _job(request: _Request, model: Model, prompt: str | list[Message], **others: Any) -> Write:
     model.require("completion")
-    context, limit = model.description.context, max(request.options.num_predict, 0)
+    limit = request.options.num_predict if request.options.num_predict > 0 else None
     can_think = "thinking" in model.description.capabilities
     think = can_think if request.think is None else bool(request.think)
-    # Nothing shifts the context during a reply, so a chat that must be cut gets room for one.
-    most = context - min(limit or context, context // 4)
     return Write(
         prompt=prompt,
-        options=request.options.for_job(sampling_of(model), limit or None),
+        options=request.options.for_job(sampling_of(model), limit),
         schema=request.format,
-        truncate_to=most if request.truncate else None,
+        truncate_to=chat.room_for_reply(model, limit) if request.truncate else None,
         **chat.thinking_options(model, think, "think"),
         **others,
     )
@@ -195,16 +198,10 @@ async def _answer(
             yield _frame(request, shape(text, None))
         yield last(Text())
 
-    turn = exchange.submit(model, job, request.keep_alive)
-    begun: Begun = await turn.next()
+    turn, headers = await replies.begin(exchange, model, job, request.keep_alive)
     if request.stream:
-        response = streamed(frames(), error_body, as_events=False)
-    else:
-        response = json_response(last(await chat.whole_text(turn)))
-    if dropped := begun.dropped_messages:
-        _log.warning("%s: the oldest %d messages of a chat did not fit.", model.name, dropped)
-        response.headers["x-dropped-messages"] = str(dropped)
-    return response
+        return streamed(frames(), error_body, LINES, headers)
+    return json_response(last(await replies.whole_text(turn)), headers=headers)
 
 
 ROUTES = [

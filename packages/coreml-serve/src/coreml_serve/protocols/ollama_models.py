@@ -9,8 +9,9 @@ from starlette.responses import PlainTextResponse, Response
 
 from coreml_serve.core.catalog import Model
 from coreml_serve.errors import RequestError
+from coreml_serve.jobs import Load
 from coreml_serve.protocols.bodies import Body, String
-from coreml_serve.protocols.exchange import Exchange, Json, json_response, route, streamed
+from coreml_serve.protocols.exchange import LINES, Exchange, Json, json_response, route, streamed
 from coreml_serve.protocols.ollama import error_body, sampling_of
 
 _VERSION = "0.24.0"  # of the Ollama whose protocol this is. Clients compare it with a minimum.
@@ -45,15 +46,17 @@ async def _tags(exchange: Exchange) -> Response:
 
 
 async def _ps(exchange: Exchange) -> Response:
+    """A model with a second worker is listed twice. `compute_units` tells the two apart."""
     models = [
         _listed(model)
         | {
             "details": _shown(model)["details"],
             "expires_at": _time(time.time() + min(seconds, _FOR_EVER)),
-            "size_vram": model.size if _is_accelerated(model) else 0,
+            "size_vram": model.size if _is_accelerated(load) else 0,
+            "compute_units": load.options["compute_units"],
             "context_length": model.description.context,
         }
-        for model, seconds in exchange.service.pool.loaded().items()
+        for model, load, seconds in exchange.service.pool.loaded()
     ]
     return json_response({"models": models})
 
@@ -87,7 +90,7 @@ async def _pull(exchange: Exchange) -> Response:
         message = f"This server pulls only if started with --allow-pull. It has: {served}."
         raise RequestError(message, status=403, code="pull_disabled")
     if request.stream:
-        return streamed(frames(), error_body, as_events=False)
+        return streamed(frames(), error_body, LINES)
     await catalog.pull(name)
     return json_response({"status": "success"})
 
@@ -111,9 +114,9 @@ def _shown(model: Model) -> Json:
     return {"modified_at": _time(model.modified), "details": details, "capabilities": capabilities}
 
 
-def _is_accelerated(model: Model) -> bool:
+def _is_accelerated(load: Load) -> bool:
     """What Core ML was allowed, not what it chose. Ollama calls anything but the CPU a GPU."""
-    options = model.load.options
+    options = load.options
     on_core_ml = sys.platform == "darwin" and options["engine"] in ("auto", "coreml")
     return on_core_ml and options["compute_units"] != {"*": "cpuOnly"}
 

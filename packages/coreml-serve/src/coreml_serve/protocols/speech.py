@@ -14,7 +14,7 @@ from coreml_serve.core.catalog import Catalog, Model
 from coreml_serve.errors import RequestError, unsupported
 from coreml_serve.jobs import AudioFormat, Speak
 from coreml_serve.protocols.bodies import Body, String, Whole
-from coreml_serve.protocols.exchange import Exchange, Json, json_response, route, streamed
+from coreml_serve.protocols.exchange import EVENTS, Exchange, Json, json_response, route, streamed
 from coreml_serve.protocols.openai import error_body
 
 _LONGEST_INPUT = 4096
@@ -69,7 +69,7 @@ async def _speech(exchange: Exchange) -> Response:
     turn = exchange.submit(model, job)
     first = await turn.next()
     if request.stream_format == "sse":
-        return streamed(events(), error_body, as_events=True)
+        return streamed(events(), error_body, EVENTS)
     return StreamingResponse(audio(), media_type=_MEDIA_TYPES[request.response_format])
 
 
