@@ -19,11 +19,11 @@ from benchmarks.suites.serving import start_server
 _TOPICS = ("a lighthouse keeper", "a travelling baker")
 _TOKENS, _REQUESTS = 64, 4  # of a reply, and of each client
 _LOAD_SECONDS = 1800
-_SERVERS = {
-    "the Neural Engine": ["--compute-units=cpuAndNeuralEngine"],
-    "the GPU": ["--compute-units=cpuAndGPU"],
-    "both": ["--compute-units=cpuAndNeuralEngine", "--second-worker=cpuAndGPU"],
-}
+_SERVERS = (
+    (1, ["--compute-units=cpuAndNeuralEngine"]),
+    (1, ["--compute-units=cpuAndGPU"]),
+    (2, ["--compute-units=cpuAndNeuralEngine", "--second-worker=cpuAndGPU"]),
+)
 
 
 def _call(port: int, path: str, body: Any = None) -> Any:
@@ -53,15 +53,15 @@ def _rate(port: int, requests: int) -> float:
 
 
 def main(bundle: str) -> None:
-    for name, options in _SERVERS.items():
+    for workers, options in _SERVERS:
         port = start_server(bundle, "auto", *options)
         deadline = time.monotonic() + _LOAD_SECONDS
-        while len(_call(port, "/api/ps")["models"]) < (2 if name == "both" else 1):
+        while len(_call(port, "/api/ps")["models"]) < workers:
             if time.monotonic() > deadline:
                 sys.exit("The second worker did not load. The server's log has the cause.")
             _rate(port, 1)
         _rate(port, 1)  # so that no worker's first call is timed
-        print(f"On {name}: {_rate(port, _REQUESTS):.1f} tokens a second", flush=True)
+        print(f"{' '.join(options)}: {_rate(port, _REQUESTS):.1f} tokens a second", flush=True)
         for server in multiprocessing.active_children():
             server.terminate()
             server.join()
