@@ -26,7 +26,7 @@ def test_the_vectors_are_sound(toy):
             "turn = tokenizer.encode_marked",
         ),
         ("request", prompt.as_shown, "compose(sentence)", "sentence"),
-        ("words", words.plain, ".translate(_UNREAD)", ""),
+        ("words", words.plain, ".translate(_SOFT_HYPHEN_AND_STRESS)", ""),
         ("edit_filter", edits.filter_edits, "offset = sentence.start", "offset = 0"),
         ("edit_filter", edits.filter_edits, "_REPLACEMENT.fullmatch(change.replacement)", "True"),
         ("edit_filter", edits.filter_edits, "run and all(", "run and bool("),

@@ -58,8 +58,7 @@ def small(external_data, tmp_path_factory):
 def wide(external_data, tmp_path_factory):
     """The small codec with the real windows: its torch reference, and a folder with its graphs."""
     from coreml_model_kit.converter.graph.package import save_package
-    from moss_tts_coreml.converter.codec_decoder import codec_decoder
-    from moss_tts_coreml.converter.codec_encoder import codec_encoder
+    from moss_tts_coreml.converter.codec import codec_decoder, codec_encoder
 
     folder = copy(external_data("moss/tiny-codec"), tmp_path_factory.mktemp("wide") / "codec")
     edit_json(folder / "config.json", use_real_windows)

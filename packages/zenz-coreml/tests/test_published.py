@@ -10,7 +10,7 @@ from coreml_model_kit.converter.graph.package import Function, Input, Range, sav
 from coreml_model_kit.converter.graph.state import KVCache
 from zenz_coreml import Pipeline, stand_in
 from zenz_coreml.converter.checkpoint import Config, read_weights
-from zenz_coreml.converter.gpt2 import GPT2
+from zenz_coreml.converter.graphs import GPT2
 
 
 @pytest.fixture(scope="module")

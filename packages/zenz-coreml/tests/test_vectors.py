@@ -7,7 +7,7 @@ from vector_checks import assert_sound, failed_steps, miswrite
 import bundle_spec
 import zenz_coreml
 from zenz_coreml import vectors
-from zenz_coreml.runtime import drafts, prompt, scorer, search, stopping, tokenizer
+from zenz_coreml.runtime import drafts, prompt, scorer, search, tokenizer
 
 
 def test_the_vectors_are_sound(toy):
@@ -24,7 +24,7 @@ def test_the_vectors_are_sound(toy):
         ("prompt", prompt.build_prompt, "_PARTS.items()", "reversed(_PARTS.items())"),
         ("calls", scorer.call_inputs, "start + len(block)", "len(block)"),
         ("convert", search.Search._stop, "== self._tokenizer.end_id", "== 2"),
-        ("convert", stopping.Guard.cut, "isdecimal()", "isspace()"),
+        ("convert", search.Guard.cut, "isdecimal()", "isspace()"),
         ("check_draft", drafts.check_draft, "[*tokens[:position], chosen]", "tokens[:position]"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Holds an open bundle to one build, whatever happens to its folder.
+"""Detects files that change after a bundle is opened, so that a session never mixes two builds.
 
 A runtime opens most files late, by path. So each is checked after it has been read: it must be the
 file that was there at the start, or have the bytes that the manifest lists.
@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from bundle_spec.errors import BundleChangedError
 from bundle_spec.spec.files import hash_file, list_files
-from bundle_spec.spec.manifest import Manifest, is_under, model_folder
+from bundle_spec.spec.manifest import Manifest, data_files, is_under, model_folder
 from mlprogram.internal import compiled_cache
 
-_WORTH_REMEMBERING = 2**20  # bytes. A smaller file is hashed each time.
+_MIN_CACHED_BYTES = 2**20  # a smaller file is hashed each time
 
 
 class Stamp(NamedTuple):
@@ -40,14 +40,16 @@ class OneBuild:
     def __init__(self, root: Path, manifest: Manifest, *, check_hashes: bool) -> None:
         self._root, self._files = root, manifest["files"]
         self._stamps = {path: Stamp.of(root / path) for path in list_files(root, self._files)}
-        data = {*manifest.get("sidecars", {}), *manifest.get("tokenizers", {})}
         # coremltools rewrites a package's index whenever it opens the package.
         models = {p for p in self._files if model_folder(p) and not p.endswith("/Manifest.json")}
-        self._unchecked = (data | models) & self._files.keys() if check_hashes else set()
+        hashed = data_files(manifest) | models if check_hashes else set()
+        self._unchecked = hashed & self._files.keys()
 
     def confirm(self, relative: str, *, was_read: bool = True) -> None:
-        """Call after reading a file or a folder. If that failed, the reader's error says more
-        than a hash would, so only a change is raised."""
+        """Raise if a file or folder that was just read is not of the opened build.
+
+        If the read failed, a wrong hash is not reported, since the reader's own error says more.
+        """
         if (self._root / relative).is_dir():
             found = [f"{relative}/{path}" for path in list_files(self._root / relative)]
         else:
@@ -83,7 +85,7 @@ class OneBuild:
 def _has_hash(path: Path, sha256: str) -> bool:
     """A large file is hashed once. An empty file in the cache then stands for that result."""
     status = path.stat()
-    if status.st_size < _WORTH_REMEMBERING:
+    if status.st_size < _MIN_CACHED_BYTES:
         return hash_file(path) == sha256
     key = f"{sha256} {status.st_dev} {status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}"
     mark = compiled_cache() / "hashed" / hashlib.sha256(key.encode()).hexdigest()[:32]

@@ -98,7 +98,7 @@ class Session:
 
     @property
     def engine(self) -> str:
-        """That of the loaded models, or else the one that was asked for."""
+        """The engine of the loaded models, or else the one that was asked for."""
         return next((model.engine for model in self._models.values()), self._engine)
 
     @property
@@ -107,15 +107,15 @@ class Session:
 
     @property
     def hides_fp16(self) -> bool:
-        """Whether it computes in fp32 though nobody chose that, and so shows no overflow."""
+        """Whether `auto` chose an engine that computes in fp32, where no fp16 overflow shows."""
         return self._engine == "auto" and self.trace is None and not uses_core_ml("auto")
 
     def traced(self) -> "Session":
         """The same build under `numpy-fp16`, with a new trace. This session unloads its models."""
         self.release()
-        twin = copy.copy(self)
-        twin.trace, twin._engine, twin._models = mlprogram.Trace(), "numpy-fp16", {}
-        return twin
+        traced = copy.copy(self)
+        traced.trace, traced._engine, traced._models = mlprogram.Trace(), "numpy-fp16", {}
+        return traced
 
     def has_graph(self, graph: str) -> bool:
         """Whether a graph is on disk. A copy of one variant lacks the others' graphs."""
@@ -174,7 +174,7 @@ class Session:
         return path_in(self.path, relative)
 
     def read(self, relative: str, reader: Callable[[Path], _T]) -> _T:
-        """What `reader` makes of a file or a folder, if that is still of the opened build."""
+        """Call `reader` on a file or folder. Raises if that changed after the bundle was opened."""
         try:
             result = reader(self.file(relative))
         except Exception:

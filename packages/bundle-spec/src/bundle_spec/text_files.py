@@ -14,8 +14,8 @@ from mlprogram.internal import LFS_POINTER
 MAX_BYTES = 64 * 2**20
 MARK = "\ufeff"
 
-_MARKED = ("utf-8-sig", "utf-16", "utf-32")
-_UNICODE = ("ascii", "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", *_MARKED)
+_WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
+_UNICODE = ("ascii", "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", *_WITH_BOM)
 # chardet takes a text that starts with "BMW" for a bitmap, and one with "MZ" for a program. Which
 # ASCII character stands where says nothing about our encodings, so it is shown them all as "a".
 _PLAIN = (string.printable + "\x1a").encode()  # Ctrl-Z ends a DOS file
@@ -58,7 +58,8 @@ def decode(
 ) -> tuple[str, str]:
     """The text without its byte order mark, and the encoding that it was read in.
 
-    Where one `encoding` serves several files, it is not meant for those that are in UTF-8.
+    `is_one_of_several` is for a command whose one `--encoding` covers several files. A file that
+    is clearly UTF-8 is then read as that.
     """
     import chardet  # too slow for --help
 
@@ -77,21 +78,21 @@ def decode(
     )
     found = result["encoding"]
     is_utf_8 = found == "utf-8" and result["confidence"] > chardet.MINIMUM_THRESHOLD
-    is_settled = found in _MARKED or (is_one_of_several and is_utf_8)
-    chosen = found if is_settled else encoding or found
+    is_certain = found in _WITH_BOM or (is_one_of_several and is_utf_8)
+    chosen = found if is_certain else encoding or found
     remedy = f"Save it as UTF-8, or give --encoding {' or '.join(likely)}." if likely else _REMEDY
     if chosen is None:
         raise FileError(f"{where}: binary, or text in an unexpected encoding. {remedy}")
     try:
         text = data.decode(chosen)
     except UnicodeDecodeError as error:
-        if b"\0" in data and not is_settled and not encoding:  # chardet took that for UTF-16
+        if b"\0" in data and not is_certain and not encoding:  # chardet took that for UTF-16
             raise FileError(f"{where}: {_HAS_NUL}") from error
         line = error.object[: error.start].decode(chosen, "replace").count("\n") + 1
         raise FileError(f"{where}, line {line}: not valid {chosen}. {remedy}") from error
     except (LookupError, ValueError) as error:
         raise FileError(f"{where}: cannot be read as {chosen} ({error}).") from error
-    if "\0" in text and chosen not in _MARKED:
+    if "\0" in text and chosen not in _WITH_BOM:
         raise FileError(f"{where}: {_HAS_NUL}")
     return text.removeprefix(MARK), chosen
 

@@ -277,8 +277,10 @@ def _open(
 
 
 def _parse_size(text: str | None) -> int | Literal["full"] | None:
+    if text is None:
+        return None
     try:
-        return None if text is None else "full" if text == "full" else int(text)
+        return "full" if text == "full" else int(text)
     except ValueError as error:
         raise InputError(f"--vocab-size: expected a number or full, found {text!r}.") from error
 

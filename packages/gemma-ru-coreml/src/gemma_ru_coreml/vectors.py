@@ -78,8 +78,8 @@ def compute(session: DryRun) -> Steps:
 
 def _requests(tokenizer: Tokenizer, prompt: str) -> Iterator[Vector]:
     for name, sentence in _REQUESTS.items():
-        ids, echo = request_ids(tokenizer, prompt, sentence), answer_ids(tokenizer, sentence)
-        result = {"ids": ids, "max_tokens": answer_limit(len(echo))}
+        ids, unchanged = request_ids(tokenizer, prompt, sentence), answer_ids(tokenizer, sentence)
+        result = {"ids": ids, "max_tokens": answer_limit(len(unchanged))}
         yield Vector(name, {"sentence": sentence}, result)
 
 

@@ -3,7 +3,9 @@
 import dataclasses
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -69,13 +71,14 @@ def benchmark(
     """The voice to clone is that of `reference`, or else of the plain request's own audio."""
     session = open_bundle(bundle, engine, compute_units)
     if record:
-        read_manifest(session.path)  # a folder that cannot record says so before the work
-    common = (session.path, runs, engine, compute_units)
+        read_manifest(session.path)  # fail before the work if there is no bundle.json
+    open_pipeline = partial(Pipeline, session.path, engine=engine, compute_units=compute_units)
+    job = partial(_time_requests, open_pipeline, runs)
     with tempfile.TemporaryDirectory() as folder, progress("Timing", 2) as advance:
         spoken = Path(folder, "hello.wav")
-        plain = in_fresh_process(_time_requests, *common, *_PLAIN, reference=None, keep=spoken)
+        plain = in_fresh_process(job, *_PLAIN, reference=None, keep=spoken)
         advance()
-        cloning = in_fresh_process(_time_requests, *common, *_CLONED, reference=reference or spoken)
+        cloning = in_fresh_process(job, *_CLONED, reference=reference or spoken)
     result = Benchmark.of(session, method=_METHOD, runs=runs, plain=plain, cloning=cloning)
     if record:
         shared = dataclasses.asdict(result)
@@ -89,17 +92,15 @@ def benchmark(
 
 
 def _time_requests(
-    bundle: Path,
+    open_pipeline: Callable[[], Pipeline],
     runs: int,
-    engine: Engine,
-    units: ComputeUnitsChoice,
     text: str,
     seed: int,
     *,
     reference: Path | None,
     keep: Path | None = None,
 ) -> Timings:
-    pipeline, load = timed(lambda: Pipeline(bundle, engine=engine, compute_units=units))
+    pipeline, load = timed(open_pipeline)
 
     def latency(request: str, count: int, voice: Path | Array | None) -> Latency:
         tokens, reports = [], []

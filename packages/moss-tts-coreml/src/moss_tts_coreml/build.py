@@ -32,10 +32,8 @@ def build(
     from coreml_model_kit.converter import PlainRecipe, save_package
     from moss_tts_coreml.checkpoint import read_codec_weights, read_configs, read_speech_weights
     from moss_tts_coreml.converter.app_files import write_app_files
-    from moss_tts_coreml.converter.codec_decoder import codec_decoder
-    from moss_tts_coreml.converter.codec_encoder import codec_encoder
-    from moss_tts_coreml.converter.global_decoder import global_decoder
-    from moss_tts_coreml.converter.local_decoder import local_decoder
+    from moss_tts_coreml.converter.codec import codec_decoder, codec_encoder
+    from moss_tts_coreml.converter.speech import global_decoder, local_decoder
     from moss_tts_coreml.converter.tokenizer import write_tokenizer
 
     with (

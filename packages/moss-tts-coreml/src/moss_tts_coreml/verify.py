@@ -63,8 +63,8 @@ COMPRESSED = {
 NEAR_TIE = 5e-4
 """Where the best two cosines are this close, fp16 state may change a code, and those after it."""
 
-_ON_A_DEVICE = Tolerance(min_cosine=0.999)
-_CLEAR_ON_A_DEVICE = 10 * NEAR_TIE
+_DEVICE_TOLERANCE = Tolerance(min_cosine=0.999)
+_DEVICE_NEAR_TIE = 10 * NEAR_TIE
 _TEXTS = ("The weather is nice today.", "你好，世界！It costs $3.50 — naïve café 🙂")
 _SPOKEN_FRAMES = 16
 _LOCAL_FRAMES = 4
@@ -106,12 +106,11 @@ def verify(
     return with_blame(result, partial(_blame, bundle))
 
 
-def _blame(bundle: StrPath, failed: list[Comparison]) -> list[Finding]:
+def _blame(bundle: StrPath, failed: list[Comparison]) -> Iterator[Finding]:
     compression = _compression(read_manifest(locate(bundle)))
-    rows = (
-        row for row in failed if row["subject"].endswith(f" {HIDDEN}") and compression != "none"
-    )
-    return [fault_in("layers", row, wider_bits(compression)) for row in rows]
+    for row in failed:
+        if row["subject"].endswith(f" {HIDDEN}") and compression != "none":
+            yield fault_in("layers", row, wider_bits(compression))
 
 
 def _compression(manifest: Manifest) -> str:
@@ -141,7 +140,12 @@ def _compare(
         contract.GLOBAL_DECODER: _global_calls(speech, sizes, spoken),
         contract.LOCAL_DECODER: local_calls,
         contract.CODEC_ENCODER: [
-            _Call(calls.encoder_inputs(audio[n], n), CODES, encoded[n, None], _clear(margins[n]))
+            _Call(
+                calls.encoder_inputs(audio[n], n),
+                CODES,
+                encoded[n, None],
+                _code_tolerance(margins[n]),
+            )
             for n in range(len(codes))
         ],
         contract.CODEC_DECODER: [
@@ -162,7 +166,7 @@ def _compare(
                 bounds = THRESHOLDS[precision_of(engine)]
             if name == HIDDEN and (compression := _compression(session.manifest)) != "none":
                 bounds = COMPRESSED.get(compression, COMPRESSED["pal6"])
-                script[:] = map(_allowing, script, found)
+                script[:] = map(_with_compression_tolerance, script, found)
             comparisons.append(row(f"{graph} {name}", figures, bounds))
 
     prompter = Prompter(session.file(contract.TOKENIZER), sizes)
@@ -243,15 +247,17 @@ def _global_calls(speech: "SpeechModel", sizes: Sizes, spoken: Array) -> list[_C
     ]
 
 
-def _allowing(call: _Call, found: Array) -> _Call:
+def _with_compression_tolerance(call: _Call, found: Array) -> _Call:
     """A device may be three times as far from the reference as compression took this engine."""
-    least = min(_ON_A_DEVICE["min_cosine"], round(1 - 3 * (1 - cosine(found, call.expected)), 4))
+    least = min(
+        _DEVICE_TOLERANCE["min_cosine"], round(1 - 3 * (1 - cosine(found, call.expected)), 4)
+    )
     return replace(call, tolerance=Tolerance(min_cosine=max(least, -1)))
 
 
-def _clear(margins: Array) -> Tolerance:
+def _code_tolerance(margins: Array) -> Tolerance:
     """A device must match a frame's codes up to the first choice that is close."""
-    return Tolerance(min_agreement=float(np.cumprod(margins > _CLEAR_ON_A_DEVICE).mean()))
+    return Tolerance(min_agreement=float(np.cumprod(margins > _DEVICE_NEAR_TIE).mean()))
 
 
 def _run(
@@ -269,10 +275,12 @@ def _run(
 
 
 def _probe(graph: str, script: Sequence[_Call], sizes: Sizes, codec: CodecConfig) -> Probe:
-    description, count = {
-        contract.GLOBAL_DECODER: ("Two prefills, two wrong steps, a rewind and two right ones.", 4),
-        contract.LOCAL_DECODER: ("Two whole frames on one state.", 2 * (1 + sizes.codebooks)),
-    }.get(graph, ("The first frames of an utterance.", _PROBE_FRAMES))
+    if graph == contract.GLOBAL_DECODER:
+        description, count = "Two prefills, two wrong steps, a rewind and two right ones.", 4
+    elif graph == contract.LOCAL_DECODER:
+        description, count = "Two whole frames on one state.", 2 * (1 + sizes.codebooks)
+    else:
+        description, count = "The first frames of an utterance.", _PROBE_FRAMES
     probe = Probe(graph, description)
     for index, call in enumerate(script[:count]):
         if graph == contract.GLOBAL_DECODER and index == 2:
@@ -280,7 +288,7 @@ def _probe(graph: str, script: Sequence[_Call], sizes: Sizes, codec: CodecConfig
                 ids = later.inputs[contract.INPUT_IDS].copy()
                 ids[..., 0] = abs(ids[..., 0] - 1)
                 probe.call(graph, later.inputs | {contract.INPUT_IDS: ids}, state="cache")
-        expected = {call.output: (call.expected[None], call.tolerance or _ON_A_DEVICE)}
+        expected = {call.output: (call.expected[None], call.tolerance or _DEVICE_TOLERANCE)}
         written = _written(graph, index, call.inputs, sizes, codec)
         writes = {name: (_CONTEXT_AXIS, rows) for name, rows in written}
         probe.call(graph, call.inputs, state="cache", expected=expected, writes=writes)
@@ -290,7 +298,7 @@ def _probe(graph: str, script: Sequence[_Call], sizes: Sizes, codec: CodecConfig
 def _written(
     graph: str, index: int, inputs: calls.Inputs, sizes: Sizes, codec: CodecConfig
 ) -> Iterator[tuple[str, range]]:
-    """Each state's rows that a call fills, unless it may rightly write what was there before."""
+    """The rows of each state that a call must change. A call that may repeat a value has none."""
     caches = (contract.KEY_CACHE, contract.VALUE_CACHE)
     if graph == contract.GLOBAL_DECODER:
         start, length = int(inputs[contract.POSITION][0]), inputs[contract.INPUT_IDS].shape[1]

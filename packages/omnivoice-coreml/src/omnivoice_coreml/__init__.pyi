@@ -1,4 +1,8 @@
 from .build import build as build
-from .runtime.pipeline import Pipeline as Pipeline
-from .runtime.results import Chunk as Chunk, Report as Report, Speech as Speech
+from .runtime.pipeline import (
+    Chunk as Chunk,
+    Pipeline as Pipeline,
+    Report as Report,
+    Speech as Speech,
+)
 from .verify import verify as verify

@@ -10,7 +10,7 @@ from bundle_spec import ComputeUnitsChoice
 from bundle_spec.progress import progress
 from bundle_spec.spec import read_manifest
 from coreml_model_kit.jobs import Measurement, in_fresh_process, peak_memory_mib, timed
-from mlprogram import Engine, InputError
+from mlprogram import Engine
 from mlprogram.types import StrPath
 from omnivoice_coreml.runtime.bundle import Settings, open_bundle
 from omnivoice_coreml.runtime.pipeline import Pipeline
@@ -56,11 +56,9 @@ def benchmark(
     compute_units: ComputeUnitsChoice = None,
 ) -> Benchmark:
     """Seven seconds of speech in `voice`, by default the bundle's first."""
-    if runs < 1:
-        raise InputError(f"--runs: expected at least 1, found {runs}.")
     session = open_bundle(bundle, engine, compute_units)
     if record:
-        read_manifest(session.path)  # a folder that cannot record says so before the work
+        read_manifest(session.path)  # fail before the work if there is no bundle.json
     with progress("Timing each quality level"):
         result = in_fresh_process(_time_qualities, session.path, voice, runs, engine, compute_units)
     if record:

@@ -66,7 +66,7 @@ def build(
 
     from coreml_model_kit.checkpoint import Tensors
     from coreml_model_kit.converter import PlainRecipe, save_package
-    from omnivoice_coreml.converter import app_files, licenses, relations
+    from omnivoice_coreml.converter import app_files, licenses
     from omnivoice_coreml.converter.checkpoint import CodecConfig, Config
     from omnivoice_coreml.converter.decoder import CodecDecoder
     from omnivoice_coreml.converter.headroom import fit_projections
@@ -120,7 +120,7 @@ def build(
         for graph, functions in tracked(graphs, "Writing packages"):
             # The graphs are written as they should be saved, so the passes would only take time.
             save_package(draft.path(PACKAGES[graph]), functions, optimize=False)
-        relations.declare_graphs(draft, contents, recipe.label)
+        app_files.declare_graphs(draft, contents, recipe.label)
         require_compiled(draft)
         write_vectors(draft, "omnivoice_coreml", vectors.compute)
     if not (kept or own):
@@ -168,7 +168,7 @@ def _find_voices(location: StrPath) -> dict[str, Path]:
 def _unpublished_voices(
     out: Path, kept: Sequence[Voice], codebooks: int, mask_id: int
 ) -> list[Voice]:
-    """They stay in the folder, so the buckets must have room for them too."""
+    """The private voices, which stay in the folder and so need room in the buckets too."""
     voices = []
     for name, path in all_voices(out).items():
         if name not in {voice.name for voice in kept}:
@@ -180,7 +180,7 @@ def _unpublished_voices(
 def _gather_voices(
     draft: Draft, imported: dict[str, Path], codebooks: int, mask_id: int
 ) -> list[Voice]:
-    """Those that the draft kept, and then the imported. None takes the place of another."""
+    """Write the kept voices and then the imported ones. An import never replaces a voice."""
     voices: dict[str, Voice] = {}
     kept = voice_files(draft.folder / contract.VOICES)
     for name, path in [*kept.items(), *imported.items()]:
@@ -195,8 +195,5 @@ def _gather_voices(
                 _log.warning("%s is not imported: the bundle has another voice %s.", path, name)
         else:
             voices[key] = voice
-            schema = f"schemas/{contract.VOICE_SCHEMA.name}"
-            draft.path(schema).write_bytes(contract.VOICE_SCHEMA.read_bytes())
-            draft.write_text(relative, read_text(path))
-            draft.use_schema(relative, schema)
+            draft.write_text(relative, read_text(path), schema=contract.VOICE_SCHEMA)
     return sorted(voices.values(), key=lambda voice: voice.name)

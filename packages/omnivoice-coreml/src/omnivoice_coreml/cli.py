@@ -191,7 +191,7 @@ def evaluate(
 def benchmark(
     bundle: BundleArgument,
     voice: Annotated[str | None, typer.Option(help="Default: the bundle's first.")] = None,
-    runs: Annotated[int, typer.Option(help="Runs to take the median of.")] = 3,
+    runs: Annotated[int, typer.Option(min=1, help="Runs to take the median of.")] = 3,
     record: commands.RecordOption = False,
     engine: EngineOption = "auto",
     compute_units: ComputeUnitsOption = None,

@@ -1,7 +1,7 @@
 """Compares every function with transformers.
 
 One flipped near tie changes all that follows, so whole utterances cannot be compared in fp16.
-Instead upstream leads, and at each step the bundle gets upstream's codes so far.
+Instead each step is teacher-forced: the bundle gets upstream's codes so far.
 """
 
 import dataclasses
@@ -144,7 +144,7 @@ def _compare(session: Session, *, checkpoint: StrPath | None, steps: int) -> Evi
     if (compression := _compression(session.manifest)) != "none":
         bounds = bounds | {STEP: COMPRESSED.get(compression, COMPRESSED["pal6"])}
 
-    calls = _lead(upstream, prompter, settings, steps)
+    calls = _upstream_steps(upstream, prompter, settings, steps)
     step, step_probe, speech = _compare_steps(session, settings, calls)
     decoder, decoder_probe = _compare_decoder(session, settings, upstream_codec, speech)
     encode = partial(upstream.tokenizer.encode, add_special_tokens=False)
@@ -159,7 +159,9 @@ def _compare(session: Session, *, checkpoint: StrPath | None, steps: int) -> Evi
     return comparisons, [step_probe, decoder_probe]
 
 
-def _lead(upstream: "Model", prompter: Prompter, settings: Settings, steps: int) -> Iterator[_Call]:
+def _upstream_steps(
+    upstream: "Model", prompter: Prompter, settings: Settings, steps: int
+) -> Iterator[_Call]:
     """Upstream fills the smallest bucket with no voice, then speaks in that voice in each one."""
     even = dataclasses.replace(settings, t_shift=1.0)  # so that a few steps see every stage
     random = seeded(0)
@@ -183,9 +185,9 @@ def _lead(upstream: "Model", prompter: Prompter, settings: Settings, steps: int)
     transcript, voice, calls = speak(smallest, smallest.target, None, None)
     yield from calls
     for bucket in tracked(settings.buckets, "Comparing steps"):
-        yield from speak(
-            bucket, bucket.target - _PADDING, transcript, voice[:, : bucket.voice_room // 2]
-        )[2]
+        shortened = voice[:, : bucket.voice_room // 2]
+        _, _, calls = speak(bucket, bucket.target - _PADDING, transcript, shortened)
+        yield from calls
 
 
 def _compare_steps(
@@ -198,21 +200,21 @@ def _compare_steps(
         if call.bucket != loaded:
             session.release()
             loaded = call.bucket
-        expected, is_open = call.log_probabilities, call.codes == settings.mask_id
+        expected, is_masked = call.log_probabilities, call.codes == settings.mask_id
         best, best_scores = expected.argmax(-1), expected.max(-1)
         try:
             tokens, scores = graphs.step(call.bucket, call.text_ids, call.voice, call.codes)
         except SpeechError:  # not finite: a failed check here, not an error
             tokens, scores = np.zeros_like(best), np.full_like(best_scores, np.nan)
         chosen = np.take_along_axis(expected, tokens[..., None], -1)[..., 0]
-        gaps.append((best_scores - chosen)[is_open])
-        errors.append(np.abs(scores - best_scores)[is_open])
+        gaps.append((best_scores - chosen)[is_masked])
+        errors.append(np.abs(scores - best_scores)[is_masked])
         if call.voice is None:
             inputs = step_inputs(call.bucket, call.text_ids, None, call.codes, settings.mask_id)
             outputs = {contract.TOKENS: best, contract.SCORES: best_scores}
             checks = _expect(outputs)
             if _compression(session.manifest) != "none":
-                checks = _allowing(outputs, tokens, scores)
+                checks = _expect_compressed(outputs, tokens, scores)
             probe.call(STEP, inputs, function=call.bucket.function, expected=checks)
     gap = np.concatenate(gaps)
     figures = {
@@ -223,7 +225,7 @@ def _compare_steps(
         "mean_score_error": float(np.max([each.mean() for each in errors])),
         "worst_gap": float(gap.max()),
     }
-    return figures, probe, np.where(is_open, best, call.codes)
+    return figures, probe, np.where(is_masked, best, call.codes)
 
 
 def _compare_decoder(
@@ -248,10 +250,10 @@ def _compare_decoder(
     return {"worst_snr_db": float(np.min(ratios))}, probe
 
 
-def _allowing(
+def _expect_compressed(
     outputs: dict[str, Array], tokens: Array, scores: Array
 ) -> dict[str, tuple[Array, Tolerance]]:
-    """A device has its usual room, on top of what compression cost on this engine."""
+    """The usual tolerances for a device, widened by what compression cost on this engine."""
     best, best_scores = outputs[contract.TOKENS], outputs[contract.SCORES]
     agreement = _PROBE_TOLERANCES[contract.TOKENS]["min_agreement"] * np.mean(tokens == best)
     closeness = _PROBE_TOLERANCES[contract.SCORES]["min_cosine"] * cosine(scores, best_scores)

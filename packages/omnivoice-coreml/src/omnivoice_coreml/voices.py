@@ -108,7 +108,7 @@ class Voices:
         """One take by a speaker who fits `instruct`. Its codes are the voice, so no torch runs."""
         name, language = self._free_name(name, replace), resolve_language(language)
         if text is None:
-            publish = True  # nothing in it is the person's own
+            publish = True  # it has no text or recording of the user's
             if language not in (None, "en"):
                 raise InputError(f"--language {language}: give a --text of about 4 s in it too.")
             text, language = DESIGN_TEXT, "en"
@@ -127,7 +127,7 @@ class Voices:
             "seed": seed,
             "license": "Made by OmniVoice, whose weights are licensed under CC-BY-NC-4.0.",
         }
-        # These codes were not raised to a normal level, so speech from them is not to be lowered.
+        # NORMAL_RMS means no gain: these codes were not amplified, as a quiet recording is.
         return self._store(
             name, text, NORMAL_RMS, speech.codes.T, origin, replace=replace, publish=publish
         )
@@ -221,7 +221,7 @@ class Voices:
         return voice
 
     def _write(self, draft: Draft, voice: Voice, publish: bool) -> None:
-        """In one of its two places, and out of the other."""
+        """Write it as published or as private, and remove the other copy."""
         public = contract.voice_file(voice.name)
         if publish:
             draft.remove(f"{PRIVATE}/{public}")
@@ -229,7 +229,9 @@ class Voices:
             draft.measure_files()
             draft.manifest["files"][public]["added"] = True  # so a pull into this folder keeps it
         else:
-            if voice.name not in private_voices(self._path):  # else that one is the publisher's
+            if voice.name not in private_voices(
+                self._path
+            ):  # else the public file is another voice
                 draft.remove(public)
             draft.write_json(f"{PRIVATE}/{public}", voice.document())
 

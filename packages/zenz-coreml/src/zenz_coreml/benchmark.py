@@ -67,7 +67,7 @@ def benchmark(
     """With `record`, the results also go into the bundle's `docs/performance.md`."""
     session = open_bundle(bundle, engine, compute_units)
     if record:
-        read_manifest(session.path)  # a folder that cannot record says so before the work
+        read_manifest(session.path)  # fail before the work if there is no bundle.json
     open_pipeline = partial(Pipeline, session.path, engine=engine, compute_units=compute_units)
     timings = []
     names = [variant] if variant else cast(list[VariantName], variants_in(session))
@@ -87,7 +87,7 @@ def _record(session: Session, result: Benchmark) -> None:
         lines = text.splitlines()
         if _HEADER not in lines:
             lines += ["", _HEADER, "|---" * (_HEADER.count("|") - 1) + "|"]
-        weights = session.digest[:12] + " (stand-in)" * session.manifest.get("stand_in", False)
+        weights = session.digest[:12] + (" (stand-in)" if session.manifest.get("stand_in") else "")
         for each in result.variants:
             units = session.compute_units(each.variant) if each.engine == "coreml" else "-"
             key = f"| {each.variant} | {result.machine} | {each.engine} | {units} |"
@@ -98,8 +98,9 @@ def _record(session: Session, result: Benchmark) -> None:
             at = lines.index(_HEADER)
             while at < len(lines) and lines[at].startswith("|") and not lines[at].startswith(key):
                 at += 1
-            is_repeat = at < len(lines) and lines[at].startswith(key)
-            lines[at : at + is_repeat] = [row]
+            if at < len(lines) and lines[at].startswith(key):
+                del lines[at]
+            lines.insert(at, row)
         draft.amend_text(PERFORMANCE, ("\r\n" if "\r\n" in text else "\n").join([*lines, ""]))
         draft.add_measurement(PERFORMANCE)
 

@@ -39,9 +39,7 @@ def build(
     from coreml_model_kit.converter import PlainRecipe, save_package
     from zenz_coreml.converter.app_files import Contents, write_app_files
     from zenz_coreml.converter.checkpoint import Config, read_weights
-    from zenz_coreml.converter.gpt2 import GPT2
-    from zenz_coreml.converter.graphs import stateful, stateless
-    from zenz_coreml.converter.relations import declare_relations
+    from zenz_coreml.converter.graphs import GPT2, stateful, stateless
     from zenz_coreml.converter.tokenizer import read_vocabulary, write_tokenizer
 
     variants = [VARIANTS[only]] if only else list(VARIANTS.values())
@@ -59,12 +57,10 @@ def build(
         models = {"fp16": GPT2(config, matrices, others)}
         is_compressed = any(variant.weights == "8bit" for variant in variants)
         recipe = PlainRecipe(8 if is_compressed else 16, palettes=True)
-        stored = {
-            name: (recipe.note if head == "fp16" and name in contract.TABLES else recipe.store)(
-                name, matrix
-            )
-            for name, matrix in tracked(matrices.items(), "Storing matrices")
-        }
+        stored = {}
+        for name, matrix in tracked(matrices.items(), "Storing matrices"):
+            stays_fp16 = head == "fp16" and name in contract.TABLES
+            stored[name] = recipe.note(name, matrix) if stays_fp16 else recipe.store(name, matrix)
         models["8bit"] = GPT2(config, stored, others)
         recipe.record(draft)
 
@@ -89,6 +85,5 @@ def build(
             shapes=shapes,
         )
         write_app_files(draft, source, contents)
-        declare_relations(draft, contents)
         write_vectors(draft, "zenz_coreml", vectors.compute)
     return user_path(out)

@@ -131,7 +131,9 @@ def convert(
     from zenz_coreml.runtime.prompt import Conditions, has_kana
 
     readings = _readings(reading, file, encoding)
-    pipeline = _open(bundle, variant, engine, compute_units)
+    pipeline = zenz_coreml.Pipeline(
+        bundle, variant=variant, engine=engine, compute_units=compute_units
+    )
     conditions = Conditions(
         left_context=left_context, profile=profile, topic=topic, style=style, preference=preference
     )
@@ -165,7 +167,10 @@ def evaluate(
     """Measure accuracy (Acc@1) and character error rate (MinCER)."""
     from zenz_coreml.evaluate import evaluate
 
-    result = evaluate(_open(bundle, variant, engine, compute_units), file, encoding=encoding)
+    pipeline = zenz_coreml.Pipeline(
+        bundle, variant=variant, engine=engine, compute_units=compute_units
+    )
+    result = evaluate(pipeline, file, encoding=encoding)
     if as_json:
         console.print_json(result)
     else:
@@ -200,15 +205,6 @@ def benchmark(
         compute_units=compute_units,
     )
     commands.print_result(result, result.variants, result.machine, as_json=as_json)
-
-
-def _open(
-    bundle: str,
-    variant: VariantName | None,
-    engine: EngineOption,
-    compute_units: ComputeUnitsOption,
-) -> "zenz_coreml.Pipeline":
-    return zenz_coreml.Pipeline(bundle, variant=variant, engine=engine, compute_units=compute_units)
 
 
 def _readings(

@@ -72,5 +72,5 @@ VARIANTS = {
 
 
 def mask_length(context: int, shapes: Shapes) -> int:
-    """A range reaches past the context, so that even the longest call can have a wider mask."""
+    """With ranges it exceeds the context, since a rewind needs a mask wider than its ids."""
     return context if shapes == "fixed" else max(APP_MASK_LENGTH, context + 1)

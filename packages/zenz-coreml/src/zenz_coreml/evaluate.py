@@ -90,7 +90,7 @@ def _convert(pipeline: Pipeline, index: str, entry: dict[str, Any]) -> Item:
 
 
 def _composed(text: str) -> str:
-    """ガ is one character however it was saved. Widths and kanji variants count as they are."""
+    """Compose only kana with their voicing marks. Full NFC would replace kanji variants too."""
     return re.sub(".[\u3099\u309a]", lambda kana: unicodedata.normalize("NFC", kana[0]), text)
 
 

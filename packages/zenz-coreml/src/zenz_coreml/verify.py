@@ -48,10 +48,11 @@ THRESHOLDS = {
     "8bit": {"mean_kl": Bound(maximum=0.05), "top1": Bound(minimum=0.85)},
 }
 
-# A device rounds otherwise than the engine that recorded a probe, and one row is a small sample.
+# A device rounds differently from the engine that recorded a probe, and a row is a small sample.
 _PROBE_KL = {"fp16": 0.02, "8bit": 0.1}
 _PROBE_MARGIN = 3
 _PROBE_TOKENS = 12
+_PASSAGE = 2**14  # characters tokenized at a time
 _CONTEXT_AXIS = 3  # of a cache
 
 _log = logging.getLogger(__name__)
@@ -109,17 +110,17 @@ def _compare(
         )
     expected = [upstream.logits(ids) for ids in sequences]
 
-    harms = cache(partial(_harms, session, upstream, sequences, expected))
+    errors = cache(partial(_compression_errors, session, upstream, sequences, expected))
     comparisons, probes = [], []
     for name in tracked(names, "Comparing packages"):
         model = session.model(name)
         scorer, parity = open_scorer(model), LogitParity()
         for ids, logits in zip(sequences, expected, strict=True):
-            parity.add(_as_an_input_method_would(scorer, ids), logits)
+            parity.add(_logits_by_mixed_calls(scorer, ids), logits)
         row = partial(compare, reference=reference.NAME, engine=model.engine)
         figures, bounds = parity.figures(), THRESHOLDS[VARIANTS[name].weights]
         if VARIANTS[name].weights == "8bit" and not row(name, figures, bounds)["passed"]:
-            figures |= harms()
+            figures |= errors()
         comparisons.append(row(name, figures, bounds))
         probe_ids = config["golden"]["ids"][-min(_PROBE_TOKENS, context) :]
         probes.append(_probe(name, config["artifacts"][name], scorer, upstream, probe_ids))
@@ -131,10 +132,10 @@ def _compare(
     return comparisons, probes
 
 
-def _harms(
+def _compression_errors(
     session: Session, upstream: "Reference", sequences: list[list[int]], expected: list[Array]
 ) -> dict[str, float]:
-    """The KL that upstream itself gets from the palettes of the tables, and of the layers."""
+    """The KL that upstream gets with only its tables palettized, and with only its layers."""
     from coreml_model_kit.converter import PlainRecipe, to_dense
 
     _log.info("Finding the part that is to blame")
@@ -142,19 +143,21 @@ def _harms(
     if COMPRESSION_RECORD in session.manifest["files"]:
         stored = session.read_json(COMPRESSION_RECORD)["weights"]
         matrices = {k: v for k, v in matrices.items() if stored.get(k, {}).get("form") != "fp16"}
-    harms = {}
+    errors = {}
     for figure, of_tables in (("tables_kl", True), ("layers_kl", False)):
         names = (name for name in matrices if (name in contract.TABLES) == of_tables)
         rounded = {name: to_dense(recipe.store(name, matrices[name])) for name in names}
         parity = LogitParity()
         for ids, logits in zip(sequences, expected, strict=True):
             parity.add(upstream.logits(ids, rounded), logits)
-        harms[figure] = parity.figures()["mean_kl"]
-    return harms
+        errors[figure] = parity.figures()["mean_kl"]
+    return errors
 
 
 def _blame(failed: list[Comparison]) -> Iterator[Finding]:
-    for row in (row for row in failed if row["subject"] in VARIANTS):
+    for row in failed:
+        if row["subject"] not in VARIANTS:
+            continue
         values = {name: figure["value"] for name, figure in row["figures"].items()}
         tables, layers, total = (values.get(f"{n}_kl") for n in ("tables", "layers", "mean"))
         if tables is None or layers is None or total is None or tables + layers < total / 2:
@@ -166,8 +169,8 @@ def _blame(failed: list[Comparison]) -> Iterator[Finding]:
             yield fault_in("layers", row, fix, "mean_kl", "layers_kl")
 
 
-def _as_an_input_method_would(scorer: Scorer, ids: list[int]) -> Array:
-    """Every row of logits, by way of a prefill, a wrong turn, single steps and a block."""
+def _logits_by_mixed_calls(scorer: Scorer, ids: list[int]) -> Array:
+    """Every row of logits, as an input method calls: a prefill, a rewind, steps and a block."""
     third = len(ids) // 3
     if third == 0 or type(scorer) is Scorer:
         return scorer.logits(ids, 0)
@@ -203,8 +206,8 @@ def _samples(
     return texts, sequences
 
 
-def _passages(text: str, size: int = 2**14) -> Iterator[str]:
-    return (text[start : start + size] for start in range(0, len(text), size))
+def _passages(text: str) -> Iterator[str]:
+    return (text[start : start + _PASSAGE] for start in range(0, len(text), _PASSAGE))
 
 
 def _prompts(tokenizer: Tokenizer) -> Iterator[str]:
@@ -249,7 +252,7 @@ def _probe(
     for start, end in itertools.pairwise([*starts, last]):
         add(ids[:end], start, is_checked=False)
     add(ids, last, is_checked=True)
-    # A write shows only if its token is another than the one that was in that row.
+    # A write can be seen only if its token differs from the one that was in that row.
     other = next((id for id in reversed(ids) if id != ids[middle]), abs(ids[middle] - 1))
     add([*ids[:middle], other], middle, is_checked=True)
     return probe

@@ -52,7 +52,7 @@ class App(typer.Typer):
         for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
             if getattr(sys, name) is None:  # closed by the caller, as with `>&-`
                 setattr(sys, name, open(os.devnull, mode))  # noqa: PTH123, SIM115
-        handler = _Notices()
+        handler = _NoticeHandler()
         for logger in self._loggers:
             logger.addHandler(handler)
             logger.setLevel(logging.INFO)
@@ -98,7 +98,7 @@ def _drop_unwritable_output() -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-class _Notices(logging.Handler):
+class _NoticeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError):  # a lost notice is no reason to lose a build
             print(printable(record.getMessage()), file=sys.stderr)

@@ -43,7 +43,8 @@ def update_changelog(text: str, published: str, version: str, entry: str) -> str
     """`text` with the versions and blocks that only the `published` one has, and with `entry`."""
     line_end = "\r\n" if "\r\n" in (text or published) else "\n"
     text, published = (re.sub("\r\n?", "\n", each) for each in (text, published))
-    text = text if text.strip() else published if published.strip() else "# Changelog\n"
+    if not text.strip():
+        text = published if published.strip() else "# Changelog\n"
     if not len(_BLOCK.findall(text)) == text.count(BEGIN) == text.count(END):
         raise BundleError(
             f"{CHANGELOG}: expected an end mark after each begin mark of a generated block. "
@@ -67,8 +68,8 @@ def update_changelog(text: str, published: str, version: str, entry: str) -> str
 
 
 def describe_changes(old: Snapshot, new: Snapshot, since: str) -> str:
-    unnamed = {CHANGELOG, *new.private(old.manifest["files"])}
-    findings = [each for each in compare(old, new) if each.where not in unnamed]
+    left_out = {CHANGELOG, *new.private(old.manifest["files"])}
+    findings = [each for each in compare(old, new) if each.where not in left_out]
     breaks = [_line(each) for each in findings if is_blocking(each)]
     before, after = _parts(old.manifest), _parts(new.manifest)
     lists = {
@@ -88,7 +89,7 @@ def describe_changes(old: Snapshot, new: Snapshot, since: str) -> str:
 
 
 def _updated(root: Path, remote: Remote, scratch: Path) -> str | None:
-    """None for a version that is out already, whose bytes may not change."""
+    """The new changelog, or None if this version is published already and so may not change."""
     manifest, head = read_manifest(root), remote.find(DEFAULT_BRANCH)
     base = HubCommit(remote, head.commit, scratch) if head else None
     version, entry = manifest["version"], "The first version."
@@ -103,7 +104,7 @@ def _updated(root: Path, remote: Remote, scratch: Path) -> str | None:
 
 
 def _sections(text: str) -> dict[str, slice]:
-    """Each version's, from its heading to the next version's. A deeper heading is part of it."""
+    """Each version's text, from its heading to the next version's of the same level or above."""
     headings = list(_HEADING.finditer(text))
     headings = [each for each in headings if each[1] <= headings[0][1]]
     ends = [*(heading.start() for heading in headings[1:]), len(text)]

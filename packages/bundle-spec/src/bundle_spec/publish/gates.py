@@ -49,7 +49,7 @@ def for_default_branch(manifest: Manifest, validation: Sequence[Finding]) -> Ite
         yield broken("push-replay", f"{MANIFEST}#/replays", found=found)
         return
 
-    # No tool of Apple's has seen what the portable compiler wrote, so Core ML must have run each.
+    # Apple's compiler never checked a portably compiled graph, so Core ML must have run each one.
     loaded = {name for each in replays for name in each["compute_units"]}
     graphs = manifest["graphs"].items()
     if unseen := [name for name, g in graphs if is_portably_compiled(g) and name not in loaded]:

@@ -20,7 +20,14 @@ from bundle_spec.publish import gates
 from bundle_spec.publish.card import update_card
 from bundle_spec.publish.changelog import write_changelog
 from bundle_spec.spec.files import is_listable
-from bundle_spec.spec.manifest import CARD, MANIFEST, model_folder, read_manifest
+from bundle_spec.spec.manifest import (
+    CARD,
+    MANIFEST,
+    data_files,
+    license_files,
+    model_folder,
+    read_manifest,
+)
 from bundle_spec.spec.privacy import Privacy, why_private_by_name
 from bundle_spec.spec.rules import broken, is_blocking
 from bundle_spec.text_files import read_text
@@ -152,8 +159,7 @@ def _private_extras(root: Path) -> dict[str, str]:
         manifest = read_manifest(root)
     except (BundleError, FileError):
         return {}  # `validate` says what is wrong
-    needed = {*manifest.get("sidecars", {}), *manifest.get("tokenizers", {})}
-    needed |= {path for terms in manifest.get("licenses", []) for path in terms["files"]}
+    needed = data_files(manifest) | license_files(manifest)
     return {
         path: reason
         for path, reason in Privacy(root).listed_but_private(manifest).items()
@@ -222,7 +228,7 @@ class _Target:
             )
 
     def check_version(self) -> Iterator[Finding]:
-        """The default branch counts too: a push may have been cut off before it could tag."""
+        """Compare with the version's tag, and with `main`, in case a push failed to tag."""
         published = []
         if self.tag in self._tags:
             published.append(self._remote.files(self._remote.head(self.tag).commit))
@@ -234,7 +240,7 @@ class _Target:
             yield broken("push-version", where, expected=expected, found=found)
 
     def check_compatibility(self) -> Iterator[Finding]:
-        """A repository with no model in it has no app yet."""
+        """What would break an app of the published bundle. An empty repository has no such app."""
         if not self.base or not any(map(model_folder, self.base.files)):
             return
         try:
@@ -256,13 +262,13 @@ class _Target:
         differing = self._differing(tree)
         ours = {MANIFEST, *self._manifest["files"]}
         uploads = {path: self._root / path for path in differing if path in ours}
-        self._card.write_bytes(update_card(self._authors_text(), self._manifest).encode())
+        self._card.write_bytes(update_card(self._existing_card(), self._manifest).encode())
         if not self._has_card(tree):
             uploads[CARD] = self._card
         return uploads, [path for path in differing if path not in ours]
 
-    def _authors_text(self) -> str:
-        """The default branch comes before a staging one, which would bring its old text back."""
+    def _existing_card(self) -> str:
+        """The card to update: the folder's, else `main`'s, else the staging branch's."""
         if (self._root / CARD).is_file():
             return read_text(self._root / CARD)
         for head in filter(None, (self.main, self._head)):
@@ -279,7 +285,7 @@ class _Target:
     ) -> tuple[str, str]:
         """The parent, and the commit that holds the bundle."""
         remote = self._remote
-        if CARD in uploads:  # the commit would find a fault in it only after the weights are sent
+        if CARD in uploads:  # now, since the Hub checks it only after the weights are sent
             remote.check_card(uploads[CARD].read_text(encoding="utf-8"))
         if self.main is None:
             remote.create(private=private)

@@ -12,16 +12,16 @@ _NEEDS = {
 
 
 def missing_devices(run: Replay) -> list[str]:
-    """Core ML runs on the CPU in their place, and does not say so."""
+    """The devices that a replay asked for and its machine lacks. Core ML silently uses the CPU."""
     if run["engine"] != "coreml":
         return []
     # Spec 1.0 recorded no devices, so there the chip's name is all that can tell.
-    is_plain = "(Virtual)" in run["chip"] or "Intel" in run["chip"]
-    present = run.get("devices", ["gpu"] if is_plain else list(_NAMES))
+    has_no_neural_engine = "(Virtual)" in run["chip"] or "Intel" in run["chip"]
+    present = run.get("devices", ["gpu"] if has_no_neural_engine else list(_NAMES))
     needed = {device for units in run["compute_units"].values() for device in _NEEDS[units]}
     return [name for device, name in _NAMES.items() if device in needed and device not in present]
 
 
 def lacking(run: Replay) -> str:
-    """Words to put after a machine's name."""
+    """Such as ", with no Neural Engine", to put after the name of a replay's machine."""
     return f", with no {' or '.join(missing)}" if (missing := missing_devices(run)) else ""

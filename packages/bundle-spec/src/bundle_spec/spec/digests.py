@@ -10,12 +10,16 @@ from bundle_spec.spec.manifest import (
     File,
     Manifest,
     Replay,
+    data_files,
+    graphs_by_path,
     is_for_people,
     is_set_aside,
     is_under,
+    license_files,
     model_folder,
     probe_files,
     source_of,
+    tokenizer_folders,
 )
 
 
@@ -25,14 +29,15 @@ def content_digest(manifest: Manifest) -> str:
     A compiled model counts only if it has no package, so compiling keeps a bundle verified.
     """
     paths = {source_of(graph) for graph in manifest["graphs"].values()}
-    paths |= {*manifest.get("sidecars", {}), *manifest.get("tokenizers", {})}
-    return _digest(_under(manifest["files"], paths).items())
+    return _digest_under(manifest, paths | data_files(manifest))
 
 
 def config_hashes(manifest: Manifest) -> dict[str, str]:
-    """The hash of each other file that an app or a replay reads, and of how the parts join."""
-    others = {"schemas", *manifest.get("sidecars", {}), *manifest.get("tokenizers", {})}
-    others |= {path for terms in manifest.get("licenses", []) for path in terms["files"]}
+    """The hash of each file that an app or a replay reads, and `content_digest` leaves out.
+
+    Under `bundle.json` is a hash of the manifest's fields that say how the graphs connect.
+    """
+    others = {"schemas", *data_files(manifest), *license_files(manifest)}
     hashes = {
         path: entry["sha256"]
         for path, entry in manifest["files"].items()
@@ -40,13 +45,13 @@ def config_hashes(manifest: Manifest) -> dict[str, str]:
         and not (is_set_aside(path) or _is_added_by_a_tool(entry))
     }
     graphs = manifest["graphs"].items()
-    joints = {
+    connections = {
         "buckets": manifest.get("buckets", []),
         "graphs": {name: [source_of(graph), graph["default_function"]] for name, graph in graphs},
         "links": manifest.get("links", []),
         "sidecars": manifest.get("sidecars", {}),
     }
-    return {MANIFEST: _json_digest(joints), **hashes}
+    return {MANIFEST: _json_digest(connections), **hashes}
 
 
 def _is_added_by_a_tool(entry: File) -> bool:
@@ -55,13 +60,12 @@ def _is_added_by_a_tool(entry: File) -> bool:
 
 
 def sidecar_digest(manifest: Manifest) -> str:
-    return _digest(_under(manifest["files"], manifest.get("sidecars", {})).items())
+    return _digest_under(manifest, manifest.get("sidecars", {}))
 
 
 def replay_digest(manifest: Manifest) -> str:
     """A digest of what a replay runs: the probes, and the graphs in every format."""
-    paths = {path for graph in manifest["graphs"].values() for path in graph["formats"].values()}
-    return _digest(_under(manifest["files"], paths | probe_files(manifest)).items())
+    return _digest_under(manifest, {*graphs_by_path(manifest), *probe_files(manifest)})
 
 
 def declared_digest(manifest: Manifest) -> str:
@@ -85,7 +89,7 @@ def changed_config(manifest: Manifest, since: Mapping[str, str] | None = None) -
     if (then := since or recorded) is None:
         return []
     now, files = config_hashes(manifest), manifest["files"]
-    folders = {path.rpartition("/")[0] for path in manifest.get("tokenizers", {})}
+    folders = tokenizer_folders(manifest)
     read = {path for path in now if is_under(path, folders) or "schema" in files.get(path, {})}
     return sorted(path for path in then.keys() | read if then.get(path) != now.get(path))
 
@@ -136,6 +140,10 @@ def is_stale(manifest: Manifest, graph: str) -> bool:
 
 def _under(files: Mapping[str, File], paths: Collection[str]) -> dict[str, File]:
     return {path: entry for path, entry in files.items() if is_under(path, paths)}
+
+
+def _digest_under(manifest: Manifest, paths: Collection[str]) -> str:
+    return _digest(_under(manifest["files"], paths).items())
 
 
 def _json_digest(value: object) -> str:

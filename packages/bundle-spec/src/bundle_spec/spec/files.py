@@ -1,4 +1,4 @@
-"""The fields of a manifest that are read off the files rather than declared."""
+"""Lists a bundle's files, and measures their sizes and hashes."""
 
 import hashlib
 import os

@@ -219,7 +219,7 @@ class Manifest(TypedDict):
     verification: NotRequired[Verification]
     replays: NotRequired[list[Replay]]
     files: dict[str, File]
-    declared_digest: NotRequired[str]  # as a tool wrote them, which shows an edit by hand
+    declared_digest: NotRequired[str]  # of the fields as a tool wrote them, to detect hand edits
 
 
 def new_manifest(name: str, version: str) -> Manifest:
@@ -302,12 +302,17 @@ def model_folder(relative: str) -> str | None:
     return next((path for path in folders if path.endswith((".mlpackage", ".mlmodelc"))), None)
 
 
+def model_folders(paths: Iterable[str]) -> set[str]:
+    """The packages and compiled models that these files belong to."""
+    return set(filter(None, map(model_folder, paths)))
+
+
 def format_of(relative: str) -> Format:
     return "mlmodelc" if relative.endswith(".mlmodelc") else "mlpackage"
 
 
 def source_of(graph: Graph) -> str:
-    """The path that speaks for a graph: its package, or else its compiled model."""
+    """The path of a graph's package, or of its compiled model if it has no package."""
     return graph["formats"].get("mlpackage") or graph["formats"].get("mlmodelc", "")
 
 
@@ -322,10 +327,34 @@ def is_set_aside(relative: str) -> bool:
 
 
 def indexed_names(manifest: Manifest, index: Index) -> list[str]:
-    """What an index must hold."""
+    """The names that an index must list, sorted."""
     paths = (path.rpartition("/") for path in manifest["files"] if path.endswith(index["suffix"]))
     names = (name for folder, _, name in paths if folder == index["folder"])
     return sorted(name.removesuffix(index["suffix"]) for name in names)
+
+
+def graphs_by_path(manifest: Manifest) -> dict[str, Graph]:
+    """Each declared package or compiled model, with its graph."""
+    graphs = manifest["graphs"].values()
+    return {path: graph for graph in graphs for path in graph["formats"].values()}
+
+
+def data_files(manifest: Manifest) -> set[str]:
+    """The sidecars and the tokenizers."""
+    return {*manifest.get("sidecars", {}), *manifest.get("tokenizers", {})}
+
+
+def tokenizer_folders(manifest: Manifest) -> set[str]:
+    return {path.rpartition("/")[0] for path in manifest.get("tokenizers", {})}
+
+
+def license_files(manifest: Manifest) -> set[str]:
+    return {path for terms in manifest.get("licenses", []) for path in terms["files"]}
+
+
+def verified_config(manifest: Manifest) -> dict[str, str]:
+    """The hashes of the app's config files, as the verification recorded them. Not a copy."""
+    return manifest["verification"].get("config", {}) if "verification" in manifest else {}
 
 
 def probe_data(probe: str) -> str:

@@ -25,10 +25,11 @@ def describe(model: Path, *, check: bool = False, whole: bool = False) -> mlprog
     """
     package = Package(model, weights_only=True)
     if check:
-        is_small = package.model_file.is_file() and (
-            package.model_file.stat().st_size <= MAX_DECODED_BYTES
-        )
-        (Package(model) if whole or is_small else package).check()
+        program = package.model_file
+        if whole or (program.is_file() and program.stat().st_size <= MAX_DECODED_BYTES):
+            Package(model).check()
+        else:
+            package.check()
     return package.description
 
 

@@ -51,10 +51,10 @@ class Privacy:
         self._patterns = cache(self._read_patterns)
 
     def why_private(self, relative: str) -> str | None:
-        """For a file that a person put there."""
-        if reason := why_private_by_name(relative) or self._why_secret(relative):
+        """Why a file that a person added looks private, or None if it does not."""
+        if reason := why_private_by_name(relative) or self._why_private_by_content(relative):
             return reason
-        # A model is whole or absent, whatever `*.bin` would take out of it.
+        # A model is judged by its folder, so that a pattern like `*.bin` cannot drop its weights.
         model = model_folder(relative)
         is_ignored = self._is_ignored(model or relative, is_folder=model is not None)
         return "a .gitignore names it" if is_ignored else None
@@ -64,15 +64,19 @@ class Privacy:
         return [path for path in list_files(self._root) if not self.why_private(path)]
 
     def listed_but_private(self, manifest: Manifest) -> dict[str, str]:
-        """With the reason for each. What a build wrote is published whatever git is told."""
+        """The listed files that look private, and why. `.gitignore` hides no built file."""
         reasons = {
-            path: self.why_private(path) if _is_a_persons(entry) else why_private_by_name(path)
+            path: self.why_private(path)
+            if _is_added_by_a_person(entry)
+            else why_private_by_name(path)
             for path, entry in manifest["files"].items()
-            if is_inside(path) and not entry.get("chosen") and not _is_a_tools(path, entry)
+            if is_inside(path)
+            and not entry.get("chosen")
+            and not _is_written_by_a_tool(path, entry)
         }
         return {path: reason for path, reason in reasons.items() if reason}
 
-    def _why_secret(self, relative: str) -> str | None:
+    def _why_private_by_content(self, relative: str) -> str | None:
         if not (path := self._root / relative).is_file():
             return None
         try:
@@ -106,11 +110,11 @@ class Privacy:
             raise FileError(f"{path}: {error}. Correct that line.") from error
 
 
-def _is_a_tools(relative: str, entry: File) -> bool:
+def _is_written_by_a_tool(relative: str, entry: File) -> bool:
     """Such as a voice that happens to be called `secret`. Only a tool names a schema."""
     return "schema" in entry and not (entry.get("by_hand") or is_set_aside(relative))
 
 
-def _is_a_persons(entry: File) -> bool:
+def _is_added_by_a_person(entry: File) -> bool:
     """Spec 1.0 has no `by_hand`, but only a tool names a schema."""
     return entry.get("added", False) and entry.get("by_hand", "schema" not in entry)

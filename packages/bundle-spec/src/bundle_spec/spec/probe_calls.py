@@ -14,7 +14,7 @@ _Fault = tuple[tuple[str, ...], str, str]
 
 
 def probe_faults(manifest: Manifest, path: str, probe: Any, data_size: int) -> Iterator[Finding]:
-    if violations := list(schema.violations(probe, schema.builtin("probe"))):
+    if violations := schema.builtin_violations(probe, "probe"):
         yield from (each.finding("probe-schema", path) for each in violations)
         return
     if probe["data"] != probe_data(path):
@@ -25,9 +25,12 @@ def probe_faults(manifest: Manifest, path: str, probe: Any, data_size: int) -> I
             where = f"{path}#{schema.to_pointer('calls', index, *keys)}"
             yield broken("probe-call", where, expected=expected, found=found)
     arrays = (
-        a for call in probe["calls"] for k in ("inputs", "expected") for a in call[k].values()
+        array
+        for call in probe["calls"]
+        for array in (*call["inputs"].values(), *call["expected"].values())
+        if "call" not in array  # an earlier call's output is not stored
     )
-    ends = (a["offset"] + 4 * math.prod(a["shape"]) for a in arrays if "call" not in a)
+    ends = (array["offset"] + 4 * math.prod(array["shape"]) for array in arrays)
     if (end := max(ends, default=0)) > data_size:
         expected, found = f"{end:,} bytes", f"{data_size:,} bytes"
         yield broken("probe-data", probe_data(path), expected=expected, found=found)

@@ -8,7 +8,7 @@ from mlprogram.internal import Severity
 
 class Rule(NamedTuple):
     broken_when: str
-    cure: str | None = None
+    fix: str | None = None
     severity: Severity = "error"
 
 
@@ -196,8 +196,8 @@ def broken(
     expected: object = None,
     found: object = None,
 ) -> Finding:
-    """A finding under `rule`. Without a message, the rule speaks for itself."""
-    broken_when, cure, severity = _RULES[rule]
+    """A finding under `rule`. The default message is the rule's own description."""
+    broken_when, fix, severity = _RULES[rule]
     return Finding(
         rule=rule,
         severity=severity,
@@ -205,7 +205,7 @@ def broken(
         message=message or broken_when[0].lower() + broken_when[1:],
         expected=None if expected is None else str(expected),
         found=None if found is None else str(found),
-        cure=cure,
+        cure=fix,
     )
 
 

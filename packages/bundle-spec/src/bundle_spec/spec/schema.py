@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,19 +56,37 @@ def violations(
         raise FileError("it refers to itself without end") from error
 
 
-def faults_of(schema: Any) -> Iterator[Violation]:
+def builtin_violations(document: Any, name: str) -> tuple[Violation, ...]:
+    """Each place where `document` breaks one of the spec's own schemas."""
+    return _builtin_violations(json.dumps(document), name)
+
+
+# The checks are slow, and one command reads the same manifest, probes and schemas several times.
+@lru_cache(maxsize=32)
+def _builtin_violations(text: str, name: str) -> tuple[Violation, ...]:
+    return tuple(violations(json.loads(text), builtin(name)))
+
+
+def faults_of(schema: Any) -> tuple[Violation, ...]:
     """Each place where `schema` is not JSON Schema 2020-12."""
+    return _faults_of(json.dumps(schema))
+
+
+@lru_cache(maxsize=32)
+def _faults_of(text: str) -> tuple[Violation, ...]:
     from jsonschema import Draft202012Validator as Stock
 
     checker = Stock(Stock.META_SCHEMA, format_checker=Stock.FORMAT_CHECKER)
-    for error in checker.iter_errors(schema):
-        pointer = to_pointer(*error.absolute_path)
-        yield Violation(pointer, _cut(error.message, 200), "JSON Schema", brief(error.instance))
+    faults = []
+    for error in checker.iter_errors(json.loads(text)):
+        pointer, message = to_pointer(*error.absolute_path), _cut(error.message, 200)
+        faults.append(Violation(pointer, message, "JSON Schema", brief(error.instance)))
+    return tuple(faults)
 
 
 def require(document: Any, name: str, path: Path) -> None:
     """Raise unless the document at `path` fits one of the spec's own schemas."""
-    for violation in violations(document, builtin(name)):
+    for violation in builtin_violations(document, name):
         raise BundleError(
             f"{path}#{violation.pointer}: {violation.message}. "
             "`coreml-bundle validate` lists every fault."

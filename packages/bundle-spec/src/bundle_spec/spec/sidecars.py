@@ -1,4 +1,4 @@
-"""How a sidecar lies in its file."""
+"""The layout of a sidecar's file: reading its header, checking it and writing it."""
 
 import math
 from pathlib import Path
@@ -37,8 +37,8 @@ def npy_layout(path: Path) -> Layout:
     npy: Any = np.lib.format
     try:
         with path.open("rb") as file:
-            is_first = npy.read_magic(file) == (1, 0)
-            read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+            is_version_1 = npy.read_magic(file) == (1, 0)
+            read = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
             shape, column_major, dtype = read(file)
             return Layout(dtype, shape, file.tell(), column_major)
     except Exception as error:  # NumPy lets its parser's errors through

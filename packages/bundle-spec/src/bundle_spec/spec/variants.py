@@ -3,7 +3,7 @@
 from collections.abc import Set
 
 from bundle_spec.errors import BundleError
-from bundle_spec.spec.manifest import Manifest, is_under, probe_data, probe_files
+from bundle_spec.spec.manifest import Manifest, is_under, license_files, probe_data, probe_files
 
 
 def variant_files(manifest: Manifest, variant: str) -> set[str]:
@@ -17,7 +17,7 @@ def variant_files(manifest: Manifest, variant: str) -> set[str]:
     for formats in (graph["formats"] for graph in manifest["graphs"].values()):
         if any(is_under(path, paths) for path in formats.values()):
             paths |= {formats[format] for format in required if format in formats}
-    paths |= {path for terms in manifest.get("licenses", []) for path in terms["files"]}
+    paths |= license_files(manifest)
     chosen = {path for path in files if is_under(path, paths)}
     chosen |= {probe_data(probe) for probe in manifest.get("probes", []) if probe in chosen}
     for path, sidecar in manifest.get("sidecars", {}).items():

@@ -1,4 +1,4 @@
-"""Replacing a folder whole: one writer at a time, and never half of each."""
+"""Atomic replacement of a folder, under a lock that admits one writer at a time."""
 
 import ctypes
 import logging
@@ -48,7 +48,7 @@ def replacing(root: Path) -> Iterator[Path]:
     shutil.rmtree(new, ignore_errors=True)  # what a killed writer left
     new.mkdir()
     try:
-        if root.is_dir():  # what is private stays so while it is written
+        if root.is_dir():  # the new folder is as private as the old, even while it is written
             with suppress(OSError):
                 os.chown(new, -1, root.stat().st_gid)
             with suppress(OSError):

@@ -32,32 +32,26 @@ def compile_bundle(
     `deployment_target` defaults to the bundle's minimum OS, and a later one raises that minimum.
     If any package fails, the bundle is left as it was. A verified bundle stays verified.
     """
-    is_apples = _is_apples(compiler)
+    uses_xcode = _uses_xcode(compiler)
     if (root := user_path(bundle)).suffix == ".mlpackage" and not (root / MANIFEST).exists():
         raise BundleError(
             f"{bundle}: expected a bundle, found one model. Run `coreml-bundle init` on the folder "
             "it is in, and compile that."
         )
     with edit(bundle) as draft:
-        return _compile(draft, root, platform, deployment_target, is_apples)
+        return _compile(draft, root, platform, deployment_target, uses_xcode)
 
 
-def compile_graphs(
-    draft: Draft,
-    *,
-    platform: Platform = "ios",
-    deployment_target: str | None = None,
-    compiler: Compiler = "auto",
-) -> list[str]:
-    """The same for the graphs of a bundle that is being created.
+def compile_graphs(draft: Draft, *, compiler: Compiler = "auto") -> list[str]:
+    """Compile the graphs of a bundle that is being created, for its minimum iOS.
 
     If Apple's compiler is wanted and absent it raises `mlprogram.UnsupportedError`, and the draft
     is unchanged.
     """
-    return _compile(draft, draft.folder, platform, deployment_target, _is_apples(compiler))
+    return _compile(draft, draft.folder, "ios", None, _uses_xcode(compiler))
 
 
-def _is_apples(compiler: Compiler) -> bool:
+def _uses_xcode(compiler: Compiler) -> bool:
     if compiler not in (choices := get_args(Compiler)):
         raise mlprogram.InputError(
             f"compiler: expected one of {', '.join(choices)}; found {compiler!r}."
@@ -68,7 +62,7 @@ def _is_apples(compiler: Compiler) -> bool:
 
 
 def _compile(
-    draft: Draft, root: Path, platform: Platform, version: str | None, is_apples: bool
+    draft: Draft, root: Path, platform: Platform, version: str | None, uses_xcode: bool
 ) -> list[str]:
     graphs, minimum_os = draft.manifest["graphs"], draft.manifest["minimum_os"]
     packages = {
@@ -85,13 +79,13 @@ def _compile(
         _check_target(path_in(root, relative), platform, version)
 
     compiled: list[str] = []
-    how = f"for {platform} {version}" if is_apples else "with the portable compiler"
+    how = f"for {platform} {version}" if uses_xcode else "with the portable compiler"
     for name, relative in tracked(packages.items(), f"Compiling {how}"):
         beside = str(PurePosixPath(relative).with_suffix(".mlmodelc"))
         destination = graphs[name]["formats"].get("mlmodelc", beside)
         if destination not in compiled:  # two graphs may share a package
             package, model = path_in(root, relative), draft.path(destination)
-            if is_apples:
+            if uses_xcode:
                 describe(package, check=True, whole=True)
                 compile_package(package, model, target=(platform, version))
                 _share_weights(package, model)
@@ -105,7 +99,7 @@ def _compile(
 
 
 def _share_weights(package: Path, compiled: Path) -> None:
-    """Apple's compiler copies them. A hard link saves that much disk."""
+    """Replace the copies that Apple's compiler makes of the weights with hard links."""
     folder = Package(package, weights_only=True).model_file.parent
     for copy in list(compiled.glob("weights/*")):
         original = folder / "weights" / copy.name

@@ -26,6 +26,7 @@ from bundle_spec.spec.manifest import (
     has_hand_marks,
     is_under,
     path_in,
+    verified_config,
 )
 from bundle_spec.spec.models import measure_functions, raise_minimum_os
 from bundle_spec.spec.sidecars import write_array
@@ -48,7 +49,7 @@ class Draft:
         self._schemas: dict[str, str] = {}
         self._compiled: set[str] = set()
         self._is_verifying = False
-        self._harmless: set[str] = set()
+        self._kept_verified: set[str] = set()
         self._measurements: set[str] = set()
 
     def path(self, relative: str) -> Path:
@@ -61,23 +62,23 @@ class Draft:
         """Drop a file or a folder that the bundle had, apart from what this draft writes there."""
         self.removed.add(relative)
 
-    def write_text(self, relative: str, text: str) -> None:
+    def write_text(self, relative: str, text: str, *, schema: Traversable | None = None) -> None:
+        """Write a text file. A `schema` is copied into `schemas/`, and `validate` applies it."""
         self.path(relative).write_text(text, encoding="utf-8", newline="")
-
-    def amend_text(self, relative: str, text: str) -> None:
-        """In an edit, write a text that has all that a person wrote there. None is set aside."""
-        self.write_text(relative, text)
-        self.amended.add(relative)
-
-    def write_json(self, relative: str, value: Any, *, schema: Traversable | None = None) -> None:
-        """Write a JSON file. Its `schema` is copied into `schemas/`, and `validate` applies it."""
-        self.write_text(relative, format_json(value))
         if schema is not None:
             self.path(f"schemas/{schema.name}").write_bytes(schema.read_bytes())
             self.use_schema(relative, f"schemas/{schema.name}")
 
+    def amend_text(self, relative: str, text: str) -> None:
+        """In an edit, replace a file with a text that keeps its content, so no `.orig` is made."""
+        self.write_text(relative, text)
+        self.amended.add(relative)
+
+    def write_json(self, relative: str, value: Any, *, schema: Traversable | None = None) -> None:
+        self.write_text(relative, format_json(value), schema=schema)
+
     def use_schema(self, relative: str, schema: str) -> None:
-        """Hold a JSON file that this draft writes to a schema that is in the bundle."""
+        """Name a schema in the bundle, for `validate` to apply to a file that this draft writes."""
         self._schemas[relative] = schema
 
     def add_graph(
@@ -164,11 +165,11 @@ class Draft:
 
         It has no effect if somebody else has changed the file since the verification.
         """
-        recorded = self._verified_config().get(relative)
+        recorded = verified_config(self.manifest).get(relative)
         if self._base and recorded:
             file = path_in(self._base, relative)
             if file.is_file() and hash_file(file) == recorded:
-                self._harmless.add(relative)
+                self._kept_verified.add(relative)
 
     def add_measurement(self, relative: str) -> None:
         """Say that a file has figures or samples of this build. A rebuild sets it aside."""
@@ -199,18 +200,14 @@ class Draft:
                 graph["compiled_from"] = package_digest(self.manifest, package)
         if self._is_verifying and "verification" in self.manifest:
             self.manifest["verification"]["config"] = config_hashes(self.manifest)
-        if self._harmless:
-            recorded, now = self._verified_config(), config_hashes(self.manifest)
-            for relative in self._harmless:
+        if self._kept_verified:
+            recorded, now = verified_config(self.manifest), config_hashes(self.manifest)
+            for relative in self._kept_verified:
                 recorded.pop(relative, None)
-            recorded |= {path: now[path] for path in sorted(self._harmless & now.keys())}
-
-    def _verified_config(self) -> dict[str, str]:
-        verification = self.manifest.get("verification")
-        return verification.get("config", {}) if verification else {}
+            recorded |= {path: now[path] for path in sorted(self._kept_verified & now.keys())}
 
     def _model(self, relative: str) -> Path:
-        """Where a model lies. One that this draft wrote takes the place of the whole older one."""
+        """A model's folder. If this draft wrote it, all of the older one's files are dropped."""
         staged = path_in(self.folder, relative)
         if self._base is not None and not staged.exists():
             return self._base / relative

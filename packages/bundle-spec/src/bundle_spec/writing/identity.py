@@ -1,11 +1,18 @@
-"""Which model a folder holds, and what a person has said of it. A rebuild keeps both."""
+"""A rebuild must be of the same model, and keeps the name and licences that a person set."""
 
 import copy
 import logging
 from pathlib import Path
 
 from bundle_spec.errors import BundleError, FileError
-from bundle_spec.spec.manifest import MANIFEST, License, Manifest, Source, read_manifest
+from bundle_spec.spec.manifest import (
+    MANIFEST,
+    License,
+    Manifest,
+    Source,
+    license_files,
+    read_manifest,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +49,7 @@ def _is_same_bundle(old: Manifest, new: Manifest) -> bool:
         return False
     if _names(new).isdisjoint({*_names(old), *old.get("tools", {})}):
         return False
-    if old.get("stand_in") or new.get("stand_in"):  # only a toy may be given up
+    if old.get("stand_in") or new.get("stand_in"):  # only a stand-in may be overwritten
         return old.get("stand_in", False)
     if "built" in old and "built" in new and old["built"]["name"] != new["built"]["name"]:
         return False
@@ -64,7 +71,7 @@ def _is_same_source(old: Source, new: Source) -> bool:
 
 
 def keep_name(old: Manifest, new: Manifest) -> None:
-    """If a person named it. Before spec 1.2, a build gave every bundle its tool's name."""
+    """Keep a name that a person set. Before spec 1.2, a build gave a bundle its tool's name."""
     as_built = [old["built"]["name"]] if "built" in old else old.get("tools", [old["name"]])
     if old["name"] not in as_built:
         new["name"] = old["name"]
@@ -72,18 +79,18 @@ def keep_name(old: Manifest, new: Manifest) -> None:
 
 def keep_licenses(old: Manifest, new: Manifest) -> bool:
     """Give `new` the licences that a person set, and say whether there were any."""
-    stated, written = old.get("licenses", []), new.get("licenses", [])
+    stated = old.get("licenses", [])
     if "built" in old:
         as_built = old["built"]["licenses"]
     elif old.get("stand_in") and not new.get("stand_in"):
         return False  # a stand-in's licence is not the real model's
     else:
-        as_built = license_ids(written)
+        as_built = license_ids(new.get("licenses", []))
     if not stated or license_ids(stated) == as_built:
         return False
+    missing = license_files(new) - license_files(old)
     new["licenses"] = kept = copy.deepcopy(stated)
-    owed = {path for terms in written for path in terms["files"]}
-    kept[0]["files"] += sorted(owed.difference(*(terms["files"] for terms in kept)))
+    kept[0]["files"] += sorted(missing)
     _log.info("Keeping the licence that you set: %s.", ", ".join(license_ids(kept)))
     return True
 

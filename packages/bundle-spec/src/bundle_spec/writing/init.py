@@ -15,9 +15,12 @@ from bundle_spec.spec.manifest import (
     MANIFEST,
     License,
     Manifest,
+    data_files,
     is_set_aside,
     model_folder,
+    model_folders,
     new_manifest,
+    verified_config,
 )
 from bundle_spec.spec.privacy import Privacy, why_private_by_name
 from bundle_spec.spec.variants import identify
@@ -65,7 +68,7 @@ def init(
         elif license or (is_new and texts):
             manifest["licenses"] = [License(id=license or "other", files=texts or ["LICENSE"])]
         if was_verified and changed_config(manifest, since=config):
-            # Spec 1.0 did not record the config, and this is the last that is known of it.
+            # Spec 1.0 did not record the config. Record the old hashes, so that the change shows.
             listed = {p: h for p, h in config.items() if p in names or not (root / p).exists()}
             manifest["verification"].setdefault("config", {MANIFEST: config[MANIFEST], **listed})
     if was_verified and not is_verified(manifest):
@@ -81,11 +84,13 @@ def _named_files(root: Path, name: StrPath) -> list[str]:
     path = next((each for each in places if each.is_relative_to(root) and each.exists()), None)
     if path is None:
         raise mlprogram.InputError(f"--add: expected a file or folder in {root}, found no {name}.")
-    inner = [each for each in list_files(path) if not why_private_by_name(each)]
-    paths = [(path / each).relative_to(root).as_posix() for each in inner if path.is_dir()]
-    if path.is_file() and not is_listable(path.relative_to(root).as_posix()):
+    relative = path.relative_to(root)
+    if path.is_dir():
+        inner = (each for each in list_files(path) if not why_private_by_name(each))
+        return [(relative / each).as_posix() for each in inner]
+    if path.is_file() and not is_listable(relative.as_posix()):
         raise mlprogram.InputError(f"--add: {name} may never be listed in {MANIFEST}.")
-    return paths if path.is_dir() else [path.relative_to(root).as_posix()]
+    return [relative.as_posix()]
 
 
 def _files_to_publish(root: Path, manifest: Manifest, chosen: Collection[str]) -> list[str]:
@@ -100,7 +105,7 @@ def _files_to_publish(root: Path, manifest: Manifest, chosen: Collection[str]) -
             left_out[model_folder(path) or path] = reason
         else:
             present.append(path)
-    for path in left_out.keys() - private.keys() - set(map(model_folder, present)):
+    for path in left_out.keys() - private.keys() - model_folders(present):
         if not is_set_aside(path):
             _log.info("Left out %s: %s. To publish it, give --add.", path, left_out[path])
     if not any(map(model_folder, present)) and not (root / MANIFEST).exists():
@@ -112,8 +117,7 @@ def unlist(manifest: Manifest, reasons: Mapping[str, str]) -> None:
     """Take files out of a bundle, and leave them on disk."""
     for relative, reason in reasons.items():
         _log.warning("%s is no longer listed, and will not be sent: %s.", relative, reason)
-        if "verification" in manifest:
-            manifest["verification"].get("config", {}).pop(relative, None)
+        verified_config(manifest).pop(relative, None)
         for terms in manifest.get("licenses", []):
             terms["files"] = [path for path in terms["files"] if path != relative]
         _forget(manifest, relative)
@@ -130,7 +134,7 @@ def describe_files(root: Path, manifest: Manifest, present: Sequence[str]) -> No
             f"{root / path}: it is a web page, which a download saved in the file's place. "
             "Download it again."
         )
-    built = set(map(model_folder, listed)) - {None}
+    built = model_folders(listed)
     for path in present:
         entry = manifest["files"][path]
         if path not in listed and model_folder(path) not in built:
@@ -139,10 +143,10 @@ def describe_files(root: Path, manifest: Manifest, present: Sequence[str]) -> No
             entry["by_hand"] = True
     added = [path for path in present if path not in listed]
     join_variants(manifest, present, added)
-    declared = {*manifest.get("sidecars", {}), *manifest.get("tokenizers", {})}
     # Declaring a file that a build left undeclared would undo its verification.
-    settled = {path for path in listed if was_verified and not model_folder(path)} - declared
-    surveyed = [path for path in present if path not in settled]
+    skipped = {path for path in listed if was_verified and not model_folder(path)}
+    skipped -= data_files(manifest)
+    surveyed = [path for path in present if path not in skipped]
     for _, error in survey(manifest, surveyed, lambda relative: root / relative):
         raise error
     for path in added:
@@ -155,7 +159,7 @@ def _fill_empty_weights(root: Path, present: Iterable[str]) -> list[str]:
     coremltools leaves it an empty folder, which Core ML requires and an upload would lose.
     """
     written = []
-    for package in sorted({each for each in map(model_folder, present) if each}):
+    for package in sorted(model_folders(present)):
         folder = root / package / _WEIGHTS
         if folder.is_dir() and not list_files(folder):
             (folder / "weight.bin").write_bytes(EMPTY_WEIGHT_FILE)
@@ -176,7 +180,7 @@ def remeasure(root: Path, manifest: Manifest, present: Sequence[str]) -> None:
             changed.add(model_folder(relative))
         files.setdefault(relative, measured).update(measured)
     for graph in manifest["graphs"].values():
-        if graph["formats"].get("mlmodelc") in changed:  # by hand, from who knows what
+        if graph["formats"].get("mlmodelc") in changed:  # its source is no longer known
             graph.pop("compiled_from", None)
 
 

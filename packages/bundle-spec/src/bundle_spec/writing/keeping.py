@@ -17,6 +17,8 @@ from bundle_spec.spec.manifest import (
     is_under,
     lineage,
     model_folder,
+    model_folders,
+    verified_config,
 )
 from bundle_spec.spec.models import os_order
 from bundle_spec.spec.privacy import PRIVATE
@@ -37,7 +39,7 @@ def carry_over(
     may_go: Callable[[str], bool],
     removed: Collection[str] = (),
 ) -> None:
-    """Give `new`, the folder that is to replace the old one, each file that may not go.
+    """Link the old folder's files into `new`, which replaces it, but for those that `may_go`.
 
     Those that were published are listed in its `manifest`. A person's card wins over a new one.
     A file that was `removed` from `new` on purpose comes back only under another name.
@@ -54,7 +56,7 @@ def carry_over(
         if old.is_measurement(path, written) and not (is_pull and old.is_as_pulled(path))
     ]
     staying = list(dict.fromkeys([*staying, *measurements]))
-    names = _Names([*written, MANIFEST] if manifest else written)
+    names = _TakenPaths([*written, MANIFEST] if manifest else written)
     displaced = _displaced_models(old, {*present} - {*staying}, written, manifest)
     moves: dict[str, str] = {}
     in_the_way = []
@@ -65,9 +67,10 @@ def carry_over(
         if path in removed or path in measurements or is_in_displaced_model or names.clash(path):
             in_the_way.append(path)
         else:
-            names.take(moves.setdefault(path, path))
-    moves |= {path: names.aside(path) for path in in_the_way}
-    _place(old, new, moves, measurements)
+            moves[path] = path
+            names.take(path)
+    moves |= {path: names.set_aside(path) for path in in_the_way}
+    _link_files(old, new, moves, measurements)
     if manifest is not None:
         unmoved = [path for path, target in moves.items() if path == target]
         _list_again(old, new, unmoved, manifest, present=written)
@@ -85,12 +88,12 @@ def make_room(
     removed: Collection[str],
     amended: Collection[str],
 ) -> list[str]:
-    """The files that an edit takes out of the folder. Those by hand are staged under a new name.
+    """Return the files that an edit removes, and set aside any hand-written one that it replaces.
 
-    One that is `amended` has the person's text still, and so stays theirs.
+    An `amended` file still has the person's text, so it is only marked `by_hand`.
     """
     staged = set(atomic.walk(staging)[0])
-    names = _Names(staged)
+    names = _TakenPaths(staged)
     unlisted = (p for p in staged if not is_listable(p) and (old.root / p).is_file())
     present = {*list_files(old.root, old.files), *unlisted}
     leaving, in_the_way = [], []
@@ -107,20 +110,20 @@ def make_room(
             manifest["files"].pop(path, None)
     for path in present:
         names.take(path)
-    moves = {path: names.aside(path) for path in in_the_way}
-    _place(old, staging, moves)
+    moves = {path: names.set_aside(path) for path in in_the_way}
+    _link_files(old, staging, moves)
     return leaving + [path for path in removed if is_under(path, {PRIVATE}) and path not in staged]
 
 
 def join_variants(manifest: Manifest, present: Collection[str], added: Iterable[str]) -> None:
-    """In a copy of a variant, added files join it. Else the folder would pass for the whole."""
+    """In a copy of one variant, add new files to it. Else the copy would look incomplete."""
     if added := {model_folder(path) or path for path in added}:
         for name in identify(manifest, {p for p in present if not is_under(p, added)})[0]:
             paths = manifest["variants"][name]["paths"]
             paths += sorted(added.difference(paths))
 
 
-def _place(
+def _link_files(
     old: Ownership, new: Path, moves: Mapping[str, str], measurements: Collection[str] = ()
 ) -> None:
     for path, target in moves.items():
@@ -135,7 +138,7 @@ def _place(
 def _list_again(
     old: Ownership, new: Path, paths: Iterable[str], manifest: Manifest, *, present: Collection[str]
 ) -> None:
-    """Those of `paths` that the old manifest published. No other file is adopted."""
+    """List those of `paths` that the old manifest published, and no others."""
     published = [path for path in paths if path in old.published and (new / path).is_file()]
     for path, entry in measure_files(new, published).items():
         before = old.files[path]
@@ -163,7 +166,7 @@ def _update_indexes(old: Ownership, new: Path, manifest: Manifest) -> None:
         (new / path).unlink()  # it may be a hard link to the older one
         (new / path).write_text(format_json(document), encoding="utf-8", newline="")
         entry = manifest["files"][path]
-        verified = manifest["verification"].get("config", {}) if "verification" in manifest else {}
+        verified = verified_config(manifest)
         was_verified = verified.get(path) == entry["sha256"]
         entry.update(measure_files(new, [path])[path])
         if was_verified:
@@ -175,20 +178,19 @@ def _displaced_models(
     old: Ownership, gone: Iterable[str], written: Iterable[str], manifest: Manifest | None
 ) -> set[str]:
     """The models that cannot stay: each has lost a file, or its graph is written anew."""
-    models = {*map(model_folder, gone)}
+    models = model_folders(gone)
     for name, graph in old.manifest["graphs"].items() if old.manifest else ():
         paths = graph["formats"].values()
         if (manifest and name in manifest["graphs"]) or not models.isdisjoint(paths):
             models.update(paths)
-    stems = {model.rpartition(".")[0] for model in map(model_folder, written) if model}
-    models |= {f"{stem}.{suffix}" for stem in stems for suffix in ("mlpackage", "mlmodelc")}
-    return set(filter(None, models))
+    stems = {model.rpartition(".")[0] for model in model_folders(written)}
+    return models | {f"{stem}.{suffix}" for stem in stems for suffix in ("mlpackage", "mlmodelc")}
 
 
 def _declare_kept_models(old: Ownership, manifest: Manifest, displaced: Collection[str]) -> None:
     if old.manifest is None:
         return
-    models = set(map(model_folder, manifest["files"])).difference(displaced)
+    models = model_folders(manifest["files"]).difference(displaced)
     for name, graph in old.manifest["graphs"].items():
         if models.issuperset(graph["formats"].values()):
             manifest["graphs"][name] = copy.deepcopy(graph)
@@ -208,7 +210,7 @@ def _is_there_already(old: Ownership, path: str, new: Path, manifest: Manifest |
     return is_same
 
 
-class _Names:
+class _TakenPaths:
     """The paths that are taken in a folder, on a disk that ignores case and Unicode form too."""
 
     def __init__(self, files: Iterable[str]) -> None:
@@ -229,8 +231,8 @@ class _Names:
                 return each
         return None
 
-    def aside(self, path: str) -> str:
-        """Take a free name for a file. It is never inside a model, which it would spoil."""
+    def set_aside(self, path: str) -> str:
+        """Reserve a free `.orig` path for a file, outside any model's folder."""
         part: str | None = model_folder(path) or self.clash(path) or path
         while part:
             path = f"{part}.orig{path.removeprefix(part)}"

@@ -1,5 +1,7 @@
-"""The rule on files: a tool replaces or removes only what a tool wrote for this same bundle, and
-nobody has changed since. This module tells which files those are. `keeping` looks after the rest.
+"""Tells which files a tool may replace or remove.
+
+Those are the files that a tool wrote for this same bundle, and that nobody has changed since.
+`keeping` preserves the rest.
 """
 
 from collections.abc import Collection, Mapping
@@ -15,10 +17,12 @@ from bundle_spec.spec.manifest import (
     CHANGELOG,
     MANIFEST,
     Manifest,
+    data_files,
     has_hand_marks,
     is_under,
     model_folder,
     probe_files,
+    tokenizer_folders,
 )
 from bundle_spec.spec.privacy import Privacy
 from bundle_spec.strict_json import read_json
@@ -48,7 +52,7 @@ class Ownership:
 
     @cached_property
     def published(self) -> set[str]:
-        """The listed files, without any that should not have been."""
+        """The listed files, without any that look private."""
         private = Privacy(self.root).listed_but_private(self.manifest) if self.manifest else {}
         return self.files.keys() - private.keys()
 
@@ -97,7 +101,7 @@ class Ownership:
             return False
         if entry.get("measurement") or self.manifest["spec_version"] not in ("1.0", "1.1"):
             return entry.get("measurement", False)
-        folders = {each.rpartition("/")[0] for each in self.manifest.get("tokenizers", {})}
+        folders = tokenizer_folders(self.manifest)
         is_built = _is_build_product(self.manifest, path) or is_under(path, folders)
         is_loose = not (is_built or path in written or path.endswith(".whl"))
         return is_loose and path != CHANGELOG and self.is_superseded(path)
@@ -111,7 +115,6 @@ def _is_build_product(manifest: Manifest, path: str) -> bool:
     return (
         model_folder(path) is not None
         or path.startswith("schemas/")
-        or path in manifest.get("sidecars", {})
-        or path in manifest.get("tokenizers", {})
+        or path in data_files(manifest)
         or path in probe_files(manifest)
     )

@@ -11,7 +11,9 @@ from bundle_spec.spec.manifest import (
     Manifest,
     Sidecar,
     format_of,
+    graphs_by_path,
     model_folder,
+    model_folders,
     probe_files,
     source_of,
 )
@@ -38,7 +40,7 @@ def survey(
     """
     pair_models(manifest)
     errors: list[tuple[str, mlprogram.Error]] = []
-    here = set(filter(None, map(model_folder, present)))
+    here = model_folders(present)
     for graph in manifest["graphs"].values():
         for path in sorted(here.intersection(graph["formats"].values())):
             try:
@@ -66,7 +68,7 @@ def survey(
 
 def pair_models(manifest: Manifest) -> None:
     """Make the graphs match the listed models. `x.mlpackage` and `x.mlmodelc` are one graph."""
-    models = {folder for folder in map(model_folder, manifest["files"]) if folder}
+    models = model_folders(manifest["files"])
     graphs = manifest["graphs"]
     for name, graph in list(graphs.items()):
         graph["formats"] = {key: path for key, path in graph["formats"].items() if path in models}
@@ -76,11 +78,11 @@ def pair_models(manifest: Manifest) -> None:
             graph.pop("compiled_by", None)
         if not graph["formats"]:
             del graphs[name]
-    declared = {path for graph in graphs.values() for path in graph["formats"].values()}
-    for path in sorted(models - declared, key=lambda each: (format_of(each) == "mlmodelc", each)):
-        twins = _twins(path, graphs.values(), models)
-        if twins:
-            twins[0]["formats"][format_of(path)] = path
+    undeclared = models - graphs_by_path(manifest).keys()
+    for path in sorted(undeclared, key=lambda each: (format_of(each) == "mlmodelc", each)):
+        partners = _graphs_lacking(path, graphs.values(), models)
+        if partners:
+            partners[0]["formats"][format_of(path)] = path
             continue
         stem = path.rpartition(".")[0]
         name = next(each for each in (Path(stem).name, stem, path) if each and each not in graphs)
@@ -93,8 +95,11 @@ def pair_models(manifest: Manifest) -> None:
         )
 
 
-def _twins(path: str, graphs: Iterable[Graph], models: Collection[str]) -> Sequence[Graph]:
-    """Graphs that lack this format: beside it, or elsewhere if only the two have the name."""
+def _graphs_lacking(path: str, graphs: Iterable[Graph], models: Collection[str]) -> Sequence[Graph]:
+    """The graphs that this model could be the missing format of.
+
+    Their model has the same stem. It is in the same folder, unless only these two have that stem.
+    """
     model = Path(path)
     is_pair = sum(Path(each).stem == model.stem for each in models) == 2
     return [

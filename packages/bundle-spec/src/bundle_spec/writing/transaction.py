@@ -1,4 +1,4 @@
-"""The only two ways in which a bundle on disk changes."""
+"""`create` and `edit`: the only two ways to change a bundle on disk. Both are atomic."""
 
 import copy
 import os
@@ -21,6 +21,7 @@ from bundle_spec.spec.manifest import (
     Source,
     is_inside,
     is_under,
+    license_files,
     new_manifest,
     read_manifest,
 )
@@ -81,14 +82,14 @@ def create(
         kept = _copy_kept(old, draft, keep)
         yield draft
         manifest = draft.manifest
-        licenses = _settle_licenses(old, draft)
+        licenses = _merge_licenses(old, draft)
         draft.measure_files()
         for relative, entry in manifest["files"].items():
             if is_under(relative, keep):
                 entry["added"] = True
 
         def may_go(path: str) -> bool:
-            if path in kept:  # it was in the draft, so the caller edited it or left it
+            if path in kept:  # the draft's copy, edited or not, replaces it
                 return not old.is_by_hand(path)
             return old.is_superseded(path) and path not in licenses and path != CHANGELOG
 
@@ -98,14 +99,13 @@ def create(
         atomic.copy_modes(root, new)
 
 
-def _settle_licenses(old: Ownership, draft: Draft) -> set[str]:
+def _merge_licenses(old: Ownership, draft: Draft) -> set[str]:
     """Keep the licences that a person set. Returns the texts that must come from the old bundle."""
     manifest = draft.manifest
     if "built" in manifest:
         manifest["built"]["licenses"] = identity.license_ids(manifest.get("licenses", []))
     is_set_by_hand = old.manifest is not None and identity.keep_licenses(old.manifest, manifest)
-    texts = {path for terms in manifest.get("licenses", []) for path in terms["files"]}
-    texts = {path for path in texts & old.files.keys() if is_inside(path)}
+    texts = {path for path in license_files(manifest) & old.files.keys() if is_inside(path)}
     for path in texts if is_set_by_hand else ():
         # A notice says how this build was made, so the new one stands.
         if "notice" not in path.lower() and (old.root / path).is_file() and old.is_by_hand(path):
@@ -141,7 +141,7 @@ def edit(bundle: StrPath, *, manifest: Manifest | None = None) -> Iterator[Draft
             atomic.copy_modes(root, draft.folder)
             plan = root / _EDIT / "plan"
             plan.write_text(format_json(dropped), encoding="utf-8")
-            plan.rename(root / _EDIT / "dropped.json")  # from here on, the edit happens
+            plan.rename(root / _EDIT / "dropped.json")  # this rename commits the edit
         finally:
             try:
                 finish_edit(root)
@@ -151,14 +151,14 @@ def edit(bundle: StrPath, *, manifest: Manifest | None = None) -> Iterator[Draft
 
 
 def recover(root: Path) -> None:
-    """Finish or undo what a killed writer began. Only such a one leaves a lock that is not held."""
+    """Finish or undo the work of a killed writer, which is known by its leftover lock file."""
     if (root := root.resolve()).name and os.path.lexists(atomic.beside(root, "lock")):
         with suppress(BundleError, OSError), atomic.locked(root):
             finish_edit(root)
 
 
 def _copy_kept(old: Ownership, draft: Draft, keep: Collection[str]) -> set[str]:
-    """Copy, and not link, since the caller may write over them. Their schemas come along."""
+    """Copy the `keep` files and their schemas. Through a link, a write would reach the old."""
     present = set(list_files(old.root)) & old.published
     kept = {path for path in present if is_under(path, keep)}
     for relative in kept:
@@ -186,7 +186,7 @@ def write_manifest(
 def _check(manifest: Manifest, root: Path) -> None:
     """Nothing is written that could not be read back."""
     whole = {**manifest, "minimum_os": manifest["minimum_os"] or minimum_os()}
-    for violation in schema.violations(whole, schema.builtin("bundle")):
+    for violation in schema.builtin_violations(whole, "bundle"):
         raise BundleError(
             f"{root}: not written, since {MANIFEST}#{violation.pointer} would break the spec: "
             f"{violation.message}."
@@ -194,7 +194,7 @@ def _check(manifest: Manifest, root: Path) -> None:
 
 
 def finish_edit(root: Path) -> None:
-    """Move in an edit that is whole, and throw away one that is not."""
+    """Apply a staged edit if it was committed, and else discard it."""
     area = root / _EDIT
     if not area.is_dir():
         return

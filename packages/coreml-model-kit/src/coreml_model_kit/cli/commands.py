@@ -91,8 +91,8 @@ def _figure_cells(figure: Figure) -> tuple[str, str, str]:
     value, low, high = figure["value"], figure.get("minimum"), figure.get("maximum")
     limits = [f"{sign} {n:g}" for sign, n in ((">=", low), ("<=", high)) if n is not None]
     holds = value is not None and Bound(minimum=low, maximum=high).holds(value)
-    verdict = "" if not limits else "ok" if holds else "FAILED"
-    return "not finite" if value is None else f"{value:.7g}", ", ".join(limits), verdict
+    shown, verdict = "not finite" if value is None else f"{value:.7g}", "ok" if holds else "FAILED"
+    return shown, ", ".join(limits), verdict if limits else ""
 
 
 def print_result(result: Any, records: Sequence[Any], *lines: str, as_json: bool) -> None:
@@ -105,7 +105,7 @@ def print_result(result: Any, records: Sequence[Any], *lines: str, as_json: bool
 
 
 def print_records(records: Sequence[Any], labels: Sequence[str] = ()) -> None:
-    """A table of like dataclasses, whose field names are the headings and the `--json` keys."""
+    """A table of dataclasses of one type. The headings are the field names, as in `--json`."""
     rows = [dataclasses.asdict(record) for record in records]
     if labels:
         rows = [{"": label} | row for label, row in zip(labels, rows, strict=True)]

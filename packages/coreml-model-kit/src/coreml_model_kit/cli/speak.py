@@ -30,11 +30,15 @@ def read_speech_text(text: str | None, file: Path | None, encoding: str | None =
 def write_speech(
     pipeline: Any, stream: Callable[[], Iterable[Chunk]], output: Path, *, seed: int, as_json: bool
 ) -> None:
-    """Write audio as it is made, then print the report. `stream` is called if `output` is fine."""
+    """Write audio as it is made, then print the report. `output` is checked first."""
     recorder = Recorder(engine=pipeline.engine, seed=seed, sample_rate=pipeline.sample_rate)
 
     def blocks() -> Iterator[Array]:
-        yield from (chunk.audio for chunk in _with_progress(recorder.watch(stream())))
+        chunks = recorder.watch(stream())
+        with progress("Speaking") as advance:
+            for chunk in chunks:
+                advance(int(chunk.is_whole), total=chunk.parts)
+                yield chunk.audio
 
     if is_raw := str(output) == "-":
         if as_json or sys.stdout.isatty():
@@ -56,10 +60,3 @@ def write_speech(
         _log.info("s16le, %d Hz, %d channels: %s", report.sample_rate, pipeline.channels, summary)
     else:
         print(console.printable(f"{output}: {summary}"))
-
-
-def _with_progress(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-    with progress("Speaking") as advance:
-        for chunk in chunks:
-            advance(chunk.is_whole, total=chunk.parts)
-            yield chunk

@@ -21,7 +21,7 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True, kw_only=True)
 class Measurement:
-    """What a result that a bundle records begins with. `digest` identifies the packages timed."""
+    """The fields that every recorded benchmark has. `digest` identifies the packages timed."""
 
     machine: str
     compute_units: dict[str, str]
@@ -46,7 +46,7 @@ def in_fresh_process(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kw
     multiprocessing would import the caller's main script there, and all that it imports.
     """
     job = pickle.dumps((function, args, kwargs))
-    # In its own group, Ctrl-C cannot reach it while it starts. `run` ends it instead.
+    # Its own process group keeps Ctrl-C from printing a traceback there. `run` kills it instead.
     command = [sys.executable, "-P", "-m", __name__]
     worker = subprocess.run(command, input=job, stdout=subprocess.PIPE, process_group=0)
     if worker.returncode != 0:
@@ -79,7 +79,7 @@ def describe_machine() -> str:
 def _work() -> None:
     function, args, kwargs = pickle.load(sys.stdin.buffer)
     results, sys.stdout = sys.stdout.buffer, sys.stderr
-    logging.disable()  # the caller has given the bundle's notices
+    logging.disable()  # the caller has already logged the bundle's notices
     try:
         result = function(*args, **kwargs)
     except (Error, OSError, MemoryError) as error:

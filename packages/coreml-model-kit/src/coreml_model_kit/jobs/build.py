@@ -42,9 +42,10 @@ def new_bundle(
 
 
 def _require_same_folders(root: Path, sources: Mapping[str, Checkpoint]) -> None:
-    """A manifest has only a local checkpoint's name, and many a fine-tune has the same."""
-    old = existing_bundle(root)
-    for role, source in old.get("sources", {}).items() if old else ():
+    """Refuse another checkpoint folder of the same name. Many fine-tunes are called `final`."""
+    if (old := existing_bundle(root)) is None:
+        return
+    for role, source in old.get("sources", {}).items():
         if role in sources and sources[role].is_namesake_of(source):
             raise another_bundle(root, f"made from another folder named {source['location']}")
 

@@ -82,7 +82,7 @@ def evaluate_samples(
     which is `./samples` if it would otherwise go nowhere.
     """
     if record:
-        read_manifest(session.path)  # a folder that cannot record says so before the work
+        read_manifest(session.path)  # fail before the work if there is no bundle.json
     elif samples is None:
         samples = Path(SAMPLES)
     transcriber = None
@@ -91,6 +91,8 @@ def evaluate_samples(
         from coreml_model_kit.jobs.whisper import Transcriber, word_error_rate
 
         transcriber = Transcriber(whisper)
+        if Path(whisper).is_dir():  # a bundle is public, so it records no path
+            whisper = Path(whisper).name
 
     results, spoken = [], {}
     for case in tracked(cases, "Speaking"):
@@ -120,7 +122,7 @@ def evaluate_samples(
         stand_in=session.manifest.get("stand_in", False),
         digest=session.digest,
         machine=describe_machine(),
-        whisper=whisper and (Path(whisper).name if Path(whisper).is_dir() else whisper),  # no path
+        whisper=whisper,
         samples=tuple(results),
     )
     if record:
@@ -135,7 +137,7 @@ def _record(
         _log.warning("The sample %s is not recorded, since its voice is not published.", name)
     public = tuple(sample for sample in evaluation.samples if sample.name not in private)
     with bundle_spec.edit(session.path) as draft:
-        for path, entry in draft.manifest["files"].items():  # of a voice that has gone, too
+        for path, entry in draft.manifest["files"].items():  # a removed voice's samples too
             if path.startswith(f"{SAMPLES}/") and entry.get("measurement"):
                 draft.remove(path)
         for sample in evaluation.samples:

@@ -21,13 +21,13 @@ class Bound:
     maximum: float | None = None
 
     def holds(self, value: float) -> bool:
-        """Never for NaN."""
+        """False for NaN."""
         low = -math.inf if self.minimum is None else self.minimum
         return low <= value <= (math.inf if self.maximum is None else self.maximum)
 
 
 class Judgement(NamedTuple):
-    """What `compare` takes of one subject."""
+    """One subject's figures and their bounds, for `compare`."""
 
     figures: dict[str, float]
     bounds: dict[str, Bound]
@@ -107,7 +107,7 @@ class LogitParity:
 
 
 def logit_figures(found: Array, expected: Array) -> dict[str, float]:
-    """`LogitParity`'s, for rows that are all at hand."""
+    """The figures of `LogitParity`, for one batch of rows."""
     parity = LogitParity()
     parity.add(found, expected)
     return parity.figures()

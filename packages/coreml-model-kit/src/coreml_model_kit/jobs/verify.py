@@ -55,8 +55,9 @@ def run_verification(
 ) -> Verification:
     """Run `job` on a valid bundle, then record its figures and, if they pass, its probes.
 
-    `on_your_text` must pass too, but of that only a failure is recorded, since a bundle gets
-    published. A report plots fp16 headroom, so asking for one makes `auto` mean `numpy-fp16`.
+    `on_your_text` compares on the user's own text, and must pass too. A bundle gets published, so
+    that job's figures and probes are never recorded, only a failure. A report plots fp16 headroom,
+    so asking for one makes `auto` mean `numpy-fp16`.
     """
     root = locate(bundle)
     # The recorded digest comes from the manifest, so the files must be the ones that it lists.
@@ -72,12 +73,14 @@ def run_verification(
     if ours.passed and yours.passed:
         ours = _with_probes_in_fp16(session, ours)
 
-    shown = [_renamed(row, YOUR_TEXT + row["subject"]) for row in yours.comparisons]
+    shown: list[Comparison] = [
+        {**row, "subject": YOUR_TEXT + row["subject"]} for row in yours.comparisons
+    ]
     comparisons = (*ours.comparisons, *shown)
     faults = {(each.rule, each.where): each for each in (*yours.faults, *ours.faults)}
     passed = bool(ours.comparisons) and ours.passed and yours.passed
     if record:
-        failures = [_without_figures(row) for row in shown if not row["passed"]]
+        failures: list[Comparison] = [{**row, "figures": {}} for row in shown if not row["passed"]]
         is_faulty = has_errors(faults.values())
         _record(session, [*ours.comparisons, *failures], ours.probes if passed else (), is_faulty)
     if report is not None:
@@ -124,19 +127,11 @@ def _try(session: Session, job: Job) -> Evidence:
 
 
 def _with_probes_in_fp16(session: Session, run: _Run) -> _Run:
-    """What passes in fp32 can be garbage on a phone. The probes are a quick way to see that."""
+    """Replay the probes in emulated fp16, since a graph that passes in fp32 can overflow there."""
     probes = {probe.path: (probe.document, bytes(probe.data)) for probe in run.probes}
     if (outcome := run_in_fp16(session, probes)) is None:
         return run
     return replace(run, faults=[*outcome.findings, *outcome.faults])
-
-
-def _renamed(row: Comparison, subject: str) -> Comparison:
-    return {**row, "subject": subject}
-
-
-def _without_figures(row: Comparison) -> Comparison:
-    return {**row, "figures": {}}
 
 
 def _record(

@@ -74,7 +74,7 @@ class Learner:
 
 
 def load_text_model(folder: Path, dtype: Any) -> Any:
-    """Without the mapping this class matches no tensor, and silently starts from random ones."""
+    """Without `key_mapping`, transformers finds no tensor and silently uses random weights."""
     transformers.logging.set_verbosity_error()
     values = read_config(folder, "gemma4", "gemma4_text")
     config = transformers.Gemma4TextConfig(**values.get("text_config", values))

@@ -31,7 +31,7 @@ _LOOKALIKES = str.maketrans(
     "aceëkopxyABCEËHKMOPTXYοκρΑΒΕΗΚΜΟΡΤΧіІєЄў0346",
     "асеёкорхуАВСЕЁНКМОРТХУокрАВЕНКМОРТХиИеЕуозчб",
 )
-_SHORTEST_DISGUISE = 4  # Ту4 and він would spell Russian words too
+_MIN_LOOKALIKE_LENGTH = 4  # Ту4 and він would spell Russian words too
 
 
 def unknown_words(text: str) -> Iterator[Span]:
@@ -59,14 +59,14 @@ def _is_mangled(typed: str) -> bool:
         )
     if not _RUSSIAN_LETTER.search(word):
         return False
-    is_disguised = _is_known(plain(typed.translate(_LOOKALIKES)))
+    has_lookalikes = _is_known(plain(typed.translate(_LOOKALIKES)))
     if _LATIN_OR_GREEK.search(word) and not _DIGIT.search(word):
-        return is_disguised or not (typed.isupper() or _BORROWED.fullmatch(word))
+        return has_lookalikes or not (typed.isupper() or _BORROWED.fullmatch(word))
     if typed.isupper():
         return False
     is_amount = _is_known(word.lstrip("0123456789"))  # 3раза is not зраза
-    is_long = len(word) >= _SHORTEST_DISGUISE
-    return is_long and not is_amount and bool(is_disguised or _DIGIT_INSIDE.fullmatch(word))
+    is_long = len(word) >= _MIN_LOOKALIKE_LENGTH
+    return is_long and not is_amount and bool(has_lookalikes or _DIGIT_INSIDE.fullmatch(word))
 
 
 def _is_known(word: str) -> bool:

@@ -1,4 +1,4 @@
-"""A Russian text file, which can be written back in the very bytes that it came in."""
+"""A Russian text file, which is written back in its own encoding and line ends."""
 
 import codecs
 import io
@@ -29,7 +29,7 @@ class Document:
     def encode(self, text: str) -> bytes:
         """Another text, in this document's form."""
         try:
-            return (MARK * self.has_mark + text).encode(self.encoding)
+            return (MARK + text if self.has_mark else text).encode(self.encoding)
         except UnicodeEncodeError as error:
             raise FileError(
                 f"The result holds {error.object[error.start]!r}, which {self.encoding} lacks. "
@@ -40,7 +40,7 @@ class Document:
 def read_document(
     path: Path, encoding: str | None = None, *, is_one_of_several: bool = False
 ) -> Document:
-    """A file, or stdin if `path` is "-". By default: it must be Unicode."""
+    """A file, or stdin if `path` is "-". Without an `encoding`, it must be Unicode."""
     data = read_bytes(path)
     text, encoding = decode(
         data,
@@ -84,7 +84,7 @@ def read_pairs(
             )
         if a and b:
             pairs.append((a, b))
-        # A correction without punctuation is rightly blank for a line that has nothing else.
+        # A line of only punctuation may have a blank correction, as in RUSpellRU.
         elif any(character.isalnum() for character in a + b):
             raise FileError(
                 f"{corrections if a else sources}, line {number}: it is blank here alone."

@@ -5,7 +5,15 @@ from functools import cached_property
 
 from bundle_spec import ComputeUnitsChoice
 from coreml_model_kit.llm_names import Prefill, Rows
-from coreml_model_kit.runtime import Chat, Generator, Messages, Tokenizer, Tools, require_unicode
+from coreml_model_kit.runtime import (
+    Chat,
+    Generator,
+    Messages,
+    Reply as Reply,
+    Tokenizer,
+    Tools,
+    require_unicode,
+)
 from gemma_ru_coreml import contract
 from gemma_ru_coreml.runtime.bundle import open_bundle, open_decoder, read_config
 from gemma_ru_coreml.runtime.flags import Flag, resolve_flags

@@ -44,7 +44,7 @@ def proofread(corrector: Corrector, prompt: str, text: str, flags: Sequence[Span
 
     kept, dropped, skipped = [], [], []
     for sentence, own_flags in tracked(sentences, "Proofreading"):
-        # The decoder still has the instruction, which each request begins with.
+        # Each request begins with the instruction, which stays in the decoder's cache.
         answer = corrector.answer(*_request(corrector, prompt, text, sentence))
         if answer is not None and (filtered := filter_edits(text, sentence, own_flags, answer)):
             kept += filtered.kept
@@ -60,9 +60,9 @@ def proofread(corrector: Corrector, prompt: str, text: str, flags: Sequence[Span
     )
 
 
-def answer_limit(echo: int) -> int:
-    """The most tokens to wait for, if the sentence unchanged and its end take `echo`."""
-    return 2 * echo + 16
+def answer_limit(unchanged: int) -> int:
+    """The most tokens for an answer. Repeating the sentence would take `unchanged`."""
+    return 2 * unchanged + 16
 
 
 def line_of(text: str, offset: int) -> int:
@@ -81,10 +81,10 @@ def _request(corrector: Corrector, prompt: str, text: str, sentence: Span) -> tu
     tokenizer, context, words = corrector.tokenizer, corrector.context, sentence.of(text)
     needed = f"more than {context}"
     if len(words) <= context * LONGEST_TOKEN:
-        ids, echo = request_ids(tokenizer, prompt, words), len(answer_ids(tokenizer, words))
-        if len(ids) + echo <= context:
-            return ids, answer_limit(echo)
-        needed = str(len(ids) + echo)
+        ids, unchanged = request_ids(tokenizer, prompt, words), len(answer_ids(tokenizer, words))
+        if len(ids) + unchanged <= context:
+            return ids, answer_limit(unchanged)
+        needed = str(len(ids) + unchanged)
     raise InputError(
         f"Line {line_of(text, sentence.start)}: the sentence that begins {words[:30]!r} needs "
         f"{needed} tokens with the prompt and the answer, and the context is {context}. "

@@ -11,8 +11,8 @@ from coreml_model_kit.runtime import Span, compose
 # A soft hyphen is invisible, so it does not end a word. A visible hyphen does.
 WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{M}\p{N}]*+(?:\xad[\p{L}\p{M}\p{N}]++)*+")
 
-_UNREAD = str.maketrans({"\xad": None, "\u0300": None, "\u0301": None})  # and stress marks
-# How many words may stand for how many. A spelled-out number can take eight.
+_SOFT_HYPHEN_AND_STRESS = str.maketrans({"\xad": None, "\u0300": None, "\u0301": None})
+# The (typed, corrected) word counts that a pair may have. A number in words can take eight.
 _SHAPES = ((1, 1), (1, 0), (0, 1), *((1, n) for n in range(2, 9)), (2, 1), (3, 1))
 _EXTRA_WORD = 1.25  # a little over one letter, so that a word added nearby is not taken for a split
 
@@ -30,7 +30,7 @@ def find_words(text: str) -> list[Span]:
 
 def plain(word: str) -> str:
     """As a dictionary would list it."""
-    return compose(word).translate(_UNREAD).lower()
+    return compose(word).translate(_SOFT_HYPHEN_AND_STRESS).lower()
 
 
 def fold(word: str) -> str:

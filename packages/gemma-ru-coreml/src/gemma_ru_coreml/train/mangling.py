@@ -36,7 +36,7 @@ def make_pairs(sentences: Iterable[str], seed: int) -> Iterator[tuple[str, str]]
 
 
 def _mangle(words: str, rng: random.Random) -> str:
-    """Into something that the dictionary flags, since the model is asked about nothing else."""
+    """A typo that the dictionary flags, since the model is only ever asked about those."""
     first, space, second = words.partition(" ")
     if second and rng.random() < _JOINED:
         first, space, second = first + second, "", ""

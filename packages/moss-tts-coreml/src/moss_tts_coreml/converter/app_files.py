@@ -1,14 +1,23 @@
-"""What the bundle says about itself: the app's config, the scripts and the licence."""
+"""What the bundle says about itself: the app's config, its sizes, the scripts and the licence."""
 
 import dataclasses
 from importlib import resources
 
 from bundle_spec import Draft
+from bundle_spec.spec import Link, Place, Tensor
 from coreml_model_kit.converter import write_apache_license
 from moss_tts_coreml import contract
 from moss_tts_coreml.architecture import CodecConfig, SpeechConfig
-from moss_tts_coreml.contract import Sizes, Token
-from moss_tts_coreml.converter.relations import declare_relations
+from moss_tts_coreml.contract import (
+    AUDIO,
+    CODEC_DECODER,
+    CODEC_ENCODER,
+    CODES,
+    GLOBAL_DECODER,
+    LOCAL_DECODER,
+    Sizes,
+    Token,
+)
 from moss_tts_coreml.converter.wheels import pack_wheel
 
 _DESCRIPTION = (
@@ -18,7 +27,7 @@ _DESCRIPTION = (
     'requirements-runtime.txt && python run_coreml.py "Hello from Core ML." --output hello.wav'
 )
 _CREDIT = "MOSS-TTS-Nano and MOSS-Audio-Tokenizer-Nano by the OpenMOSS team, under Apache-2.0."
-_FRONT = '''\
+_SCRIPT = '''\
 """`moss-tts-coreml {command}` for the bundle in this folder. See {requirements}."""
 
 import sys
@@ -43,7 +52,7 @@ if __name__ == "__main__":
     (program,) = entry_points(group="console_scripts", name="moss-tts-coreml")
     program.load()(["{command}", str(BUNDLE), *sys.argv[1:]])
 '''
-_FRONTS = {"run_coreml.py": "speak", "benchmark_coreml.py": "benchmark"}
+_SCRIPTS = {"run_coreml.py": "speak", "benchmark_coreml.py": "benchmark"}
 _REQUIREMENTS = "requirements-runtime.txt"
 _REQUIREMENTS_HEADER = f"""\
 # What the scripts here need. From this folder, with Python 3.11 to 3.13:
@@ -52,6 +61,24 @@ _REQUIREMENTS_HEADER = f"""\
 # by version ranges, since no one set of versions suits every Python.
 """
 _RUNTIME = ("mlprogram", "bundle-spec", "coreml-model-kit", contract.NAME)
+
+# For each size in `config.json`, the axes that must equal it.
+_AXES = {
+    "channels": [(CODEC_ENCODER, AUDIO, 1), (CODEC_DECODER, AUDIO, 1)],
+    "samples_per_frame": [(CODEC_ENCODER, AUDIO, 2), (CODEC_DECODER, AUDIO, 2)],
+    "codebooks": [(CODEC_ENCODER, CODES, 2), (CODEC_DECODER, CODES, 2)],
+    "codebook_size": [(LOCAL_DECODER, contract.AUDIO_LOGITS, 1)],
+    "hidden_size": [
+        (GLOBAL_DECODER, contract.HIDDEN, 1),
+        (LOCAL_DECODER, contract.GLOBAL_HIDDEN, 1),
+    ],
+    "context_length": [
+        (GLOBAL_DECODER, contract.KEY_CACHE, 3),
+        (GLOBAL_DECODER, contract.VALUE_CACHE, 3),
+    ],
+    "prefill_limit": [(GLOBAL_DECODER, contract.INPUT_IDS, 1)],
+    "sample_rate": [],
+}
 
 
 def write_app_files(draft: Draft, speech: SpeechConfig, codec: CodecConfig) -> None:
@@ -73,11 +100,11 @@ def write_app_files(draft: Draft, speech: SpeechConfig, codec: CodecConfig) -> N
     if is_compressed:
         changes += " or compressed"
     write_apache_license(draft, _CREDIT, changes)
-    declare_relations(draft, sizes, speech.vocab_size)
+    _declare_sizes_and_links(draft, sizes, speech.vocab_size)
 
 
 def _write_config(draft: Draft, sizes: Sizes) -> None:
-    """The contracts come from the saved packages, so they cannot drift from them."""
+    """Each graph's signature is read from its saved package, so the two cannot differ."""
     document = {
         "model_type": contract.MODEL_TYPE,
         **dataclasses.asdict(sizes),
@@ -97,10 +124,29 @@ def _write_config(draft: Draft, sizes: Sizes) -> None:
 
 
 def _write_scripts(draft: Draft) -> None:
-    for name, command in _FRONTS.items():
-        draft.write_text(name, _FRONT.format(command=command, requirements=_REQUIREMENTS))
+    for name, command in _SCRIPTS.items():
+        draft.write_text(name, _SCRIPT.format(command=command, requirements=_REQUIREMENTS))
     lines = [_REQUIREMENTS_HEADER]
     for name, wheel in map(pack_wheel, _RUNTIME):
         draft.path(f"wheels/{name}").write_bytes(wheel)
         lines.append(f"./wheels/{name}\n")
     draft.write_text(_REQUIREMENTS, "".join(lines))
+
+
+def _declare_sizes_and_links(draft: Draft, sizes: Sizes, vocab_size: int) -> None:
+    for name, axes in _AXES.items():
+        places = (Place(graph=graph, tensor=tensor, axis=axis) for graph, tensor, axis in axes)
+        stated = Place(file=contract.CONFIG, pointer=f"/{name}")
+        draft.add_dimension(name, getattr(sizes, name), stated, *places)
+    draft.add_dimension("vocabulary", vocab_size)
+    draft.manifest["tokenizers"][contract.TOKENIZER]["vocabulary"] = "vocabulary"
+    draft.manifest["links"] = [
+        Link(
+            source=Tensor(graph=GLOBAL_DECODER, tensor=contract.HIDDEN),
+            target=Tensor(graph=LOCAL_DECODER, tensor=contract.GLOBAL_HIDDEN),
+        ),
+        Link(
+            source=Tensor(graph=CODEC_ENCODER, tensor=CODES),
+            target=Tensor(graph=CODEC_DECODER, tensor=CODES),
+        ),
+    ]

@@ -28,10 +28,8 @@ def write_tokenizer(draft: Draft, folder: Path, vocab_size: int) -> None:
     draft.manifest["tokenizers"] = {TOKENIZER: {"format": "sentencepiece"}}
     # Compact, since an app parses its megabyte at each start.
     compact = json.dumps(_for_swift(model), ensure_ascii=False, separators=(",", ":"))
-    draft.write_text(SWIFT_TOKENIZER, compact)
-    schema = "schemas/tokenizer_swift.schema.json"
-    draft.path(schema).write_bytes((resources.files("moss_tts_coreml") / schema).read_bytes())
-    draft.use_schema(SWIFT_TOKENIZER, schema)
+    schema = resources.files("moss_tts_coreml") / "schemas/tokenizer_swift.schema.json"
+    draft.write_text(SWIFT_TOKENIZER, compact, schema=schema)
 
 
 def _for_swift(model: Any) -> dict[str, Any]:

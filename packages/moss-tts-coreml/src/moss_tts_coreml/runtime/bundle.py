@@ -46,7 +46,7 @@ def choose_units(
 
 
 def read_sizes(session: Session) -> Sizes:
-    """Only the keys that the Swift SDK reads. The published config's others are not ours."""
+    """Only the keys that the Swift SDK reads, since the published config's others are unknown."""
     path, config = session.file(contract.CONFIG), session.read_json(contract.CONFIG)
     if not isinstance(config, dict) or config.get("model_type") != contract.MODEL_TYPE:
         raise BundleError(f"{path}: expected model_type {contract.MODEL_TYPE}.")
@@ -58,7 +58,7 @@ def read_sizes(session: Session) -> Sizes:
     for key, least, most in _graph_limits(session):
         if not least <= config[key] <= most:
             raise BundleError(
-                f"{path}#/{key}: expected {'at most ' * (least < most)}{most:g}, as "
+                f"{path}#/{key}: expected {'at most ' if least < most else ''}{most:g}, as "
                 f"{contract.GLOBAL_DECODER} has it; found {config[key]}."
             )
     return Sizes(**{key: config[key] for key in sizes})

@@ -12,6 +12,8 @@ from moss_tts_coreml.contract import Token
 
 Inputs = dict[str, Array]
 
+_FIRST_TOKENS = (0, Token.AUDIO_ASSISTANT_SLOT)  # for the local steps that follow no code
+
 
 class Run:
     """A graph with a new state: for one utterance, or one reference."""
@@ -33,7 +35,7 @@ def global_inputs(rows: Array, position: int) -> Inputs:
 
 def local_inputs(hidden: Array, step: int, codes: Array) -> Inputs:
     """hidden: [width]. codes: the frame's, of which those before this step have been chosen."""
-    previous = 0 if step == 0 else Token.AUDIO_ASSISTANT_SLOT if step == 1 else codes[step - 2]
+    previous = codes[step - 2] if step >= 2 else _FIRST_TOKENS[step]
     return {
         contract.GLOBAL_HIDDEN: hidden[None],
         contract.PREVIOUS_TOKEN: _int32(previous),

@@ -49,7 +49,7 @@ class Settings(contract.Decoding):
         for name in ("max_frames", "part_tokens"):
             if not isinstance(value := getattr(self, name), Integral) or int(value) < 1:
                 raise InputError(f"Expected {name} to be 1 or more; found {value}.")
-        # Each checks its own options, and a stream should fail before its first frame.
+        # These raise for a bad seed or sampling option, before the stream's first frame.
         seeded(self.seed)
         self.samplers()
 
@@ -101,12 +101,10 @@ def generate(
 def _check_room(frames: int, max_frames: int, free_rows: int) -> None:
     if frames < min(max_frames, free_rows):
         return
-    is_full = frames >= free_rows
-    cause, fix = (
-        ("the context was full", "Use a shorter reference")
-        if is_full
-        else ("it reached --max-frames", "Raise --max-frames")
-    )
+    if is_full := frames >= free_rows:
+        cause, fix = "the context was full", "Use a shorter reference"
+    else:
+        cause, fix = "it reached --max-frames", "Raise --max-frames"
     error = LimitError(
         f"The model was still speaking after frame {frames}, when {cause}. {fix} or lower "
         "--part-tokens. If it repeats itself, try another --seed, and leave out --greedy."

@@ -9,7 +9,13 @@ from typing import Unpack
 import numpy as np
 
 from bundle_spec import BundleError, ComputeUnitsChoice
-from coreml_model_kit.runtime import Chunk, Recorder, Speech, SpeechError
+from coreml_model_kit.runtime import (
+    Chunk as Chunk,
+    Recorder,
+    Report as Report,
+    Speech as Speech,
+    SpeechError,
+)
 from mlprogram import Engine, InputError
 from mlprogram.types import Array, StrPath
 from moss_tts_coreml import contract
@@ -127,9 +133,9 @@ class Pipeline:
                 spoken: list[Array] = []
                 try:
                     for audio, codes in self._utter(text, voice, settings):
-                        begun = "" if spoken else text
+                        is_first = not spoken
                         spoken.append(codes.copy())
-                        yield chunk(audio=audio, codes=codes[None], text=begun)
+                        yield chunk(audio=audio, codes=codes[None], text=text if is_first else "")
                 except SpeechError as error:
                     if count > 1:
                         error.args = (f"Part {index + 1} of {count}, {text[:40]!r}: {error}",)

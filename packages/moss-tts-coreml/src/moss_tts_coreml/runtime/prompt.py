@@ -19,8 +19,8 @@ class Prompter:
         try:
             model = sentencepiece_model_pb2.ModelProto.FromString(data := tokenizer.read_bytes())
             self._template = SentencePieceProcessor(model_proto=data)
-            # Text gets a copy that never matches a control piece. A filter on the text would miss
-            # those that only the tokenizer's own normalisation spells, such as full-width ones.
+            # A user's text goes through a copy that never matches a control piece. Filtering the
+            # text would miss spellings that the tokenizer normalises, such as full-width ones.
             for piece in model.pieces:
                 if piece.type == piece.USER_DEFINED:
                     piece.type = piece.CONTROL

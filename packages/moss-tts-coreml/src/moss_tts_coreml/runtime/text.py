@@ -15,7 +15,9 @@ from coreml_model_kit.runtime import (
 )
 from moss_tts_coreml.runtime.cleanup import clean_up
 
-_OPEN_END = regex.compile(r"""([\p{L}\p{M}\p{N}\p{S}%])[\p{Pe}\p{Pf}"']{0,4}$""", regex.MULTILINE)
+_UNPUNCTUATED_END = regex.compile(
+    r"""([\p{L}\p{M}\p{N}\p{S}%])[\p{Pe}\p{Pf}"']{0,4}$""", regex.MULTILINE
+)
 _FULL_WIDTH = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}ー]")
 
 
@@ -35,7 +37,7 @@ class Script:
         else:
             self._spell = None
             # Without final punctuation the model tends to repeat itself, so every line gets some.
-            self.parts = _split(_OPEN_END.sub(_closed, plain), fits)
+            self.parts = _split(_UNPUNCTUATED_END.sub(_with_full_stop, plain), fits)
 
     def utterances(self, part: str) -> list[str]:
         """What the model is given for a part: one text, unless its numbers make it too long."""
@@ -56,5 +58,5 @@ def _split(
     return [part for part in parts if is_speakable(part)]
 
 
-def _closed(end: regex.Match[str]) -> str:
+def _with_full_stop(end: regex.Match[str]) -> str:
     return end[0] + ("。" if _FULL_WIDTH.match(end[1]) else ".")

@@ -37,7 +37,7 @@ def write_checkpoint(folder: Path, scale: Scale = TOY, seed: int = 0) -> None:
     bias = random.standard_normal(shapes.pop("local_transformer.ln_f.bias"), np.float32)
     bias /= np.linalg.norm(bias)
     table[Token.AUDIO_END] = table[Token.AUDIO_ASSISTANT_SLOT] - _END_DISTANCE * bias
-    # The prompt's last row leans the same way, so that speech hardly ever ends before it begins.
+    # The prompt's last token also favours "continue", so that speech hardly ever ends at once.
     table[Token.AUDIO_START] += 3 * np.sqrt(config.n_embd * config.n_layer) * bias
     bias *= scale.persistence / _END_DISTANCE
     given = {"transformer.wte.weight": table, "local_transformer.ln_f.bias": bias}

@@ -83,8 +83,8 @@ class Conv:
 
     def __call__(self, x: Tensor, mask: Tensor) -> Tensor:
         if margin := self.dilation * (self.weight.shape[-1] // 2):
-            # Biases refill the padding after every layer. Zeroed here, it is the very zeros
-            # that upstream pads an utterance with.
+            # Biases make the padding nonzero after every layer. Upstream pads with zeros, so it is
+            # masked again before each convolution.
             x = _with_margins(x * mask, margin)
         weight, bias = constant(self.weight), constant(self.bias)
         return op("conv", x=x, weight=weight, bias=bias, dilations=[1, self.dilation])

@@ -18,7 +18,7 @@ from omnivoice_coreml.contract import AUDIO_MASK, INPUT_IDS, VALID, Bucket
 from omnivoice_coreml.converter.step import Layer, Step
 
 CEILING = 2.0**12
-"""Three doublings below the limit on one sample leaves room for others, and for partial sums."""
+"""An eighth of the limit, to leave room for other inputs than the sample, and partial sums."""
 
 _LEAST_SCALE = 2.0**-8
 _PRODUCTS = ("conv", "matmul")

@@ -122,8 +122,8 @@ class Layer:
         self.self_attn = Attention(config, tensors, recipe, f"{prefix}.self_attn")
         self.post_attention_layernorm = Norm(config, tensors, f"{prefix}.post_attention_layernorm")
         self.mlp = MLP(config, tensors, recipe, f"{prefix}.mlp")
-        parts = (*vars(self.self_attn).values(), *vars(self.mlp).values())
-        self.projections = [part for part in parts if isinstance(part, Projection)]
+        self.projections = [self.self_attn.qk_proj, self.self_attn.v_proj, self.self_attn.o_proj]
+        self.projections += [self.mlp.gate_proj, self.mlp.up_proj, self.mlp.down_proj]
 
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, masks: Sequence[Tensor]) -> Tensor:
         with scope("self_attn"):

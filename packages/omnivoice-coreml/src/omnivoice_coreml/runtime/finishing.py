@@ -33,7 +33,7 @@ class Finisher:
         """From the next part's samples to those that are now final. About 0.5 s is held back."""
         self._added += 1
         audio = _faded(audio, self._fade if self._added > 1 else 0, 0 if is_last else self._fade)
-        audio = np.pad(audio, (0, self._fade * (not is_last)))
+        audio = np.pad(audio, (0, 0 if is_last else self._fade))
         blocks = np.concatenate([self._held, silence.to_blocks(audio, self._rate)])
         cut = len(blocks) if is_last else silence.last_safe_cut(blocks, _PAUSE_BLOCKS)
         self._held = blocks[cut:]

@@ -40,7 +40,7 @@ def decoder_inputs(length: int, codes: Array) -> dict[str, Array]:
 
 
 class Graphs:
-    """It holds no model, so the session's bound on loaded functions is the bound on memory."""
+    """It keeps no reference to a model, so the session's `max_loaded` bounds the memory."""
 
     def __init__(self, session: Session, settings: Settings) -> None:
         self._session, self._settings = session, settings

@@ -74,7 +74,7 @@ class Planner:
             )
 
     def outline(self, text: str, pace: Pace, voice: Reference | None) -> list[str]:
-        """Stretches of about a part each, with no number cut, to be spelled and then planned."""
+        """Cut text whose numbers are not spelled yet into rough parts, never inside a number."""
         if self._part(text, pace, voice):
             return [text]
         # The voice that the first part will set is not known yet, but its greatest size is.
@@ -87,10 +87,10 @@ class Planner:
         return list(filter(is_speakable, pieces))
 
     def plan(
-        self, text: str, pace: Pace, voice: Reference | None, *, has_sequel: bool = False
+        self, text: str, pace: Pace, voice: Reference | None, *, more_follows: bool = False
     ) -> list[Part]:
         """Without a voice, the first part is the voice of the others, and so is kept short."""
-        if (voice or not has_sequel) and (whole := self._part(text, pace, voice)):
+        if (voice or not more_follows) and (whole := self._part(text, pace, voice)):
             return [whole]
         parts: list[Part] = []
         start = 0

@@ -8,7 +8,13 @@ from typing import TypedDict, Unpack
 import numpy as np
 
 from bundle_spec import ComputeUnitsChoice
-from coreml_model_kit.runtime import Chunk, Recorder, Speech, seeded
+from coreml_model_kit.runtime import (
+    Chunk as Chunk,
+    Recorder,
+    Report as Report,
+    Speech as Speech,
+    seeded,
+)
 from mlprogram import Engine, InputError, uses_core_ml
 from mlprogram.types import StrPath
 from omnivoice_coreml import contract
@@ -117,7 +123,7 @@ class Pipeline:
         speaker = self._voice(voice)
         reference = _reference(speaker)
         spell = number_speller(text, style.language) if normalize else None
-        if spell and duration is not None:  # sharing it out takes every part's final text
+        if spell and duration is not None:  # dividing a duration needs all the final text
             text, spell = spell(text), None
         pace = choose_pace(self._settings, text, reference, speed, duration)
         planner = Planner(self._settings, self._prompter, style)
@@ -128,9 +134,9 @@ class Pipeline:
             return self._speak(([part] for part in parts), len(parts), speaker, steps, random)
 
         outline = planner.outline(text, pace, reference)
-        first = planner.plan(spell(outline[0]), pace, reference, has_sequel=len(outline) > 1)
+        first = planner.plan(spell(outline[0]), pace, reference, more_follows=len(outline) > 1)
         reference = reference or (first[0].text, first[0].frames)
-        # Spelling is slow, so each of the others waits for its turn.
+        # Spelling is slow, so each later part is spelled only when it is about to be spoken.
         others = (planner.plan(spell(piece), pace, reference) for piece in outline[1:])
         return self._speak(chain([first], others), len(outline), speaker, steps, random)
 
@@ -142,7 +148,7 @@ class Pipeline:
         steps: int,
         random: np.random.Generator,
     ) -> Iterator[Chunk]:
-        """Each of the `count` groups is one part to the caller."""
+        """The caller sees `count` parts. One that spelling made too long is a group of several."""
         finisher = Finisher(self.sample_rate, voice.rms if voice else None)
         speaker = voice.codes if voice else None
         for index, group in enumerate(groups):

@@ -36,7 +36,7 @@ def clean_text(text: str) -> str:
 
 
 def number_speller(text: str, language: str | None) -> Speller:
-    """It leaves what steers the model: anything in brackets, and in Chinese a tone, as in ZHE2."""
+    """It leaves tags and pronunciations alone: text in brackets, and pinyin such as ZHE2."""
     require_extra(contract.NAME, "normalize", "wetext")
     is_chinese = language == "zh" or (language is None and re.search(HAN, text))
     tone = r"|(?<![A-Z])[A-Z]++[1-5](?![0-9])" if is_chinese else ""

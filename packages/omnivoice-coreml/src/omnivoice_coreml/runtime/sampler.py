@@ -8,7 +8,7 @@ import numpy as np
 from mlprogram.types import Array
 from omnivoice_coreml.runtime.bundle import Settings
 
-MAX_STEPS = 64  # up to here, `times` gives torch's very bits
+MAX_STEPS = 64  # up to here, `times` matches torch bit for bit
 
 Predict = Callable[[Array], tuple[Array, Array]]
 """From the codes so far to each cell's best code and its score. All are [codebooks, frames]."""

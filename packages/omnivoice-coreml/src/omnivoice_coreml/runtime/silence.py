@@ -28,7 +28,7 @@ def shorten_pauses(blocks: Array, window: int) -> Array:
 
 
 def trim(blocks: Array, *, lead: int | None = None, trail: int | None = None) -> Array:
-    """Leave only this many silent blocks at either end. Of mere silence, nothing is left."""
+    """Leave only this many silent blocks at either end. Pure silence gives no blocks."""
     audible = np.flatnonzero(~_silent(blocks, 1))
     if not len(audible):
         return blocks[:0]
@@ -37,7 +37,7 @@ def trim(blocks: Array, *, lead: int | None = None, trail: int | None = None) ->
 
 
 def last_safe_cut(blocks: Array, window: int) -> int:
-    """Where no pause can reach, whatever follows, or 0. Each side can be processed alone."""
+    """The last block that no pause can span, or 0. The two sides can be processed apart."""
     if len(blocks) < 2 * window:
         return 0
     safe = np.flatnonzero(~_any_within(_silent(blocks, window), window + 1))
@@ -45,7 +45,7 @@ def last_safe_cut(blocks: Array, window: int) -> int:
 
 
 def _silent(blocks: Array, window: int) -> Array:
-    """For each run of `window` blocks."""
+    """Whether each run of `window` blocks is silent."""
     energies = np.square(blocks, dtype=np.int64).sum(axis=1)
     return _sums(energies, window) < _AUDIBLE**2 * window * blocks.shape[1]
 

@@ -77,14 +77,12 @@ def private_voices(bundle: Path) -> dict[str, Path]:
 
 
 def all_voices(bundle: Path) -> dict[str, Path]:
-    """The bundle's and its owner's. If a pull has brought one of the same name, the owner's
-    wins."""
+    """The published and the private voices. Of two with one name, the private one wins."""
     return dict(sorted((voice_files(bundle / contract.VOICES) | private_voices(bundle)).items()))
 
 
 def published_voices(bundle: Path) -> set[str]:
-    """Those that the manifest lists, or with no manifest all that are in the bundle's own
-    folder."""
+    """Those that the manifest lists or, if there is no manifest, all in `voices/`."""
     names = list(voice_files(bundle / contract.VOICES))
     if (bundle / MANIFEST).exists():
         names = indexed_names(read_manifest(bundle), contract.VOICE_INDEX)
@@ -92,7 +90,7 @@ def published_voices(bundle: Path) -> set[str]:
 
 
 def match_name(name: str, names: Iterable[str]) -> str | None:
-    """`name` as `names` has it. A file's name may have й as two code points, or a typed one may."""
+    """The one of `names` that equals `name` in NFC. Either may have й as two code points."""
     return next((each for each in names if compose(each) == compose(name)), None)
 
 

@@ -1,4 +1,4 @@
-"""What the bundle says about itself: the app's config, the notes and the licence."""
+"""What the bundle says about itself: the app's config, its sizes, the notes and the licence."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from importlib import resources
 from typing import Any
 
 from bundle_spec import Draft
-from bundle_spec.spec import License, each_feature
+from bundle_spec.spec import License, Place, each_feature
 from coreml_model_kit.checkpoint import Checkpoint
 from coreml_model_kit.converter import NOTICE, stated_license, write_notice
 from zenz_coreml import contract
@@ -74,23 +74,24 @@ def write_app_files(draft: Draft, checkpoint: Checkpoint, contents: Contents) ->
         variant.name: {"description": variant.advice, "paths": [variant.path, *shared]}
         for variant in contents.variants
     }
+    _declare_sizes(draft, contents)
 
 
 def _write_config(draft: Draft, contents: Contents) -> None:
     vocabulary, context, shapes = contents.vocabulary, contents.context, contents.shapes
     artifacts: dict[str, Any] = {}
     for variant in contents.variants:
-        entry = {
+        artifacts[variant.name] = {
             "path": variant.path,
             "compute_units": variant.compute_units,
             "advice": variant.advice,
         }
-        masks = {
-            "shapes": shapes,
-            "mask_length": contract.mask_length(context, shapes),
-            "mask_rule": _MASK_RULES[shapes],
-        }
-        artifacts[variant.name] = {**entry, **masks} if variant.role == "stateful" else entry
+        if variant.role == "stateful":
+            artifacts[variant.name] |= {
+                "shapes": shapes,
+                "mask_length": contract.mask_length(context, shapes),
+                "mask_rule": _MASK_RULES[shapes],
+            }
     document = {
         "model": draft.manifest["sources"]["checkpoint"]["location"],
         "context_length": context,
@@ -124,7 +125,7 @@ def _write_notes(draft: Draft, graph: str, contents: Contents) -> None:
 
 
 def _write_license(draft: Draft, checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
-    """zenz's licence follows its tokenizer into every fine-tune. Other models state their own."""
+    """A checkpoint with zenz's tokenizer is zenz or a fine-tune of it, and has its licence."""
     source = checkpoint.source["location"]
     if (vocabulary.tokenizer.get_vocab_size(), vocabulary.end_id) == (6000, 3):
         name, credit = "CC-BY-SA-4.0", _CREDIT
@@ -133,3 +134,27 @@ def _write_license(draft: Draft, checkpoint: Checkpoint, vocabulary: Vocabulary)
         credit = f"{source}, under the licence that its model card states: {name}."
     write_notice(draft, credit, "with the weights rounded to fp16 or palettized")
     draft.manifest["licenses"] = [License(id=name, files=[NOTICE], credit=credit)]
+
+
+def _declare_sizes(draft: Draft, contents: Contents) -> None:
+    """Each size, and the places that `validate` must find it in."""
+    vocabulary, context, shapes = contents.vocabulary, contents.context, contents.shapes
+    contexts = [Place(file=contract.CONFIG, pointer="/context_length")]
+    masks = []
+    for variant in contents.variants:
+        graph = variant.name
+        if variant.role == "stateless" or shapes == "range":
+            contexts.append(Place(graph=graph, tensor=contract.INPUT_IDS, axis=1))
+        if variant.role == "stateful":
+            caches = (contract.KEY_CACHE, contract.VALUE_CACHE)
+            contexts += [Place(graph=graph, tensor=cache, axis=3) for cache in caches]
+            masks.append(Place(graph=graph, tensor=contract.ATTENTION_MASK, axis=1))
+            masks.append(Place(file=contract.CONFIG, pointer=f"/artifacts/{graph}/mask_length"))
+    draft.add_dimension("context", context, *contexts)
+    if masks:
+        draft.add_dimension("mask_length", contract.mask_length(context, shapes), *masks)
+
+    sizes = [Place(file=contract.CONFIG, pointer="/vocab_size")]
+    if vocabulary.tokenizer.get_vocab_size() == contents.vocab_size:  # a table may have spare rows
+        sizes.append(Place(tokenizer=contract.TOKENIZER))
+    draft.add_dimension("vocabulary", contents.vocab_size, *sizes)

@@ -56,7 +56,7 @@ def build_prompt(reading: str, conditions: Conditions, can_encode: Callable[[str
     for name, (marker, limit) in _PARTS.items():
         tail = str(conditions.get(name) or "")[-limit * _CODE_POINTS_PER_CHARACTER :]
         text = _widen_spaces("".join(regex.findall(r"\X", _standard_kana(tail))[-limit:]))
-        # A document holds whatever it holds, so here a bad character is no reason to refuse.
+        # The user cannot choose what a document holds, so drop a bad character, not the call.
         if dropped := _unusable(text, can_encode):
             _log.warning("Left out of %s, as the model cannot read it: %s", name, _names(dropped))
             text = "".join(character for character in text if character not in dropped)

@@ -61,7 +61,7 @@ class CachedScorer(Scorer):
         if start < len(self._cached) and not self._can_rewind:
             self.reset()
             start = 0
-        del self._cached[start:]  # first, so that an interrupted call leaves nothing stale
+        del self._cached[start:]  # before the calls, so that an interrupt leaves nothing stale
         blocks = range(start, len(ids), self._tokens_per_call)
         rows = [self._extend(ids[begin : begin + self._tokens_per_call]) for begin in blocks]
         return np.concatenate(rows)[first - start :]

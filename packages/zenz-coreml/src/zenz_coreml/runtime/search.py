@@ -1,19 +1,69 @@
-"""Greedy decoding, and more candidates from the choices that it passed over."""
+"""Greedy decoding, and more candidates from the choices that it passed over.
 
+With little context, zenz can loop or begin a new prompt, so the search watches for both.
+"""
+
+import codecs
 import heapq
+import itertools
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from bundle_spec.metrics import log_softmax
 from mlprogram import InputError, NotFiniteError
 from mlprogram.types import Array
+from zenz_coreml.runtime.prompt import MARKERS, to_katakana
 from zenz_coreml.runtime.scorer import Scorer
-from zenz_coreml.runtime.stopping import Guard, StopReason, complete_characters
 from zenz_coreml.runtime.tokenizer import Tokenizer
+
+StopReason = Literal["end", "marker", "loop", "length"]
+
+_LONGEST_UNIT = 32
+_EXTRA_REPEATS = 3  # beyond what the reading itself repeats: ははは may well be ハハハ
 
 _RUNNERS_UP = 2  # for each position, as in azooKey
 _TRIES_PER_CANDIDATE = 3  # different tokens can spell one text, and a branch can go wrong
+
+
+def complete_characters(data: bytes) -> str:
+    """The text, less a character whose last bytes are still to come."""
+    return codecs.getincrementaldecoder("utf-8")("replace").decode(data)
+
+
+class Guard:
+    """Detects a loop or a prompt marker in the output for one katakana reading."""
+
+    def __init__(self, reading: str) -> None:
+        self._reading = reading
+        self._loop_at = _most_repeats(reading) + _EXTRA_REPEATS
+
+    def cut(self, text: str) -> tuple[str, StopReason] | None:
+        """What to keep and why, if decoding must stop here."""
+        if marker := MARKERS.search(text):
+            return text[: marker.start()], "marker"
+        for size in range(1, min(_LONGEST_UNIT, len(text) // self._loop_at) + 1):
+            unit = text[-size:]
+            # Digits repeat with good reason: イチオク is 100000000.
+            if text.endswith(unit * self._loop_at) and not unit.strip(",，").isdecimal():
+                copies = 1
+                while to_katakana(unit) * (copies + 1) in self._reading:
+                    copies += 1
+                while text.endswith(unit):
+                    text = text.removesuffix(unit)
+                return text + unit * copies, "loop"
+        return None
+
+
+def _most_repeats(text: str) -> int:
+    """The most times that any substring repeats back to back."""
+    most = 1
+    for size in range(1, min(_LONGEST_UNIT, len(text) // 2) + 1):
+        for same, run in itertools.groupby(a == b for a, b in zip(text, text[size:], strict=False)):
+            if same:
+                most = max(most, 1 + len(list(run)) // size)
+    return most
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +81,7 @@ class Conversion:
 
 @dataclass(frozen=True, order=True)
 class _Branch:
-    """Output tokens to go on from. `regret` is the log-probability given up against greedy."""
+    """A prefix to decode from. `regret` is the log-probability that it loses against greedy."""
 
     regret: float
     tokens: tuple[int, ...]
@@ -89,7 +139,7 @@ class Search:
         return [greedy, *sorted(others.values(), key=lambda each: -each.log_probability)]
 
     def _complete(self, start: _Branch, *, branch: bool) -> Conversion | None:
-        """Decode greedily from `start`. None if the context ends before the reading can have."""
+        """Decode greedily from `start`. None if the context is too short for the reading."""
         tokens, total = list(start.tokens), start.log_probability
         while (stop := self._stop(tokens)) is None:
             ids = self._prompt + tokens

@@ -1,7 +1,8 @@
 """Every file that an app could read is still there, and still means the same."""
 
 from collections.abc import Iterator, Set
-from itertools import islice, takewhile
+from itertools import islice
+from os.path import commonprefix
 from typing import Any
 
 from bundle_spec.checks.diff.settings import Settings
@@ -32,10 +33,10 @@ def _app_paths(files: Set[str], *manifests: Manifest) -> set[str]:
 def check_files(old: Snapshot, new: Snapshot, settings: Settings) -> Iterator[Finding]:
     a, b = old.manifest, new.manifest
     remaining = _app_paths(b["files"].keys(), a, b)
-    arrivals = {entry["sha256"]: p for p, entry in b["files"].items() if p not in a["files"]}
+    added_by_hash = {entry["sha256"]: p for p, entry in b["files"].items() if p not in a["files"]}
     for path in sorted(_app_paths(a["files"].keys(), a, b) - remaining):
         if not settings.is_named(path):
-            moved = path in a["files"] and arrivals.get(a["files"][path]["sha256"])
+            moved = path in a["files"] and added_by_hash.get(a["files"][path]["sha256"])
             found = f"its bytes at {moved}" if moved else "nothing"
             yield broken("file-removed", path, "gone", expected=path, found=found)
     for name in a.get("variants", {}):
@@ -95,8 +96,9 @@ def _check_values(path: str, old: Any, new: Any) -> Iterator[Finding]:
 def _changed_values(where: str, old: Any, new: Any) -> Iterator[tuple[str, str, str]]:
     """Each place with both values. A short list of plain values, such as stop ids, is one value."""
     if isinstance(old, dict) and isinstance(new, dict):
-        for key in filter(new.__contains__, old):
-            yield from _changed_values(where + schema.to_pointer(key), old[key], new[key])
+        for key in old:
+            if key in new:
+                yield from _changed_values(where + schema.to_pointer(key), old[key], new[key])
     elif isinstance(old, list) and isinstance(new, list):
         if max(len(old), len(new)) <= 8 and not any(isinstance(e, dict | list) for e in old):
             if old != new:
@@ -107,11 +109,10 @@ def _changed_values(where: str, old: Any, new: Any) -> Iterator[tuple[str, str, 
         for index, (first, second) in enumerate(zip(old, new, strict=False)):
             yield from _changed_values(f"{where}/{index}", first, second)
     elif old != new and not _has_another_type(old, new):
-        # Two long texts are shown from near where they part.
+        # Two long texts are shown from just before their first difference.
         start = 0
         if isinstance(old, str) and max(len(old), len(new)) > 90:
-            shared = takewhile(bool, map(str.__eq__, old, new))
-            start = max(sum(shared) - 20, 0)
+            start = max(len(commonprefix([old, new])) - 20, 0)  # noqa: RUF071  (texts, not paths)
         before, after = (f"...{each[start:]}" if start else each for each in (old, new))
         yield where, schema.brief(before), schema.brief(after)
 
@@ -147,10 +148,9 @@ def _check_sidecar(
     known = old.declared and new.declared
     if after is not None:
         for key in ("dtype", "shape", "scales") if known else ("dtype", "shape"):
-            if before.get(key) != after.get(key) and not settings.explain(
-                before.get(key), after.get(key)
-            ):
-                expected, found = (schema.brief(each.get(key)) for each in (before, after))
+            was, now = before.get(key), after.get(key)
+            if was != now and not settings.accounts_for(was, now):
+                expected, found = schema.brief(was), schema.brief(now)
                 message = f"its {key} changed"
                 yield broken("sidecar-changed", path, message, expected=expected, found=found)
     # Bytes are as a rule quantised values, and a .npy header does not say how they are scaled.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from bundle_spec.checks.diff.settings import Settings
 from bundle_spec.checks.diff.snapshot import Snapshot
 from bundle_spec.spec import signatures
-from bundle_spec.spec.manifest import Feature, Function, Graph, is_under, source_of
+from bundle_spec.spec.manifest import Feature, Function, Graph, graphs_by_path, is_under, source_of
 from bundle_spec.spec.rules import broken
 from mlprogram import Finding
 
@@ -14,16 +14,11 @@ _OPAQUE_DTYPES = ("image", "dictionary", "sequence", "unknown")
 
 
 def check_graphs(old: Snapshot, new: Snapshot, settings: Settings) -> Iterator[Finding]:
-    """An app loads a model by its path, so paths pair the graphs, unless its config does."""
-    graphs = new.manifest["graphs"]
-    by_path = {path: graph for graph in graphs.values() for path in graph["formats"].values()}
+    """Old and new graphs are matched by path, or by their place in the app's config."""
+    earlier, by_path = graphs_by_path(old.manifest), graphs_by_path(new.manifest)
     for name, before in old.manifest["graphs"].items():
-        if (
-            old.declared
-            and new.declared
-            and name not in graphs
-            and not settings.is_named(source_of(before))
-        ):
+        is_gone = old.declared and new.declared and name not in new.manifest["graphs"]
+        if is_gone and not settings.is_named(source_of(before)):
             yield broken("graph-removed", name, expected="a graph", found="nothing")
         paths = [p for p in (source_of(before), *before["formats"].values()) if p in by_path]
         if not paths:
@@ -35,19 +30,17 @@ def check_graphs(old: Snapshot, new: Snapshot, settings: Settings) -> Iterator[F
         if (unread or _is_opaque(before)) and _program(old, paths) != _program(new, paths):
             why = "cannot be read" if unread else "takes or gives something other than arrays"
             yield broken("not-comparable", path, f"the model changed, and it {why}")
-    earlier = {
-        p: graph for graph in old.manifest["graphs"].values() for p in graph["formats"].values()
-    }
     for (path, name), (new_path, new_name) in settings.successors():
         functions = earlier[path]["functions"][name], by_path[new_path]["functions"][new_name]
         yield from _check_function(f"{path}:{name}", *functions, settings)
 
 
 def _is_opaque(graph: Graph) -> bool:
-    each = (
-        f for function in graph["functions"].values() for f in signatures.each_feature(function)
+    return any(
+        feature["dtype"] in _OPAQUE_DTYPES
+        for function in graph["functions"].values()
+        for _, _, feature in signatures.each_feature(function)
     )
-    return any(feature["dtype"] in _OPAQUE_DTYPES for _, _, feature in each)
 
 
 def _program(snapshot: Snapshot, models: list[str]) -> dict[str, str]:
@@ -104,7 +97,7 @@ def _check_function(
 
 def _follows_config(old: Feature, new: Feature, settings: Settings) -> bool:
     is_fixed = not {"ranges", "enumerated"} & {*old, *new}
-    return is_fixed and settings.explain(old.get("shape"), new.get("shape"))
+    return is_fixed and settings.accounts_for(old.get("shape"), new.get("shape"))
 
 
 def _keeps_shape(kind: signatures.Kind, old: Feature, new: Feature) -> bool:

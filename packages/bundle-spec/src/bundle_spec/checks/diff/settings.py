@@ -1,4 +1,4 @@
-"""What an app takes from its config, and so follows when the config changes.
+"""The model paths and sizes that an app reads from its config, which may therefore change.
 
 `settings` in a manifest names those parts of the config. Either bundle may declare them.
 """
@@ -9,7 +9,7 @@ from typing import Any
 
 from bundle_spec.checks.diff.snapshot import Snapshot
 from bundle_spec.errors import FileError
-from bundle_spec.spec.manifest import Manifest
+from bundle_spec.spec.manifest import Manifest, graphs_by_path
 from bundle_spec.spec.schema import follow_pointer, to_pointer
 from bundle_spec.strict_json import read_json
 
@@ -34,7 +34,7 @@ class Settings:
         """Each function that the old config names, with the one that is in its place now."""
         return ((self._old[place], self._new[place]) for place in self._old if place in self._new)
 
-    def explain(self, old: Any, new: Any) -> bool:
+    def accounts_for(self, old: Any, new: Any) -> bool:
         """Whether two shapes differ only in sizes that the two configs give."""
         if not (isinstance(old, list) and isinstance(new, list) and len(old) == len(new)):
             return False
@@ -60,16 +60,12 @@ def _walk(place: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _targets(manifest: Manifest, values: dict[str, Any]) -> dict[str, Target]:
     """By place, each object that has a model's path and the name of one of its functions."""
-    graphs = {
-        path: graph for graph in manifest["graphs"].values() for path in graph["formats"].values()
-    }
+    graphs = graphs_by_path(manifest)
     targets = {}
     for place, value in values.items():
-        texts = (
-            [each for each in value.values() if isinstance(each, str)]
-            if isinstance(value, dict)
-            else []
-        )
+        if not isinstance(value, dict):
+            continue
+        texts = [each for each in value.values() if isinstance(each, str)]
         for path in graphs.keys() & texts:
             for function in graphs[path]["functions"].keys() & texts:
                 targets[place] = path, function

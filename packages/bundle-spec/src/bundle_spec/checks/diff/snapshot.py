@@ -37,7 +37,7 @@ class Snapshot:
         """For a folder: those of `paths` that it does not list, since they look private."""
         privacy, files = Privacy(self.fetch(MANIFEST).parent), self.manifest["files"]
         unlisted = (path for path in paths if path not in files and is_inside(path))
-        # One that is gone from the folder may be missed by an app, whatever git is told.
+        # A file that is gone from the folder counts as removed, even if `.gitignore` names it.
         return {
             path
             for path in unlisted

@@ -1,15 +1,22 @@
-"""Holds a manifest against its schema and against what is on disk."""
+"""Checks a manifest against its schema and against what is on disk."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from bundle_spec.checks.validate import data, files, graphs, probes, records, relations
+from bundle_spec.checks.validate import data, files, graphs, records, relations
 from bundle_spec.checks.validate.subject import Subject
 from bundle_spec.hub.locate import locate, require_model
 from bundle_spec.spec import schema
 from bundle_spec.spec.files import hashing, measure_files
-from bundle_spec.spec.manifest import MANIFEST, File, model_folder, new_manifest, read_unchecked
+from bundle_spec.spec.manifest import (
+    MANIFEST,
+    File,
+    model_folder,
+    model_folders,
+    new_manifest,
+    read_unchecked,
+)
 from bundle_spec.spec.privacy import Privacy
 from bundle_spec.spec.rules import broken
 from bundle_spec.writing.survey import survey
@@ -29,7 +36,7 @@ _CHECKS: dict[Callable[[Subject], Iterator[Finding]], str] = {
     data.check_indexes: "files indexes",
     data.check_sidecars: "sidecars",
     data.check_tokenizers: "tokenizers dimensions",
-    probes.check_probes: "probes graphs links sidecars",
+    data.check_probes: "probes graphs links sidecars",
     records.check_licenses: "files licenses",
     records.check_verification: f"{_LISTING} graphs tokenizers links buckets verification",
 }
@@ -64,11 +71,10 @@ def validate(bundle: StrPath, *, quick: bool = False) -> list[Finding]:
 
 def _check_schema(manifest: Any) -> tuple[list[Finding], set[str]]:
     """What breaks the schema, and the top-level fields where it does."""
-    rules = schema.builtin("bundle")
-    violations = list(schema.violations(manifest, rules))
+    violations = schema.builtin_violations(manifest, "bundle")
     faulty = {each.pointer.split("/")[1] for each in violations if each.pointer}
     if isinstance(manifest, dict):
-        faulty |= set(rules["required"]) - set(manifest)
+        faulty |= set(schema.builtin("bundle")["required"]) - set(manifest)
     return [each.finding("manifest-schema", MANIFEST) for each in violations], faulty
 
 
@@ -78,8 +84,8 @@ def _validate_undeclared(root: Path) -> list[Finding]:
     for path in Privacy(root).publishable():
         manifest["files"][path] = File(size=(root / path).lstat().st_size, sha256="")
     subject = Subject(root, manifest)
-    spoiled = {model_folder(fault.where) for fault in subject.unusable} - {None}
-    usable = sorted(path for path in subject.readable if model_folder(path) not in spoiled)
+    damaged = model_folders(fault.where for fault in subject.unusable)
+    usable = sorted(path for path in subject.readable if model_folder(path) not in damaged)
     unread = survey(manifest, usable, lambda relative: root / relative)
     # Only weights are hashed, since they tell whether a compiled model is stale.
     pairs = (each["formats"] for each in manifest["graphs"].values() if len(each["formats"]) > 1)

@@ -1,4 +1,4 @@
-"""What an app reads beside its graphs: JSON files, sidecars and tokenizers."""
+"""Checks the files beside the graphs: JSON files, sidecars, tokenizers and probes."""
 
 import math
 from collections import defaultdict
@@ -9,7 +9,8 @@ from typing import Any
 from bundle_spec.checks.validate.subject import Subject, at, dangling
 from bundle_spec.errors import FileError
 from bundle_spec.spec import schema
-from bundle_spec.spec.manifest import Sidecar, indexed_names, model_folder
+from bundle_spec.spec.manifest import Sidecar, indexed_names, model_folder, probe_data
+from bundle_spec.spec.probe_calls import probe_faults
 from bundle_spec.spec.rules import broken
 from bundle_spec.spec.sidecars import declared_layout, first_not_finite, npy_layout
 from mlprogram import Finding
@@ -144,3 +145,17 @@ def check_tokenizers(subject: Subject) -> Iterator[Finding]:
         if least < 0 or greatest >= limit:
             expected, found = f"ids 0 to {limit - 1}", f"{least} to {greatest}"
             yield broken("tokenizer-range", path, expected=expected, found=found)
+
+
+def check_probes(subject: Subject) -> Iterator[Finding]:
+    for path in subject.manifest.get("probes", []):
+        if path not in subject.readable:
+            continue
+        try:
+            document = subject.json(path)
+        except FileError as error:
+            yield broken("file-json", path, subject.explain(error, path))
+            continue
+        data = probe_data(path)
+        size = (subject.root / data).stat().st_size if data in subject.readable else 0
+        yield from probe_faults(subject.manifest, path, document, size)

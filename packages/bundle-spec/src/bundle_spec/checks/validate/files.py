@@ -4,7 +4,14 @@ from collections.abc import Iterable, Iterator
 
 from bundle_spec.checks.validate.subject import Subject, at, dangling
 from bundle_spec.spec.files import is_listable
-from bundle_spec.spec.manifest import Manifest, fold, is_inside, model_folder, name_clashes
+from bundle_spec.spec.manifest import (
+    Manifest,
+    fold,
+    is_inside,
+    model_folder,
+    model_folders,
+    name_clashes,
+)
 from bundle_spec.spec.privacy import Privacy
 from bundle_spec.spec.rules import broken
 from mlprogram import Finding
@@ -12,7 +19,7 @@ from mlprogram import Finding
 
 def check_listing(subject: Subject) -> Iterator[Finding]:
     files, present = subject.manifest["files"], set(subject.present)
-    variants, expected = subject.copy
+    variants, expected = subject.variant_copy
     if variants:
         yield broken("variant-copy", ".", f"checked as a copy of {', '.join(variants)}")
     yield from _clashes(files)
@@ -62,8 +69,7 @@ def check_hashes(subject: Subject, hashes: Iterable[tuple[str, str]]) -> Iterato
 
 def check_references(subject: Subject) -> Iterator[Finding]:
     manifest = subject.manifest
-    models = set(map(model_folder, manifest["files"]))
-    for where, path, known in _references(manifest, subject.listed, models):
+    for where, path, known in _references(manifest, subject.listed):
         if not _is_allowed(path):
             yield _outside(where, path)
         elif not known:
@@ -75,11 +81,9 @@ def check_references(subject: Subject) -> Iterator[Finding]:
                 yield broken("variant-incomplete", where, expected=model, found=path)
 
 
-def _references(
-    manifest: Manifest, listed: set[str], models: set[str | None]
-) -> Iterator[tuple[str, str, bool]]:
+def _references(manifest: Manifest, listed: set[str]) -> Iterator[tuple[str, str, bool]]:
     """Each path outside the list of files: where it stands, and whether it leads to something."""
-    files = manifest["files"]
+    files, models = manifest["files"], model_folders(manifest["files"])
     for name, graph in manifest["graphs"].items():
         for format, path in graph["formats"].items():
             yield at("graphs", name, "formats", format), path, path in models

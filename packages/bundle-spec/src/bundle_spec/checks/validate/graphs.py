@@ -13,8 +13,9 @@ from bundle_spec.spec.manifest import (
     Function,
     Graph,
     format_of,
+    graphs_by_path,
     lineage,
-    model_folder,
+    model_folders,
     source_of,
 )
 from bundle_spec.spec.models import compiler_of, describe, measure_functions, minimum_os, os_order
@@ -24,20 +25,20 @@ from mlprogram.internal import program_differences
 
 
 def check_models(subject: Subject) -> Iterator[Finding]:
-    spoiled = {model_folder(fault.where) for fault in subject.unusable}
-    models = set(map(model_folder, subject.readable)) - spoiled
+    damaged = model_folders(fault.where for fault in subject.unusable)
+    models = model_folders(subject.readable) - damaged
     for name, graph in subject.manifest["graphs"].items():
         sound = {}
-        for path in filter(models.__contains__, graph["formats"].values()):
+        for path in graph["formats"].values():
+            if path not in models:
+                continue
             is_alone = (
                 format_of(path) == "mlmodelc" and graph["formats"].get("mlpackage") not in models
             )
             try:
                 description = describe(subject.root / path, check=True, whole=is_alone)
-            except mlprogram.UnsupportedError as error:
-                yield broken("graph-unsupported", path, subject.explain(error, path))
             except mlprogram.Error as error:
-                yield broken("graph-damaged", path, subject.explain(error, path))
+                yield _unreadable(subject, path, error)
             else:
                 yield from _check_items(subject, path)
                 yield from _check_os(subject, path, description)
@@ -50,11 +51,9 @@ def check_models(subject: Subject) -> Iterator[Finding]:
 
 def check_formats(subject: Subject) -> Iterator[Finding]:
     manifest = subject.manifest
-    graphs = manifest["graphs"]
-    declared = {path for graph in graphs.values() for path in graph["formats"].values()}
-    for path in sorted(filter(None, set(map(model_folder, manifest["files"])) - declared)):
+    for path in sorted(model_folders(manifest["files"]) - graphs_by_path(manifest).keys()):
         yield broken("graph-undeclared", path, expected="a graph that names it", found="none")
-    for name, graph in graphs.items():
+    for name, graph in manifest["graphs"].items():
         where, found = at("graphs", name, "formats"), ", ".join(graph["formats"])
         if "mlpackage" not in graph["formats"]:
             yield broken("package-missing", where, expected="mlpackage", found=found)
@@ -76,7 +75,7 @@ def _check_compiler(subject: Subject, name: str, path: str) -> Iterator[Finding]
 
 
 def _check_program(subject: Subject, package: str, compiled: str) -> Iterator[Finding]:
-    """A manifest can only say what was compiled. This reads what the app will load."""
+    """Compare the programs themselves, since the manifest's `compiled_from` is only a claim."""
     try:
         for function, found in program_differences(subject.root / package, subject.root / compiled):
             expected = f"the program of {package}"
@@ -85,12 +84,12 @@ def _check_program(subject: Subject, package: str, compiled: str) -> Iterator[Fi
             )
     except mlprogram.Error as error:  # in a part of a large program that was not decoded before
         path = package if str(error).startswith(str(subject.root / package)) else compiled
-        rule = (
-            "graph-unsupported"
-            if isinstance(error, mlprogram.UnsupportedError)
-            else "graph-damaged"
-        )
-        yield broken(rule, path, subject.explain(error, path))
+        yield _unreadable(subject, path, error)
+
+
+def _unreadable(subject: Subject, path: str, error: mlprogram.Error) -> Finding:
+    rule = "graph-unsupported" if isinstance(error, mlprogram.UnsupportedError) else "graph-damaged"
+    return broken(rule, path, subject.explain(error, path))
 
 
 def _check_items(subject: Subject, path: str) -> Iterator[Finding]:
@@ -152,7 +151,7 @@ def _differences(
 
 
 def _agree(declared: Feature, real: Feature, *, exact: bool) -> bool:
-    """A compiled model may say less than its package, but nothing else."""
+    """A compiled model may leave out shapes that its package states, but not contradict them."""
     if declared["dtype"] != real["dtype"]:
         return False
     if exact:

@@ -1,4 +1,4 @@
-"""The folder under examination, as every check sees it."""
+"""The folder being validated: which files it has, and which of them can be read."""
 
 import os
 import stat
@@ -8,7 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from bundle_spec.spec.files import is_saved_page, list_files
-from bundle_spec.spec.manifest import MANIFEST, Manifest, fold, is_under, lineage, model_folder
+from bundle_spec.spec.manifest import (
+    MANIFEST,
+    Manifest,
+    fold,
+    is_under,
+    lineage,
+    model_folder,
+    tokenizer_folders,
+)
 from bundle_spec.spec.privacy import why_private_by_name
 from bundle_spec.spec.rules import broken
 from bundle_spec.spec.schema import Violation, faults_of, to_pointer
@@ -28,8 +36,8 @@ class Subject:
     def __init__(self, root: Path, manifest: Manifest) -> None:
         self.root = root
         self.manifest = manifest
-        self.present, self.others = _sort_files(root, manifest)
-        self.unusable = [fault for path in self.present for fault in _examine(root, path)]
+        self.present, self.others = _split_files(root, manifest)
+        self.unusable = [fault for path in self.present for fault in _why_unusable(root, path)]
         self.readable = set(self.present) - {fault.where for fault in self.unusable}
         self._id_ranges: dict[str, tuple[int, int]] = {}
         self._schemas: dict[str, tuple[Any, list[Violation]]] = {}
@@ -40,7 +48,7 @@ class Subject:
         return {each for path in self.manifest["files"] for each in lineage(path)}
 
     @cached_property
-    def copy(self) -> tuple[list[str], set[str]]:
+    def variant_copy(self) -> tuple[list[str], set[str]]:
         """The variants that this folder is a copy of, and the files that it should have."""
         return identify(self.manifest, set(self.present))
 
@@ -48,7 +56,7 @@ class Subject:
         return read_json(self.root / relative)
 
     def schema(self, relative: str) -> tuple[Any, list[Violation]]:
-        """A schema and its faults. Finding those is slow, and each schema beside it asks too."""
+        """A schema and its faults. Cached, since every schema in its folder needs it too."""
         if relative not in self._schemas:
             rules = self.json(relative)
             self._schemas[relative] = rules, list(faults_of(rules))
@@ -68,20 +76,24 @@ class Subject:
         return message.replace(f"{self.root}{os.sep}", "")
 
 
-def _sort_files(root: Path, manifest: Manifest) -> tuple[list[str], list[str]]:
-    """An unlisted file is the bundle's too where a runtime would read it: then the folder does
-    not behave as its upload would."""
+def _split_files(root: Path, manifest: Manifest) -> tuple[list[str], list[str]]:
+    """The bundle's files on disk, and a person's own.
+
+    An unlisted file counts as the bundle's if it is in a model or beside a tokenizer. A runtime
+    would read it there, so the folder would not behave as its upload does.
+    """
     files = manifest["files"] if isinstance(manifest.get("files"), dict) else {}
-    tokenizers = manifest.get("tokenizers")
     taken = {fold(each) for path in files for each in lineage(path)}
     read = {model_folder(path) or path for path in files}
-    read |= (
-        {path.rpartition("/")[0] for path in tokenizers} if isinstance(tokenizers, dict) else set()
-    )
+    if isinstance(manifest.get("tokenizers"), dict):
+        read |= tokenizer_folders(manifest)
     present, others = list[str](), list[str]()
     for path in list_files(root, files):
         is_read = is_under(path, read) and not why_private_by_name(path)
-        (present if fold(path) in taken or is_read else others).append(path)
+        if fold(path) in taken or is_read:
+            present.append(path)
+        else:
+            others.append(path)
     return present, others
 
 
@@ -96,8 +108,8 @@ def dangling(where: str, what: str) -> Finding:
     )
 
 
-def _examine(root: Path, relative: str) -> Iterator[Finding]:
-    """Why a file cannot be what it stands for, whatever the manifest says."""
+def _why_unusable(root: Path, relative: str) -> Iterator[Finding]:
+    """A finding for a link, a device, an LFS pointer, a saved web page or an unreadable file."""
     path = root / relative
     try:
         status = path.lstat()

@@ -20,7 +20,7 @@ VECTORS = "test_vectors.json"
 _SCHEMA, _SHARED_SCHEMA = "schemas/test_vectors.schema.json", "schemas/vector_steps.schema.json"
 _HEADER = {"format_version": "1.0", "offset_unit": "unicode_scalar", "tolerance": 0.0001}
 _DECIMALS = 6  # so that the last bits of exp and pow, which differ by machine, do not show
-_RUNS = {"i": 64, "f": 12}  # by kind of dtype: a row of ids says more than a row of weights
+_RUNS = {"i": 64, "f": 12}  # how many runs of equal values are listed, for integers and floats
 # Escaped, so that a reader sees them and an editor does not compose them.
 _INVISIBLE = regex.compile(r"(?![ \n])[\p{C}\p{M}\p{Z}]")
 
@@ -40,10 +40,9 @@ def write_vectors(draft: Draft, package: str, compute: Callable[[DryRun], Steps]
     """Call it last: `compute` runs the runtime on the draft. `package` has the model's schema."""
     with _without_notices():
         steps = compute(DryRun.of(draft))
-    draft.write_text(VECTORS, format_vectors(steps))
-    for owner, schema in ((package, _SCHEMA), ("coreml_model_kit", _SHARED_SCHEMA)):
-        draft.path(schema).write_bytes((resources.files(owner) / schema).read_bytes())
-    draft.use_schema(VECTORS, _SCHEMA)
+    draft.write_text(VECTORS, format_vectors(steps), schema=resources.files(package) / _SCHEMA)
+    shared = resources.files("coreml_model_kit") / _SHARED_SCHEMA
+    draft.path(_SHARED_SCHEMA).write_bytes(shared.read_bytes())
 
 
 def format_vectors(steps: Steps) -> str:
@@ -101,7 +100,7 @@ def _plain(value: Any, decimals: int | None) -> Any:
 
 @contextmanager
 def _without_notices() -> Iterator[None]:
-    """The cases hold bad input on purpose, which is nothing to tell whoever builds."""
+    """The cases have bad input on purpose, and its warnings would confuse whoever builds."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

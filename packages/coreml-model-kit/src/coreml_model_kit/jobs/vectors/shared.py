@@ -1,7 +1,7 @@
 """The steps that several models have: tokenizing, cutting sentences and sampling."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any, cast
 
 import numpy as np
@@ -17,14 +17,14 @@ TEXTS = {
     "other scripts": "Ёлка, 日本語 and café 🎄",
     "a combining accent": "cafe\u0301",
 }
-"""To tokenize."""
+"""Cases for a tokenizer."""
 
 DOCUMENTS = {
     "Markdown": "# Plan\n\n- **Buy** milk\n- Read [this](https://example.com) &amp; `that`",
     "a wrapped line": "The ferry left the harbour a little after\nnoon, and came back.\r\n\r\nEnd",
     "invisible characters": "cafe\u0301\u200b au\tlait ﾊｼ",
 }
-"""To make plain text of."""
+"""Cases for Markdown removal."""
 
 _SENTENCES = {
     "stops": "It rained. Did it? Yes! Well… Fine",
@@ -74,14 +74,13 @@ def sentence_vectors() -> list[Vector]:
 
 def sample_vectors(default: Sampler) -> list[Vector]:
     """`default` is the bundle's own. Each of the other cases has one rule decide the result."""
-    plain = Sampler()
     cases: dict[str, tuple[Sampler, list[int]]] = {
         "this bundle's defaults": (default, [2, 1]),
-        "greedy": (replace(plain, temperature=0), []),
+        "greedy": (Sampler(temperature=0), []),
         "the penalty holds when greedy": (Sampler(temperature=0, repetition_penalty=1.5), [2]),
-        "the penalty, once for each id": (replace(plain, repetition_penalty=1.5), [2, 2, 1, 2]),
-        "top-k, where a tie goes to the lower id": (replace(plain, top_k=3), []),
-        "top-p keeps the id that crosses it": (replace(plain, top_p=0.5), []),
+        "the penalty, once for each id": (Sampler(repetition_penalty=1.5), [2, 2, 1, 2]),
+        "top-k, where a tie goes to the lower id": (Sampler(top_k=3), []),
+        "top-p keeps the id that crosses it": (Sampler(top_p=0.5), []),
         "temperature comes before top-p": (Sampler(temperature=0.5, top_p=0.7), []),
         "top-p is a share of the top k": (Sampler(top_k=4, top_p=0.75), []),
     }

@@ -17,13 +17,13 @@ from mlprogram.types import Array
 
 _FORMATS = {".wav": "WAV", ".flac": "FLAC", ".ogg": "OGG", ".mp3": "MP3"}
 _SILENT_DB = -60
-_LOUDEST = 16  # a float file may pass full scale, but this far it holds integers
-_CANCELLED = 0.1  # of the power: a miswired microphone gives two channels in opposite phase
+_LOUDEST = 16  # a float file may exceed 1.0, but beyond this it holds unscaled integers
+_CANCELLED = 0.1  # a mix with less of the power has channels in opposite phase
 _LARGEST_WAV = 2**32 - 1  # its sizes have 32 bits
-_MOVE = 2**24
+_MOVE_BYTES = 2**24
 _BLOCK = 2**14  # libsndfile's Vorbis encoder overruns its stack on long writes
 _ENDING_S = 0.05
-_QUIETER_DB = 12  # than the loud syllables: speech that has ended lies far below that
+_QUIETER_DB = 12  # a pause is at least this far below the loud syllables
 
 _log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ def resample(audio: Array, rate: int, to: int) -> Array:
 
 
 def levels_db(audio: Array, rate: int, seconds: float) -> Array:
-    """The level of each whole window of `seconds`, in dB of full scale. An offset has none."""
+    """The level of each whole window of `seconds`, in dBFS, without any DC offset."""
     size = max(round(rate * seconds), 1)
     windows = audio[: len(audio) // size * size].reshape(-1, size, audio.shape[1])
     return 10 * np.log10(windows.var(axis=1, dtype=np.float64).mean(axis=1) + 1e-20)
@@ -111,7 +111,7 @@ def write_audio(path: Path, blocks: Iterable[Array], *, rate: int, channels: int
     if (kind := _FORMATS.get(path.suffix.lower())) is None:
         raise AudioError(f"{path}: expected a name that ends in {', '.join(_FORMATS)}.")
     with replacing(path) as temporary:
-        # libsndfile does not report a failure of an encoder's last write, so those go by memory.
+        # libsndfile ignores a failure of an encoder's last write, so encode those in memory.
         sink = os.fsencode(temporary) if kind == "WAV" else io.BytesIO()
         try:
             with soundfile.SoundFile(sink, "w", rate, channels, format=kind) as file:
@@ -141,9 +141,9 @@ def _widen_wav(path: Path, frames: int, rate: int, channels: int) -> None:
     header = b"".join((struct.pack("<4sI4s", b"RF64", unknown, b"WAVE"), *chunks))
     start = path.stat().st_size - size
     with path.open("r+b") as file:
-        for offset in reversed(range(0, size, _MOVE)):
+        for offset in reversed(range(0, size, _MOVE_BYTES)):
             file.seek(start + offset)
-            block = file.read(min(_MOVE, size - offset))
+            block = file.read(min(_MOVE_BYTES, size - offset))
             file.seek(len(header) + offset)
             file.write(block)
         file.seek(0)

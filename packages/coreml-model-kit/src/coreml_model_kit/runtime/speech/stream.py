@@ -25,8 +25,8 @@ class Chunk:
 
     `audio` is float32 [samples, channels], and `codes` int32 [frames, codebooks]; a pause has no
     frames. Long text is spoken in `parts` parts, and this is from `part`, counted from 0.
-    `is_whole` says that it is all of that part. `text` is what the model was given, in the chunk
-    with which it starts to say it, and is empty in the others.
+    `is_whole` says that it is all of that part. `text` is what the model was given to say. Only
+    the first chunk of each utterance has it.
     """
 
     audio: Array
@@ -93,7 +93,7 @@ class Recorder:
             raise SpeechError("The model made no audio. Try another --seed.")
 
     def report(self) -> Report:
-        """Of the chunks so far."""
+        """The report on the chunks so far."""
         audio, elapsed = self._samples / self._rate, self._last - self._start
         return Report(
             engine=self._engine,

@@ -98,7 +98,7 @@ def _inline(text: str) -> str:
 
 
 def _unlinked(link: regex.Match[str]) -> str:
-    """Its label and its address, parted from any word that touches the link."""
+    """A link's label and address, with a space toward any word that touches the link."""
     words = " ".join(filter(None, (link["label"], link["target"])))
     before = _WORD_BEFORE.match(link.string, link.start())
     after = _WORD_AFTER.match(link.string, link.end())
@@ -106,18 +106,19 @@ def _unlinked(link: regex.Match[str]) -> str:
 
 
 def _without_emphasis(text: str) -> str:
-    """A pair of marks stays if either one is all that parts two words or numbers, as in 2**10."""
+    """A pair of marks stays if removing one would join two words or numbers, as in 2**10."""
     if not _INLINE_MARK.search(text):
         return text
     tokens = _parser().parseInline(text)[0].children or []
-    # Words, with a pair's number on each side of what it encloses.
+    # Each piece is text, with None, or a mark, with a number that it shares with its partner.
     pieces: list[tuple[str, int | None]] = []
     opened: list[int] = []
     for index, token in enumerate(tokens):
-        if token.nesting:
-            if token.nesting > 0:
-                opened.append(index)
-            pieces.append((token.markup, opened[-1] if token.nesting > 0 else opened.pop()))
+        if token.nesting > 0:
+            opened.append(index)
+            pieces.append((token.markup, index))
+        elif token.nesting < 0:
+            pieces.append((token.markup, opened.pop()))
         elif token.type == "code_inline":
             pieces += [(token.markup, index), (token.content, None), (token.markup, index)]
         else:

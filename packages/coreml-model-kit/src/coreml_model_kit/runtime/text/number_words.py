@@ -1,4 +1,4 @@
-"""What a number may be called in English and Chinese, to hold a normaliser's reading to."""
+"""Number words in English and Chinese, and a check that a normaliser read a number right."""
 
 import itertools
 import unicodedata
@@ -71,12 +71,12 @@ def says_the_same(written: str, spoken: str, language: Language) -> bool:
         return False  # a point that was left between two words
     if "k" in written.lower():
         spoken = regex.sub("千(?=[克米瓦卡赫焦帕伏])", "", spoken)  # kilo
-    numbers, heard = list(_readings(written, language)), _heard(spoken, language)
+    numbers, heard = list(_readings(written, language)), _number_words(spoken, language)
     if regex.search("(?<!百)分之", spoken):
         numbers.reverse()  # the denominator comes first
     is_date = len(numbers) <= 3 and _DATE.search(spoken)
     orders = itertools.permutations(numbers) if is_date else [numbers]
-    return any(_adds_up(order, heard) for order in orders)
+    return any(_matches_in_order(order, heard) for order in orders)
 
 
 def _english(number: int) -> str:
@@ -116,7 +116,7 @@ _PLAIN_FORM = {
 }
 
 
-def _heard(text: str, language: Language) -> Words:
+def _number_words(text: str, language: Language) -> Words:
     """Only its number words, each in its plain form."""
     if language == "zh":
         text = text.replace("百分之", "").translate(str.maketrans("两幺〇", "二一零"))
@@ -135,8 +135,8 @@ def _readings(written: str, language: Language) -> Iterator[set[Words]]:
     for index, piece in enumerate(pieces):
         if index % 2:
             forms = _forms(piece, pieces[index - 1][-1:], language)
-            yield {_heard(form, language) for form in forms}
-        elif words := _heard(piece, language):
+            yield {_number_words(form, language) for form in forms}
+        elif words := _number_words(piece, language):
             yield {words}
 
 
@@ -155,7 +155,8 @@ def _forms(number: str, before: str, language: Language) -> Iterator[str]:
         yield f"{cardinal(digits[:2], language)} {rest}"
 
 
-def _adds_up(numbers: Sequence[set[Words]], heard: Words) -> bool:
+def _matches_in_order(numbers: Sequence[set[Words]], heard: Words) -> bool:
+    """Whether `heard` is exactly one form of each number, in order."""
     rests = {heard}
     for forms in numbers:
         rests = {rest[len(f) :] for rest in rests for f in forms if rest[: len(f)] == f}

@@ -52,7 +52,7 @@ _MIXED_FRACTION = regex.compile(r"(?<=[0-9])[¼-¾⅐-⅞]")
 _SPOKEN_SIGN = regex.compile(r"^(?:[#+~](?=\p{Sc}?[0-9])|-(?=\p{Sc}))")
 _SIGN_NAMES = {"#": "number ", "+": "plus ", "-": "negative ", "~": "about "}
 _DECADE = regex.compile(r"(1[0-9]|20)([0-9]0)s\b")
-# It would take these for a date, and metres for minutes.
+# wetext would take these for a date, and metres for minutes.
 _MISLEADING = regex.compile(r" (?:may|march|mar)$|(?<=[0-9]) ?m(?:/s)?$")
 _DECIMAL = r"[0-9]++(?:,[0-9]{3})*+(?:\.[0-9]++)?+"
 _SCALE = r"(?i:k|m|bn?| thousand| million| billion| trillion)\b"
@@ -70,7 +70,7 @@ _TELEPHONE = regex.compile(r"(?:[0-9]{3}-){1,2}[0-9]{3}[1-9]\b")
 _COUNT = regex.compile(
     r"(?!19|20)[1-9][0-9]{3}(?= (?:people|children|(?:wo)?men|(?!this|thus|does)[a-z]{3,}s)$)"
 )
-# A number of years, which it would read digit by digit, as a date or a telephone number.
+# A number of years, which wetext would read digit by digit, as a date or a telephone number.
 _CHINESE_YEARS = regex.compile(
     r"(?<![0-9.,])(?:[1-9][0-9]{2}(?=[多余周]?年)"
     r"|(?<=已有|长达|将近|超过|持续了)[1-9][0-9]{3}(?=年)|[3-9][0-9]{3}(?=年)"
@@ -124,7 +124,7 @@ class Speller:
         if not _DIGIT.search(text):
             return text
         starts = [0, *(span.start for span in split_sentences(text)[1:]), len(text)]
-        # What is kept may hold a full stop, and then the sentence goes on.
+        # A full stop inside a match of `keep` does not end the sentence.
         kept = {at for match in self._keep.finditer(text) for at in range(*match.span())[1:]}
         cuts = itertools.pairwise(start for start in starts if start not in kept)
         return "".join(self._sentence(text[start:end]) for start, end in cuts)
@@ -145,7 +145,7 @@ class Speller:
         return "".join(pieces)
 
     def _language_of(self, text: str, default: str | None) -> str | None:
-        """None is any but English and Chinese."""
+        """None stands for any language but English and Chinese."""
         if self._language is not None:
             return self._language
         if regex.search(r"[\p{Han}\p{Hiragana}\p{Katakana}]", text):
@@ -157,7 +157,7 @@ class Speller:
 
 
 def is_one_phrase(text: str) -> bool:
-    """Whether cutting `text` would cut a number. Cut it after it has been spelled."""
+    """Whether `text` is a single number phrase, which may be cut only once it is spelled."""
     phrase = PHRASE.search(text)
     if not phrase:
         return False
@@ -176,7 +176,7 @@ def spell_numbers(text: str, language: Language) -> str:
 
     def spell(phrase: regex.Match[str]) -> str:
         is_short = len(phrase[0]) <= _LONGEST_PHRASE
-        return _phrase(phrase[0], language) if is_short else _plainly(phrase[0], language)
+        return _phrase(phrase[0], language) if is_short else _spell_each_number(phrase[0], language)
 
     return _PHRASES[language].sub(spell, text)
 
@@ -185,27 +185,27 @@ def spell_numbers(text: str, language: Language) -> str:
 def _phrase(written: str, language: Language) -> str:
     if language == "zh":
         if written.startswith("第"):  # wetext would say 第两
-            return _plainly(written, language)
+            return _spell_each_number(written, language)
         written = _THOUSANDS_COMMA.sub(lambda number: number[0].replace(",", ""), written)
         written = _with_chinese_hyphens(written)
     elif sign := _SPOKEN_SIGN.match(written):
         return _SIGN_NAMES[sign[0]] + _phrase(written[1:], language)
     elif decade := _DECADE.match(written):  # wetext would take the s for seconds
         year = _phrase(decade[1] + decade[2], language)
-        return number_words.plural(year) + _plainly(written[decade.end() :], language)
+        return number_words.plural(year) + _spell_each_number(written[decade.end() :], language)
     elif telephone := _TELEPHONE.match(written):
         groups = (one_by_one(group, language) for group in telephone[0].split("-"))
-        return ", ".join(groups) + _plainly(written[telephone.end() :], language)
+        return ", ".join(groups) + _spell_each_number(written[telephone.end() :], language)
     elif ends := _ends_of_range(written):
         return " to ".join(_phrase(end, language) for end in ends)
     elif (money := _MONEY.match(written)) and (words := _money(money)):
         rest = regex.sub(r"^/(?=[a-z])", " per ", written[money.end() :])
-        return words + _plainly(rest, language)
+        return words + _spell_each_number(rest, language)
     elif count := _COUNT.match(written):
         return cardinal(count[0], language) + written[count.end() :]
     elif word := _MISLEADING.search(written):
         return f"{_phrase(written[: word.start()], language)} {word[0].strip()}"
-    return _checked_reading(written, language) or _plainly(written, language)
+    return _checked_reading(written, language) or _spell_each_number(written, language)
 
 
 def _ends_of_range(written: str) -> tuple[str, str] | None:
@@ -231,8 +231,10 @@ def _money(money: regex.Match[str]) -> str | None:
     if len(decimals) != 2 or sign not in _HUNDREDTHS:
         return _checked_reading(money[0], "en")
     one, several = _HUNDREDTHS[sign]
-    hundredths = f"{cardinal(decimals.lstrip('0'), 'en')} " if decimals != "00" else ""
-    hundredths = hundredths and hundredths + (one if decimals == "01" else several)
+    hundredths = ""
+    if decimals != "00":
+        unit = one if decimals == "01" else several
+        hundredths = f"{cardinal(decimals.lstrip('0'), 'en')} {unit}"
     if hundredths and not whole.strip("0"):
         return hundredths
     units = _checked_reading(sign + whole, "en")
@@ -240,12 +242,12 @@ def _money(money: regex.Match[str]) -> str | None:
 
 
 def _count_of(amount: str) -> str:
-    """Never as a year."""
-    return _phrase(amount, "en") if len(amount) < 4 else _plainly(amount, "en")
+    """An amount in words. wetext would read four digits as a year."""
+    return _phrase(amount, "en") if len(amount) < 4 else _spell_each_number(amount, "en")
 
 
 def _checked_reading(written: str, language: Language) -> str | None:
-    # Here, since it loads every grammar.
+    # Imported late, since it loads every grammar.
     import wetext  # type: ignore[import-untyped]
 
     try:
@@ -254,7 +256,7 @@ def _checked_reading(written: str, language: Language) -> str | None:
         return None
     if language == "en" and "thousand" not in written:
         spoken = _BARE_THOUSAND.sub("one thousand", spoken)  # wetext drops the "one" of 1,234
-    # Words that both end with say nothing about the digits, though they may be numerals.
+    # Ignore a suffix that both share: its Han numerals were not spelled from the digits.
     same = Postfix.similarity(written, spoken) if language == "zh" else 0
     is_right = number_words.says_the_same(
         written[: len(written) - same], spoken[: len(spoken) - same], language
@@ -262,7 +264,7 @@ def _checked_reading(written: str, language: Language) -> str | None:
     return spoken if is_right and not regex.search("[0-9]", spoken) else None
 
 
-def _plainly(written: str, language: Language) -> str:
+def _spell_each_number(written: str, language: Language) -> str:
     """Each number by itself, with whatever stands between them left as it is."""
     minus, point = ("negative ", " point ") if language == "en" else ("负", "点")
 
@@ -274,14 +276,15 @@ def _plainly(written: str, language: Language) -> str:
             words = f"{words} percent" if language == "en" else f"百分之{words}"
         elif amount["ending"]:
             words = number_words.ordinal(words) if language == "en" else words + amount["ending"]
-        words = minus * bool(amount["minus"]) + words
+        if amount["minus"]:
+            words = minus + words
         if language == "zh":
             return words
-        before, after = (
-            written[amount.start() - 1 : amount.start()],
-            written[amount.end() : amount.end() + 1],
-        )
-        return " " * before.isalnum() + words + " " * after.isalnum()
+        if written[amount.start() - 1 : amount.start()].isalnum():
+            words = " " + words
+        if written[amount.end() : amount.end() + 1].isalnum():
+            words += " "
+        return words
 
     return _AMOUNT.sub(spell, written)
 

@@ -57,7 +57,6 @@ def require_speakable(text: str) -> str:
 
 
 def read_prose(path: Path, encoding: str | None = None, likely: Sequence[str] = ()) -> str:
-    """A file, or stdin for "-". Its line ends and Unicode form are its editor's, and are evened
-    out."""
+    """A file, or stdin for "-", in NFC and with plain newlines."""
     text = read_text(path, encoding=encoding, likely=likely)
     return compose(re.sub(r"\r\n?", "\n", text).rstrip("\n"))

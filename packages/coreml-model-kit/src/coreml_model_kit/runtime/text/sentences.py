@@ -9,7 +9,7 @@ import regex
 
 from mlprogram import InputError
 
-# Those that a capital often follows. Before a small letter or a digit, no list is needed.
+# Only those that a capital often follows: a stop before a small letter or digit ends nothing.
 ABBREVIATIONS = """
 mr mrs ms mx dr drs prof st mt ft jr sr sra srta dra mme mlle hr fr rev hon gen col capt lt sgt
 gov sen rep pres vs cf etc inc ltd co corp dept univ ave blvd rd fig vol ch pp nr approx bzw
@@ -31,7 +31,7 @@ _LINE = regex.compile(r"[^\n\r\v\f\x85\u2028\u2029]+")
 _STOP = regex.compile(
     rf"(?P<marks>[\p{{Sentence_Terminal}}…]++)(?P<closers>(?:{_CLOSERS}|\xa0»)*+)"
 )
-_GOES_ON = regex.compile(r"\s*+(?P<dash>\p{Pd}\s*+)?[\p{Ps}\p{Pi}]?[\p{Ll}\d]")
+_CONTINUATION = regex.compile(r"\s*+(?P<dash>\p{Pd}\s*+)?[\p{Ps}\p{Pi}]?[\p{Ll}\d]")
 _CAN_FOLLOW_A_STOP = regex.compile(rf"\s|{_UNSPACED}")
 _LIST_NUMBER = regex.compile(r"\s*+\d{1,3}")
 _CLAUSE_END = regex.compile(
@@ -103,8 +103,8 @@ def _sentence_ends(text: str, line: Span) -> Iterator[int]:
             continue
         if _ends_abbreviation(text, end) or (number and number.end() == end - 1):
             continue
-        goes_on = _GOES_ON.match(text, end, line.end)
-        if goes_on and (marks[-1] in ".…" or stop["closers"] or goes_on["dash"]):
+        continues = _CONTINUATION.match(text, end, line.end)
+        if continues and (marks[-1] in ".…" or stop["closers"] or continues["dash"]):
             continue
         yield end
         number = _LIST_NUMBER.match(text, end, line.end)
