@@ -18,6 +18,9 @@ pytest_plugins = ["hub_fixtures", "pytester", "skip_policy"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
+# Imports and graphs make millions of small objects. By default Python collects after every 700.
+gc.set_threshold(50_000)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_caches(tmp_path_factory):

@@ -81,12 +81,25 @@ class Setup:
     route: str
 
 
+def _share_bytecode(packages: Path, setup: Setup) -> None:
+    """Compile each library once for all of a setup's environments, and not again in each.
+
+    uv links the same files into each. Python still checks every source's size and time.
+    """
+    prefix = Path(os.environ["PYTHONPYCACHEPREFIX"])
+    shared, link = prefix / f"{setup.versions}-{setup.route}", prefix.joinpath(*packages.parts[1:])
+    for folder in (shared, link.parent):
+        folder.mkdir(parents=True, exist_ok=True)
+    link.symlink_to(shared)
+
+
 class Environment:
     def __init__(self, folder: Path, clone: Clone, setup: Setup) -> None:
         self.folder, self.clone, self.setup = folder, clone, setup
         run("uv", "venv", "--python", setup.python, folder, cwd=folder.parent)
-        ask = "import sysconfig; print(sysconfig.get_python_version())"
-        self.python = self.run("python", "-c", ask).stdout.strip()
+        (packages,) = folder.glob("lib/python*/site-packages")
+        self.python = packages.parent.name.removeprefix("python")
+        _share_bytecode(packages, setup)
 
     def run(
         self, program: str, *arguments: str | Path, status: int = 0, cwd: Path | None = None

@@ -261,6 +261,8 @@ def main() -> None:
     passed = True
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["MLPROGRAM_CACHE"] = f"{scratch}/cache"
+        os.environ["PYTHONPYCACHEPREFIX"] = f"{scratch}/bytecode"
+        os.environ["OMP_NUM_THREADS"] = "1"  # the checks run side by side, and idle threads spin
         clone = Clone(Path(scratch, "clone"))
         for index, python in enumerate(pythons):
             print(f"Python {python}", flush=True)

@@ -23,7 +23,7 @@ def test_a_blended_bundle_is_verified_and_has_no_reported_write(tmp_path):
     bundle = zenz_coreml.build(tmp_path / "b", stand_in=True, **options)
     rules = {finding.rule for finding in bundle_spec.lint(bundle)}
     assert {rule for rule in rules if rule.startswith("state-")} == {"state-count"}
-    assert zenz_coreml.verify(bundle).passed
+    assert zenz_coreml.verify(bundle, positions=256).passed
 
 
 @pytest.mark.parametrize("name", MODELS)

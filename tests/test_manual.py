@@ -6,6 +6,7 @@ import shutil
 import sys
 from contextlib import chdir
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -90,7 +91,7 @@ def followed(request, tmp_path_factory):
     for name, text in FILES.items():
         (folder / name).write_text(text, "utf-8")
     soundfile.write(folder / "ana.wav", np.random.default_rng(0).uniform(-0.5, 0.5, 48000), 24000)
-    with chdir(folder):
+    with chdir(folder), mock.patch("omnivoice_coreml.voices.DESIGN_STEPS", 2):
         for program, *words in [
             *commands(page_of("build", model)),
             *commands(page_of("run", model)),

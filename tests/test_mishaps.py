@@ -22,6 +22,11 @@ BUILDS = {
     "omnivoice_coreml": ["--buckets", "32"],
     "llm_coreml": ["--context", "64"],
 }
+# coremltools imports torch if it can, which takes longer than the build.
+ZENZ_WITHOUT_TORCH = (
+    "import sys; sys.modules.update(torch=None, transformers=None);"
+    "from zenz_coreml.__main__ import main; main()"
+)
 
 
 @pytest.fixture
@@ -55,7 +60,7 @@ def start(*arguments):
 
 def test_a_second_build_is_refused_and_ctrl_c_ends_the_first_quietly(out, run_cli):
     before, recorded = contents(out.parent), set(out.parent.rglob("compression.json"))
-    with start("-m", "zenz_coreml", "build", "--stand-in", "--out", out) as first:
+    with start("-c", ZENZ_WITHOUT_TORCH, "build", "--stand-in", "--out", out) as first:
         while set(out.parent.rglob("compression.json")) <= recorded:  # until it has a draft
             assert first.poll() is None
             time.sleep(0.005)

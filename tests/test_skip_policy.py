@@ -48,6 +48,7 @@ def run(pytester, pytestconfig, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, pytestconfig.getini("pythonpath"))))
     monkeypatch.setenv("COREML_TEST_DATA", str(pytester.path))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("CC", "false")  # or each run would first compile the kernels
     pytester.makeconftest((ROOT / "conftest.py").read_text())
     return lambda source, *options: pytester.runpytest_subprocess(
         pytester.makepyfile(source), "-ra", *options

@@ -148,15 +148,16 @@ def test_training_teaches_the_stand_in_a_new_word_under_a_new_prompt(pipeline, r
         tmp_path / "bundle",
         stand_in=True,
         adapter=tmp_path / "lora",
-        prompt_file=tmp_path / "lora/prompt.txt",
         compression="none",
         context=64,
         prefill_chunks="stateful",
+        wide=False,
     )
     assert pipeline.proofread(typed).text != corrected
     assert gemma_ru_coreml.Pipeline(bundle, engine="numpy").proofread(typed).text == corrected
 
     config = json.loads((bundle / contract.CONFIG).read_bytes())
+    # The build was given no prompt, so this is the adapter's own.
     assert (config["adapter"], config["proofreading"]["prompt"]) == ("lora", files["prompt"])
     assert "not fine-tuned" not in read_manifest(bundle)["description"]
     result = gemma_ru_coreml.verify(bundle, positions=4, engine="numpy", record=False)
@@ -177,15 +178,3 @@ def test_one_that_was_trained_on_another_format_is_refused(random, adapter, name
         gemma_ru_coreml.build(
             adapter / "out", checkpoint=random.checkpoint, adapter=adapter, context=32
         )
-
-
-def test_its_own_prompt_is_the_default(random, adapter, tmp_path):
-    (adapter / "prompt.txt").write_text("Fix: {text}")
-    options = {"context": 32, "compression": "none", "prefill_chunks": "stateful"}
-    out = gemma_ru_coreml.build(
-        tmp_path / "out", checkpoint=random.checkpoint, adapter=adapter, **options
-    )
-    assert (
-        json.loads((out / "model_config.json").read_bytes())["proofreading"]["prompt"]
-        == "Fix: {text}"
-    )

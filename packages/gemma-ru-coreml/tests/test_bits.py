@@ -16,7 +16,7 @@ from gemma_ru_coreml.converter.config import Config
 from gemma_ru_coreml.converter.gemma4 import Gemma4
 from gemma_ru_coreml.reference import Reference
 
-OPTIONS = {"context": CONTEXT, "prefill_length": 4, "prefill_chunks": "stateful"}
+OPTIONS = {"context": CONTEXT, "prefill_length": 4, "prefill_chunks": "stateful", "wide": False}
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,10 @@ def test_the_graphs_code_run_in_numpy_is_upstream_with_and_without_a_cache(check
     np.testing.assert_allclose(forward.hidden(ids[:, -3:], past=past), expected[:, -3:], atol=2e-3)
 
 
-def test_more_bits_come_closer_to_upstream_and_the_files_say_their_form(checkpoint, tmp_path):
+def test_more_bits_come_closer_to_upstream_and_the_files_say_their_form(
+    checkpoint, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("gemma_ru_coreml.samples._PROMPTS", 9)  # plenty for so narrow a model
     errors = []
     for bits, form in ((4, "pal4"), (6, "mixed"), (8, "int8")):
         bundle = gemma_ru_coreml.build(tmp_path / form, checkpoint=checkpoint, bits=bits, **OPTIONS)

@@ -143,11 +143,17 @@ def test_an_empty_list_of_flags_gets_a_notice(run, tmp_path):
     assert "flags nothing" in run("proofread", "Заче", "--flags-file", path).err
 
 
-def test_a_corpus_that_cannot_matter_gets_a_notice(run_cli, tmp_path):
-    (path := tmp_path / "corpus").write_text("\nПривет", encoding="utf-8")
-    options = ("--vocab-size", "full", "--context", 64, "--compression", "none", "--corpus", path)
-    result = run_cli(app, "build", "--stand-in", "--out", tmp_path / "out", *options)
+def test_a_build_reads_its_prompt_in_the_encoding_and_names_a_corpus_that_cannot_matter(
+    run_cli, tmp_path
+):
+    (corpus := tmp_path / "corpus").write_text("\nПривет", encoding="utf-8")
+    (prompt := tmp_path / "prompt").write_text("Исправь: {text}", encoding="koi8-r")
+    files = ("--corpus", corpus, "--prompt-file", prompt, "--encoding", "koi8-r")
+    sizes = ("--vocab-size", "full", "--context", 32, "--prefill-chunks", "stateful", "--no-wide")
+    result = run_cli(app, "build", "--stand-in", "--out", tmp_path / "out", *files, *sizes)
     assert (result.code, "--corpus has no effect" in result.err) == (0, True)
+    config = json.loads((tmp_path / "out/model_config.json").read_bytes())
+    assert config["proofreading"]["prompt"] == "Исправь: {text}"
 
 
 @pytest.mark.parametrize(
@@ -261,14 +267,6 @@ def test_the_published_bundle_is_refused_before_it_is_downloaded(run_cli, hub):
 
 def test_another_folder_is_refused(run_cli, tmp_path):
     assert "expected a bundle from" in run_cli(app, "chat", tmp_path, "Привет").err
-
-
-def test_the_encoding_serves_a_builds_prompt_too(run_cli, tmp_path):
-    (prompt := tmp_path / "prompt").write_text("Исправь: {text}", encoding="koi8-r")
-    options = ["--prompt-file", prompt, "--encoding", "koi8-r", "--context", 32]
-    assert run_cli(app, "build", "--stand-in", "--out", tmp_path / "out", *options).code == 0
-    config = json.loads((tmp_path / "out/model_config.json").read_bytes())
-    assert config["proofreading"]["prompt"] == "Исправь: {text}"
 
 
 def test_chat_passes_on_every_option(run, monkeypatch):

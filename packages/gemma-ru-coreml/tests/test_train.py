@@ -45,6 +45,7 @@ def test_its_scores_are_those_of_evaluate_on_the_bundles(run_cli, toy, tmp_path)
         compression="none",
         context=128,
         prefill_chunks="stateful",
+        wide=False,
     )
     held_out = [adapter / name for name in train.HELD_OUT]
     for when, bundle in (("before", toy), ("after", tuned)):

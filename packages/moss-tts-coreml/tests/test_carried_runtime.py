@@ -65,7 +65,7 @@ def test_litter_and_dates_do_not_change_a_wheel(tmp_path, monkeypatch):
     [(["run_coreml.py"], 2), (["benchmark_coreml.py"], 2), (["-c", "import run_coreml"], 1)],
 )
 def test_without_the_runtime_a_script_says_what_to_install(toy, arguments, status):
-    command = [sys.executable, "-SB", *arguments]  # -S hides what is installed
+    command = [sys.executable, "-SEB", *arguments]  # -S and -E hide what is installed
     result = subprocess.run(command, cwd=toy, capture_output=True, text=True)
     assert result.returncode == status
     assert result.stderr.endswith("run: pip install -r requirements-runtime.txt\n")

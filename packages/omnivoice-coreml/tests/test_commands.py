@@ -56,7 +56,10 @@ def test_speak_passes_on_every_option(bundle, pipeline, run_cli, tmp_path):
         "Мой дом ｶﾞｽ".encode(),
     ],
 )
-def test_a_file_or_stdin_in_any_form_gives_the_clean_texts_audio(bundle, run_cli, tmp_path, data):
+def test_a_file_or_stdin_in_any_form_gives_the_clean_texts_audio(
+    bundle, pipeline, run_cli, tmp_path, monkeypatch, data
+):
+    monkeypatch.setattr("omnivoice_coreml.Pipeline", lambda *_, **__: pipeline)  # already loaded
     (tmp_path / "text.txt").write_bytes(data)
     outputs = set()
     for given in (["Мой дом ガス"], ["--file", tmp_path / "text.txt"], []):

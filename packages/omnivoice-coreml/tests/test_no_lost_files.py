@@ -11,6 +11,7 @@ import shutil
 import stat
 import tarfile
 from contextlib import suppress
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from serve_support import serving
 
 import bundle_spec
 from bundle_spec import BundleError, init, pull
+from bundle_spec.spec.models import describe
 from coreml_model_kit.runtime import pcm16
 from omnivoice_coreml import Pipeline, voices
 from omnivoice_coreml.cli import app
@@ -32,6 +34,21 @@ REPOSITORY = "owner/speech"
 @pytest.fixture(autouse=True)
 def _quick_designs(monkeypatch):
     monkeypatch.setattr(voices, "DESIGN_STEPS", 1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _each_model_is_checked_once():
+    """These tests validate a few models hundreds of times. The same bytes give the same result."""
+    checked = {}
+
+    def describe_once(model, **options):
+        key = (frozenset(contents(model).items()), *options.items())
+        if key not in checked:
+            checked[key] = describe(model, **options)
+        return checked[key]
+
+    with mock.patch("bundle_spec.checks.validate.graphs.describe", describe_once):
+        yield
 
 
 @pytest.fixture(scope="module")
