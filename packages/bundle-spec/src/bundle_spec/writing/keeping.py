@@ -39,7 +39,7 @@ def carry_over(
     may_go: Callable[[str], bool],
     removed: Collection[str] = (),
 ) -> None:
-    """Link the old folder's files into `new`, which replaces it, but for those that `may_go`.
+    """Link the old folder's files into its replacement, `new`, except where `may_go` is true.
 
     Those that were published are listed in its `manifest`. A person's card wins over a new one.
     A file that was `removed` from `new` on purpose comes back only under another name.

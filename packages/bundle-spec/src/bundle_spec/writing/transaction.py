@@ -158,7 +158,7 @@ def recover(root: Path) -> None:
 
 
 def _copy_kept(old: Ownership, draft: Draft, keep: Collection[str]) -> set[str]:
-    """Copy the `keep` files and their schemas. Through a link, a write would reach the old."""
+    """Copy the `keep` files and their schemas. A write to a link would change the old file."""
     present = set(list_files(old.root)) & old.published
     kept = {path for path in present if is_under(path, keep)}
     for relative in kept:

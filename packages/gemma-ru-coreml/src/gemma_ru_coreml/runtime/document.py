@@ -84,7 +84,7 @@ def read_pairs(
             )
         if a and b:
             pairs.append((a, b))
-        # A line of only punctuation may have a blank correction, as in RUSpellRU.
+        # A line of only punctuation may have a blank correction.
         elif any(character.isalnum() for character in a + b):
             raise FileError(
                 f"{corrections if a else sources}, line {number}: it is blank here alone."
