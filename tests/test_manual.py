@@ -37,8 +37,8 @@ FILES = {
 ONLY_PARSED = re.compile(r"benchmark|evaluate dist/(moss|omni)|^train|\blora\b")
 
 
-def page_of(reader, model):
-    return ROOT / f"docs/{reader}/{model}.md"
+def page_of(section, model):
+    return ROOT / f"docs/{section}/{model}.md"
 
 
 def anchors(page):
@@ -69,9 +69,8 @@ def test_commands_have_the_subcommands_and_flags_that_are_shown(page):
 def test_the_flags_in_the_prose_exist():
     ours = set().union(*(flags(typer.main.get_command(app_of(each))) for each in PROGRAMS))
     for page in PAGES:
-        if page.name not in ("ops.md", "performance.md"):  # these have tools of their own
-            prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.M | re.S)
-            assert set(re.findall(r"`(--[a-z][a-z\d-]*)", prose)) <= {*ours, "--help"}, page
+        prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.M | re.S)
+        assert set(re.findall(r"`(--[a-z][a-z\d-]*)", prose)) <= {*ours, "--help"}, page
 
 
 @each_page
@@ -86,16 +85,13 @@ def test_the_tasks_that_are_named_exist(page):
 
 @pytest.fixture(scope="module", params=MODELS)
 def followed(request, tmp_path_factory):
-    """A folder in which a model's pages were followed from top to bottom, on the stand-in."""
+    """A folder in which a model's page was followed from top to bottom, on the stand-in."""
     model, folder = request.param, tmp_path_factory.mktemp("manual")
     for name, text in FILES.items():
         (folder / name).write_text(text, "utf-8")
     soundfile.write(folder / "ana.wav", np.random.default_rng(0).uniform(-0.5, 0.5, 48000), 24000)
     with chdir(folder), mock.patch("omnivoice_coreml.voices.DESIGN_STEPS", 2):
-        for program, *words in [
-            *commands(page_of("build", model)),
-            *commands(page_of("run", model)),
-        ]:
+        for program, *words in commands(page_of("models", model)):
             if not ONLY_PARSED.search(" ".join(words)):
                 extra = {"build": ["--stand-in"], "verify": ["--engine", "numpy"]}.get(words[0], [])
                 with pytest.raises(SystemExit) as stop:
@@ -105,14 +101,14 @@ def followed(request, tmp_path_factory):
 
 
 def test_a_models_python_examples_run(followed):
-    examples = blocks(page_of("run", followed.name), "python")
+    examples = blocks(page_of("models", followed.name), "python")
     assert examples
     with chdir(followed.parent.parent):
         exec("\n".join(examples), {})
 
 
 def test_a_models_pages_have_each_build_option_and_each_tensor(followed):
-    page = page_of("build", followed.name).read_text("utf-8")
+    page = page_of("models", followed.name).read_text("utf-8")
     build = typer.main.get_command(app_of(f"{followed.name}-coreml")).commands["build"]
     options = set(
         re.findall(
@@ -225,3 +221,9 @@ def test_each_page_is_in_the_manuals_index():
     index = (ROOT / "docs/README.md").read_text("utf-8")
     pages = (page.relative_to(ROOT / "docs") for page in ROOT.glob("docs/**/*.md"))
     assert [page for page in pages if f"({page})" not in index] == [Path("README.md")]
+
+
+def test_each_page_has_a_command_before_its_first_section():
+    pages = set(ROOT.glob("docs/**/*.md"))
+    pages -= {ROOT / "docs/README.md", ROOT / "docs/glossary.md"}
+    assert [p for p in pages if "```sh" not in p.read_text("utf-8").partition("\n## ")[0]] == []

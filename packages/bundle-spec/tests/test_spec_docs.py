@@ -1,6 +1,6 @@
 """The schemas and the documents say what the code does.
 
-Run this file with Python to write the rule tables of docs/check/validation-rules.md again.
+Run this file with Python to write the rule tables of docs/reference/validation-rules.md again.
 """
 
 import hashlib
@@ -16,7 +16,7 @@ from referencing import Registry
 
 from bundle_spec.spec import manifest, rules
 
-RULES_PAGE = ROOT / "docs/check/validation-rules.md"
+RULES_PAGE = ROOT / "docs/reference/validation-rules.md"
 
 
 def stock_validator(name):

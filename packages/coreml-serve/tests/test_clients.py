@@ -87,7 +87,7 @@ def test_openais_responses_and_anthropics_messages(trained):
 
 @pytest.mark.parametrize("client", ["ollama", "openai"])
 def test_the_manuals_python_example(trained, capsys, client):
-    examples = blocks(ROOT / "docs/run/serving.md", "python")
+    examples = blocks(ROOT / "docs/serving.md", "python")
     (example,) = (each for each in examples if f"from {client} import" in each)
     assert "http://127.0.0.1:11434" in example
     exec(example.replace("http://127.0.0.1:11434", trained.url), {})

@@ -1,4 +1,4 @@
-"""The results as Markdown: the generated part of docs/check/ops-results.md."""
+"""The results as Markdown: the generated part of docs/reference/ops.md."""
 
 import re
 from collections import Counter

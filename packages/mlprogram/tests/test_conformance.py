@@ -15,7 +15,7 @@ from mlprogram import ops
 from mlprogram.writer.model import write_compiled
 
 HARNESS = Path(__file__).parents[1] / "conformance"
-PAGE = Path(__file__).parents[3] / "docs/check/ops-results.md"
+PAGE = Path(__file__).parents[3] / "docs/reference/ops.md"
 
 
 def conformance(cache, *options):

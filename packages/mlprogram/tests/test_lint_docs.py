@@ -10,7 +10,8 @@ from mlprogram.analysis.lint.chips import GENERATIONS
 from mlprogram.analysis.lint.registry import CHECKS
 from mlprogram.faults import FAULTS
 
-DOCS = Path(__file__).parents[3] / "docs/check"
+DOCS = Path(__file__).parents[3] / "docs"
+RULES = "reference/lint-rules.md"
 TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 SEVERITIES = ("error", "warning", "note")
 
@@ -56,12 +57,12 @@ def with_current_tables(text):
 
 
 def test_the_tables_are_current_and_have_every_id():
-    text = read("lint-rules.md")
+    text = read(RULES)
     assert text == with_current_tables(text), f"run `python {__file__}`"
     assert set(re.findall(r"^\| \[`(.+?)`\]", text, re.MULTILINE)) == {*CHECKS, *FAULTS}
 
 
-@pytest.mark.parametrize("page", ["lint.md", "debugging.md"])
+@pytest.mark.parametrize("page", ["check/lint.md", "check/debugging.md"])
 def test_ids_in_the_prose_exist_and_the_example_runs(page, tmp_path, monkeypatch, capsys):
     text = read(page)
     assert set(re.findall(r'[`"]((?:ane|cast|fp16|gpu|load|state|torch)-[\w-]*\w)[`"]', text)) <= {
@@ -78,6 +79,4 @@ def test_ids_in_the_prose_exist_and_the_example_runs(page, tmp_path, monkeypatch
 
 
 if __name__ == "__main__":
-    (DOCS / "lint-rules.md").write_text(
-        with_current_tables(read("lint-rules.md")), encoding="utf-8"
-    )
+    (DOCS / RULES).write_text(with_current_tables(read(RULES)), encoding="utf-8")

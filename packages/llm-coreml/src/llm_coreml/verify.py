@@ -1,4 +1,8 @@
-"""Compares the packages with transformers, on each route that a token can take to the cache."""
+"""Compares the packages with transformers, on each route that a token can take to the cache.
+
+A text's first token is not compared. In SmolLM2-1.7B its residual stream falls from 20,000 to 360
+in the last two layers, so simply rounded 8-bit weights give a KL of 2.7 there, and 0.004 elsewhere.
+"""
 
 from pathlib import Path
 

@@ -1,4 +1,8 @@
-"""From a command's BUNDLE argument to a folder."""
+"""From a command's BUNDLE argument to a folder.
+
+In the cache each commit has a folder of its own, which shares unchanged files with the last and is
+safe to delete.
+"""
 
 from collections.abc import Collection
 from pathlib import Path

@@ -2,6 +2,10 @@
 
 That runtime gives a chunk only positions and one mask. So the graphs look up RoPE's rows, and make
 each layer's mask themselves. All the chunks share one state, in which each has its own slots.
+
+The runtime's mask can only hide more. So a sliding window works, minus infinity gives no NaN, and
+it does no harm that the Swift runtime shows each step one key too many. File names have no `_lut`
+suffix and no family's name, which would make the runtime change its prompts and calls.
 """
 
 import math

@@ -2,6 +2,9 @@
 
 The candidate runs twice. Once it runs freely, which gives the accumulated error. And once each of
 its values is swapped for the reference's as soon as it is scored, which gives each op's own error.
+
+Memory holds the live values and states three times over, one op's weights, and at most 256 MiB of
+weights that are kept between calls.
 """
 
 import math

@@ -1,4 +1,14 @@
-"""From a user's text to the parts that are spoken one by one."""
+"""From a user's text to the parts that are spoken one by one.
+
+The result differs from upstream's on purpose:
+
+- A list's numbers are spoken, since `12. Juni` may be a date.
+- A line that looks wrapped goes on in the next. Upstream ends a sentence at each line break.
+- Only phrases with a digit are spelled. Upstream also expands `Dr.` and `&`.
+- Each sentence has its own language, and digits alone are English. Upstream has one language for
+  the text, and reads digits alone as Chinese.
+- Cents, ranges, decades and spans of years are read as people say them.
+"""
 
 from collections.abc import Callable
 

@@ -2,6 +2,9 @@
 
 Activations are [1, channels, 1, positions] and projections are 1x1 convolutions, the layout that
 the Neural Engine prefers. The conditional sequence and the unconditional one lie end to end.
+
+Attention is separate for the two, since the scores between them are never needed. Nothing follows
+the argmax, since an int32 op there has made the Neural Engine's compiler reject the program.
 """
 
 from collections.abc import Mapping, Sequence

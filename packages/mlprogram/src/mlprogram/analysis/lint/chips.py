@@ -1,4 +1,4 @@
-"""What each generation of Neural Engine takes. docs/check/lint-rules.md has the sources.
+"""What each generation of Neural Engine takes. docs/reference/lint-rules.md has the sources.
 
 The first three rows are the ane-guide's. The M4's limits are those at which Apple's compiler was
 seen to refuse, and its ops those that Core ML's compute plan accepted.

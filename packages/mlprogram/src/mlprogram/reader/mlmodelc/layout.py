@@ -1,4 +1,13 @@
-"""The names and binary layouts that the reader and the writer agree on."""
+"""The names and binary layouts that the reader and the writer agree on.
+
+A compiled model has these files:
+
+    model.mil                 the program
+    coremldata.bin            the kind of model, its specification version and its description
+    weights/                  the package's weight files, unchanged
+    metadata.json             signatures, precisions and a count of ops, for Xcode
+    analytics/coremldata.bin  the SHA-256 of the package's program
+"""
 
 import struct
 from pathlib import Path

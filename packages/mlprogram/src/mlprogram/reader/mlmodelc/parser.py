@@ -1,4 +1,24 @@
-"""Parses `model.mil` into a package's messages. docs/check/compiled.md has the grammar."""
+"""Parses `model.mil` into a package's messages.
+
+A function starts a line, and a string ends on its line. Floats are hexadecimal. `X,*` is any
+number of X with commas between them, and square brackets mark what is optional.
+
+    file       = "program(" version ")" [attributes] "{" function+ "}"
+    function   = "func" name "<" opset ">" "(" typed,* ")" [attributes] body ";"
+    body       = "{" statement* "}" "->" "(" name,* ")"
+    statement  = [typed,* "="] name "(" (name "=" operands),* ")" [attributes] block* ";"
+    block      = ["(" typed,* ")"] body
+    typed      = type name
+    operands   = operand | "(" operand,* ")"
+    operand    = name | value
+    attributes = "[" (name "=" value),* "]"
+    value      = type "(" (literal | "BLOBFILE(path =" value ", offset =" value ")") ")"
+    type       = dtype | "tensor<" dtype ", [" size,* "]>" | "state<" type ">"
+               | "list<" type "," size ">" | "dict<" type "," type ">" | "tuple<" type,* ">"
+    size       = integer | "?"
+    literal    = number | "true" | "false" | string | "[" literal,* "]" | "(" literal,* ")"
+               | "{" ("{" literal "," literal "}"),* "}"
+"""
 
 import re
 from pathlib import Path
