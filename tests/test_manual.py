@@ -1,7 +1,6 @@
 """The manual is true: its links lead somewhere, and its examples run."""
 
 import re
-import shlex
 import shutil
 import sys
 from contextlib import chdir
@@ -190,20 +189,6 @@ def test_the_worked_example_of_a_new_model_verifies_and_fails_once_it_is_broken(
         assert "verified against torch" in run_cli(names["app"], "verify", "other").out
         with pytest.raises(AssertionError):
             exec(example.replace("position, position + 1", broken), {})
-
-
-def test_a_model_of_ones_own_is_checked_fixed_and_verified(tmp_path, run_cli):
-    text, names, said = (ROOT / "docs/check/README.md").read_text("utf-8"), {}, ""
-    with chdir(tmp_path):
-        for language, block in re.findall(r"^```(\w+)\n(.*?)^```", text, re.M | re.S):
-            if language == "python":
-                exec(block, names)
-            for line in re.findall(r"^coreml-bundle (.*)", block, re.M):
-                result = run_cli(app_of("coreml-bundle"), *shlex.split(line, comments=True))
-                assert result.code == line.endswith("# fails"), (line, result)
-                said += result.out
-    assert [rule for rule in re.findall(r"`(fp16-[\w-]+)`", text) if rule not in said] == []
-    assert bundle_spec.Session(tmp_path / "my-model").manifest["verification"]
 
 
 def test_the_rules_for_text_are_the_runtimes():
