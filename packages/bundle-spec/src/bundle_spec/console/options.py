@@ -55,7 +55,7 @@ EncodingOption = Annotated[
         "--encoding",
         parser=parse_encoding,
         metavar="NAME",
-        help="The encoding of the text files or stdin, such as cp1252. Default: detected.",
+        help="The encoding of the text files or stdin, such as cp1252. Default: Unicode.",
     ),
 ]
 
