@@ -5,10 +5,12 @@ import shutil
 
 import pytest
 import toy_bundle
-from bundle_edits import LFS_POINTER, contents, load, model_spec, patch, rules
+from bundle_edits import LFS_POINTER, contents, load, model_spec, patch, put, rules
+from lint_graphs import ct, mb
 from toy_bundle import MODEL, WEIGHTS
 
-from bundle_spec import init, validate
+from bundle_spec import init, pull, validate
+from bundle_spec.publish.card import update_card
 
 THIRD_PARTY = {
     "apple-add-mlmodelc": {"package-missing"},
@@ -75,7 +77,11 @@ def test_init_measures_what_the_writer_measured(toy, undeclared):
     assert made["sidecars"] == {"rope.npy": {"dtype": "float32", "shape": [8, 4]}}
     assert made["tokenizers"].keys() == built["tokenizers"].keys()
     for name, graph in built["graphs"].items():
-        assert made["graphs"][name] == {**graph, "compute_units": "all"}
+        assert made["graphs"][name] == {
+            **graph,
+            "compute_units": "all",
+            "precision": made["graphs"][name]["precision"],
+        }
     assert validate(undeclared) == []
 
 
@@ -132,3 +138,84 @@ def test_a_lone_model_is_not_taken_for_a_bundle(cli, toy):
 def test_a_folder_with_no_model_is_no_bundle(cli, tmp_path):
     assert rules(validate(tmp_path), "error") == {"graph-none"}
     assert (cli("init", tmp_path).code, list(tmp_path.iterdir())) == (2, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "compression"),
+    [
+        ("silero-vad-fp16", None),
+        ("silero-vad-int8", "int8"),
+        ("silero-vad-palette4", "palette4"),
+        ("silero-vad-palette6", "palette6"),
+    ],
+)
+def test_other_peoples_models_get_their_precision(third_party, name, compression):
+    """Their LSTM is in float32, and the metadata that Apple's compiler wrote says "Mixed" too."""
+    (graph,) = init(third_party(name))["graphs"].values()
+    assert (graph["precision"], graph.get("compression")) == ("mixed", compression)
+
+
+def test_the_precision_is_read_again_when_a_model_is_replaced(tmp_path):
+    def saved(dtype):
+        shutil.rmtree(tmp_path / "m.mlpackage", ignore_errors=True)
+        program = mb.program([mb.TensorSpec((1, 4))])(lambda x: mb.exp(x=mb.relu(x=x)))
+        ct.convert(program, compute_precision=dtype, skip_model_load=True).save(
+            str(tmp_path / "m.mlpackage")
+        )
+        return init(tmp_path)["graphs"]["m"]["precision"]
+
+    some = ct.transform.FP16ComputePrecision(lambda op: op.op_type == "relu")
+    found = [saved(each) for each in (ct.precision.FLOAT16, ct.precision.FLOAT32, some)]
+    assert found == ["float16", "float32", "mixed"]
+
+
+def test_what_init_is_told_of_a_model_goes_on_its_card_and_stays(cli, undeclared):
+    told = ["--base-model", "them/original@abc", "--task", "translation", "--language", "en"]
+    assert cli("init", undeclared, *told, "--description", "It translates.").code == 0
+    card = update_card("", init(undeclared))
+    for words in (
+        "base_model:\n- them/original\n",
+        "pipeline_tag: translation",
+        "\nIt translates.",
+    ):
+        assert words in card
+
+
+@pytest.mark.parametrize(
+    "told", [("--base-model", "original"), ("--task", "Text To Speech"), ("--language", "English")]
+)
+def test_what_the_hub_would_refuse_is_refused_at_once(cli, undeclared, told):
+    result = cli("init", undeclared, *told)
+    assert (result.code, f"{told[0]}: expected" in result.err) == (2, True)
+    assert not (undeclared / "bundle.json").exists()
+
+
+def test_what_a_rebuild_would_undo_is_refused(cli, bundle):
+    put(bundle, "/tools", {"toy": "1.0"})
+    assert "Write them in README.md" in cli("init", bundle, "--task", "translation").err
+
+
+def test_the_variant_for_apps_follows_the_files_and_a_persons_choice(undeclared):
+    toy_bundle.write_compiled(undeclared / "head.mlpackage", undeclared / "head.mlmodelc")
+    (undeclared / "notes.md").write_text("Notes.")
+    first = set(init(undeclared)["variants"]["app"]["paths"])
+    assert {"head.mlmodelc", "decode.mlpackage", "config.json"} <= first
+    assert not first & {"head.mlpackage", "notes.md"}
+
+    put(undeclared, "/variants/app/paths", sorted(first - {"rope.npy", "prefill.mlpackage"}))
+    (undeclared / "config.json").rename(undeclared / "labels.json")
+    second = set(init(undeclared)["variants"]["app"]["paths"])
+    assert first ^ second == {"rope.npy", "prefill.mlpackage", "config.json", "labels.json"}
+    assert validate(undeclared) == []
+
+
+def test_a_whole_folder_that_loses_its_other_files_is_no_copy_of_the_variant(
+    undeclared, hub, tmp_path
+):
+    (undeclared / "notes.md").write_text("Notes.")
+    init(undeclared)
+    hub.add("owner/name", contents(undeclared))
+    pull("owner/name", out=tmp_path / "copy", variant="app")
+    assert "notes.md" in init(tmp_path / "copy")["files"]
+    (undeclared / "notes.md").unlink()
+    assert ("notes.md" in init(undeclared)["files"], validate(undeclared)) == (False, [])

@@ -13,7 +13,6 @@ import pytest
 from declared import PROJECTS
 from packaging.requirements import Requirement
 
-import bundle_spec
 import moss_tts_coreml
 from moss_tts_coreml.converter import wheels
 
@@ -69,8 +68,3 @@ def test_without_the_runtime_a_script_says_what_to_install(toy, arguments, statu
     result = subprocess.run(command, cwd=toy, capture_output=True, text=True)
     assert result.returncode == status
     assert result.stderr.endswith("run: pip install -r requirements-runtime.txt\n")
-
-
-def test_the_text_for_the_card_gives_the_usage(toy):
-    usage = "pip install -r requirements-runtime.txt && python run_coreml.py"
-    assert usage in bundle_spec.Session(toy).manifest["description"]

@@ -95,6 +95,7 @@ def build(
     from coreml_model_kit.converter import Gemma4
     from gemma_ru_coreml.converter import packages, prune
     from gemma_ru_coreml.converter.app_files import Contents, write_app_files
+    from gemma_ru_coreml.converter.card import describe_for_card
     from gemma_ru_coreml.converter.checkpoint import Pruned, require_gemmas_format
     from gemma_ru_coreml.converter.config import Config
     from gemma_ru_coreml.converter.relations import declare_relations
@@ -134,6 +135,7 @@ def build(
             packages.write_graphs(draft, model, contents, calibrate, cache_write)
             write_app_files(draft, contents)
             declare_relations(draft, contents)
+            describe_for_card(draft)
             write_vectors(draft, "gemma_ru_coreml", vectors.compute)
     return user_path(out)
 

@@ -75,6 +75,7 @@ def build(
     from coreml_model_kit import converter
     from coreml_model_kit.jobs import cut_texts, open_texts
     from llm_coreml.converter import anemll, anemll_files, app_files
+    from llm_coreml.converter.card import describe_for_card
     from llm_coreml.converter.layout import Layout
     from llm_coreml.converter.models import open_model
 
@@ -132,13 +133,12 @@ def build(
             converter.carry_license(
                 draft, source.folder, f"with the weights rescaled and rounded to {rounded}", terms
             )
-            made_from = " with ".join(each.source["location"] for each in sources.values())
-            draft.manifest["description"] = f"{made_from} for the Neural Engine."
             if isinstance(plan, Layout):
                 write_vectors(draft, "llm_coreml", vectors.compute)
             else:  # an app has no step of its own to test, and loads only compiled models
                 require_compiled(draft)
                 anemll_files.offer_compiled_alone(draft, vocabulary)
+            describe_for_card(draft, vocabulary, tuned, source.folder)
     manifest = read_manifest(user_path(out))
     for each in manifest["licenses"]:
         if not manifest["files"].keys() >= set(each["files"]):

@@ -32,6 +32,7 @@ def build(
     from coreml_model_kit.converter import PlainRecipe, save_package
     from moss_tts_coreml.checkpoint import read_codec_weights, read_configs, read_speech_weights
     from moss_tts_coreml.converter.app_files import write_app_files
+    from moss_tts_coreml.converter.card import describe_for_card
     from moss_tts_coreml.converter.codec import codec_decoder, codec_encoder
     from moss_tts_coreml.converter.speech import global_decoder, local_decoder
     from moss_tts_coreml.converter.tokenizer import write_tokenizer
@@ -68,5 +69,6 @@ def build(
         recipe.record(draft)
         write_app_files(draft, speech_config, codec_config)
         require_compiled(draft)
+        describe_for_card(draft)
         write_vectors(draft, "moss_tts_coreml", vectors.compute)
     return user_path(out)

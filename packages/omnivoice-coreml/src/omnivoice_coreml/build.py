@@ -67,6 +67,7 @@ def build(
     from coreml_model_kit.checkpoint import Tensors
     from coreml_model_kit.converter import PlainRecipe, save_package
     from omnivoice_coreml.converter import app_files, licenses
+    from omnivoice_coreml.converter.card import describe_for_card
     from omnivoice_coreml.converter.checkpoint import CodecConfig, Config
     from omnivoice_coreml.converter.decoder import CodecDecoder
     from omnivoice_coreml.converter.headroom import fit_projections
@@ -122,6 +123,7 @@ def build(
             save_package(draft.path(PACKAGES[graph]), functions, optimize=False)
         app_files.declare_graphs(draft, contents, recipe.label)
         require_compiled(draft)
+        describe_for_card(draft, contents)
         write_vectors(draft, "omnivoice_coreml", vectors.compute)
     if not (kept or own):
         _log.warning(

@@ -38,6 +38,7 @@ def build(
 
     from coreml_model_kit.converter import PlainRecipe, save_package
     from zenz_coreml.converter.app_files import Contents, write_app_files
+    from zenz_coreml.converter.card import describe_for_card
     from zenz_coreml.converter.checkpoint import Config, read_weights
     from zenz_coreml.converter.graphs import GPT2, stateful, stateless
     from zenz_coreml.converter.tokenizer import read_vocabulary, write_tokenizer
@@ -85,5 +86,6 @@ def build(
             shapes=shapes,
         )
         write_app_files(draft, source, contents)
+        describe_for_card(draft)
         write_vectors(draft, "zenz_coreml", vectors.compute)
     return user_path(out)

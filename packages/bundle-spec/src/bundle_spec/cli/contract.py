@@ -54,10 +54,32 @@ def init(
         list[str] | None,
         typer.Option(metavar="PATH", help="Publish this though it looks private. May be repeated."),
     ] = None,
+    description: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="What the model does. Its card opens so.")
+    ] = None,
+    base_model: Annotated[
+        str | None, typer.Option(metavar="OWNER/NAME", help="The Hub model that it was made from.")
+    ] = None,
+    task: Annotated[
+        str | None, typer.Option(metavar="TAG", help="The Hub's, such as image-classification.")
+    ] = None,
+    language: Annotated[
+        list[str] | None, typer.Option(metavar="CODE", help="Such as en. May be repeated.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a folder's bundle.json, or update it after an edit."""
-    manifest = bundle_spec.init(folder, name=name, version=version, license=license, add=add or ())
+    manifest = bundle_spec.init(
+        folder,
+        name=name,
+        version=version,
+        license=license,
+        add=add or (),
+        description=description,
+        base_model=base_model,
+        task=task,
+        languages=language or (),
+    )
     if as_json:
         console.print_json(manifest)
         return

@@ -1,16 +1,16 @@
 """The generated part of a model card. The rest is the author's, and stays as it is."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from bundle_spec.errors import BundleError
 from bundle_spec.hub.remote import is_address
-from bundle_spec.spec import signatures
-from bundle_spec.spec.devices import lacking
-from bundle_spec.spec.digests import current_comparisons, current_replays
-from bundle_spec.spec.manifest import CARD, Manifest
-from bundle_spec.spec.variants import variant_files
+from bundle_spec.publish import card_files, card_quality
+from bundle_spec.publish.card_usage import usage
+from bundle_spec.publish.markdown import code, escape as escape, file_link, link, table
+from bundle_spec.spec.manifest import CARD, Manifest, Source
 
 BEGIN = "<!-- coreml-bundle: begin. `coreml-bundle push` writes this block from bundle.json. -->"
 END = "<!-- coreml-bundle: end -->"
@@ -23,13 +23,23 @@ _HUB_LICENSES = re.compile(
     r"apache-2\.0|mit|bsd-[23]-clause|cc0-1\.0|cc-by(-nc)?(-sa|-nd)?-4\.0|gemma|a?gpl-3\.0|mpl-2\.0"
     r"|llama(2|3(\.[123])?)"
 )
+# For a bundle that states no facts: the dimensions that a reader looks for, by their usual names.
+_DIMENSIONS = {
+    "context": ("Context", "tokens"),
+    "context_length": ("Context", "tokens"),
+    "longest_context": ("Context", "tokens"),
+    "sample_rate": ("Sample rate", "Hz"),
+}
 
 
-def update_card(text: str, manifest: Manifest) -> str:
-    """`text` with a current block, and with the licence and base model in its front matter."""
+def update_card(text: str, manifest: Manifest, address: str | None = None) -> str:
+    """`text` with a current block, and with what the Hub files it under in its front matter.
+
+    `address` is where the card will stand, as `owner/name[@branch]`, for its download command.
+    """
     front = _FRONT_MATTER.match(text)
     body = text[front.end() :] if front else text
-    block = "\n\n".join([BEGIN, *_sections(manifest), END])
+    block = "\n\n".join([BEGIN, *filter(None, _sections(manifest, address)), END])
     begin, end = body.find(BEGIN), body.find(END)
     if begin == end == -1:
         body = body or f"# {escape(manifest['name'])}\n"
@@ -42,12 +52,6 @@ def update_card(text: str, manifest: Manifest) -> str:
             "Remove the marks and what was generated, and push again."
         )
     return _front_matter(front, manifest) + body
-
-
-def escape(text: object) -> str:
-    """Text on one line, with nothing that Markdown or HTML would act on."""
-    line = "".join(each for each in " ".join(str(text).split()) if each.isprintable())
-    return re.sub(r"[\\`*_\[\]<>|&#~$]|^[-+=]|(?<=\d)[.)](?= )", r"\\\g<0>", line)
 
 
 def _front_matter(front: re.Match[str] | None, manifest: Manifest) -> str:
@@ -67,106 +71,94 @@ def _front_matter(front: re.Match[str] | None, manifest: Manifest) -> str:
             "license": "other",
             "license_name": re.sub(r"[^a-z0-9.]+", "-", " and ".join(ids)),
         }
-    sources = manifest.get("sources", {}).values()
-    if bases := sorted({each["location"] for each in sources if is_address(each["location"])}):
+    if bases := sorted(_bases(manifest)):
         fields.setdefault("base_model", bases)
         # The Hub's word for a conversion. Without it, the Hub takes two bases for a merge.
         fields.setdefault("base_model_relation", "quantized")
     fields.setdefault("library_name", "coreml")
+    card = manifest.get("card", {})
+    if "task" in card:
+        fields.setdefault("pipeline_tag", card["task"])
+    if card.get("languages"):
+        fields.setdefault("language", card["languages"])
+    fields.setdefault("tags", ["coreml", "ios", "macos", *card.get("tags", [])])
     if front and fields == written:
         return front[0]
-    return f"---\n{yaml.safe_dump(fields, allow_unicode=True, sort_keys=False)}---\n"
+    return f"---\n{_with_fields(front[1] if front else '', written, fields)}---\n"
 
 
-def _sections(manifest: Manifest) -> Iterator[str]:
-    yield f"## Core ML bundle {escape(manifest['version'])}"
-    if "description" in manifest:
-        yield escape(manifest["description"])
-    yield "\n".join(f"- {escape(line)}" for line in _facts(manifest))
+def _with_fields(front: str, written: dict[str, Any], fields: dict[str, Any]) -> str:
+    """Where fields are only added, they go below the author's lines, whose comments then stay."""
+    import yaml
 
-    yield "### Contract"
-    yield "`bundle.json` states it in full, with every file's size and SHA-256."
-    graphs = manifest["graphs"]
-    yield _table(
-        ("Graph", "Files", "Compute units", "Precision"),
-        (
-            (
-                name,
-                ", ".join(graph["formats"].values()),
-                graph["compute_units"],
-                ", ".join(filter(None, (graph.get("precision"), graph.get("compression")))),
-            )
-            for name, graph in graphs.items()
-        ),
+    def dump(values: dict[str, Any]) -> str:
+        return yaml.safe_dump(values, allow_unicode=True, sort_keys=False)
+
+    if added := {key: value for key, value in fields.items() if key not in written}:
+        with suppress(yaml.YAMLError):  # as after a map in braces
+            if yaml.safe_load(longer := front + dump(added)) == fields:
+                return longer
+    return dump(fields)
+
+
+def _sections(manifest: Manifest, address: str | None) -> Iterator[str]:
+    if manifest.get("stand_in"):
+        yield "> **This is a stand-in:** a toy that shows the pipeline, and not the model."
+    yield escape(manifest.get("description") or _plain_description(manifest))
+    yield from map(escape, manifest.get("card", {}).get("notes", []))
+    yield from usage(manifest, address)
+    yield "## At a glance"
+    yield table(
+        ("Version", escape(manifest["version"])), (row for row in _facts(manifest) if row[1])
     )
-    yield _table(
-        ("Graph", "Function", "Inputs", "Outputs", "States"),
-        (
-            (name, key, *(signatures.show_all(function[kind]) for kind in signatures.KINDS))
-            for name, graph in graphs.items()
-            for key, function in graph["functions"].items()
-        ),
-    )
-    if variants := manifest.get("variants"):
-        files = manifest["files"]
-        sizes = {n: sum(files[p]["size"] for p in variant_files(manifest, n)) for n in variants}
-        rows = ((n, f"{sizes[n]:,}", each.get("description", "")) for n, each in variants.items())
-        yield _table(("Variant", "Bytes", "Description"), rows)
-    yield "### Parity"
-    yield from _parity(manifest)
+    yield from card_files.downloads(manifest)
+    yield from card_quality.quality(manifest)
+    yield from _origin(manifest)
+    yield from card_files.models(manifest)
 
 
-def _facts(manifest: Manifest) -> Iterator[str]:
+def _plain_description(manifest: Manifest) -> str:
+    return f"{' with '.join(_bases(manifest)) or manifest['name']} in Core ML, for iPhone and Mac."
+
+
+def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    yield "Download", card_files.download_size(manifest)
+    dimensions = manifest.get("dimensions", {})
+    facts = manifest.get("card", {}).get("facts") or {
+        label: f"{dimensions[name]['value']:,} {unit}"
+        for name, (label, unit) in _DIMENSIONS.items()
+        if name in dimensions
+    }
+    yield from ((escape(label), escape(text)) for label, text in facts.items())
+    yield "Precision", card_files.precision(manifest)
+    systems = "iOS {ios} or macOS {macos}, or later".format_map(manifest["minimum_os"])
+    yield "Devices", f"iPhone, iPad and Mac with {systems}"
+    units = (card_quality.UNITS[graph["compute_units"]] for graph in manifest["graphs"].values())
+    yield "Asks Core ML for", "; or ".join(dict.fromkeys(units))
+    yield "Tested on", card_quality.devices(manifest)
+    yield "Licence", escape(", ".join(terms["id"] for terms in manifest.get("licenses", [])))
+
+
+def _origin(manifest: Manifest) -> Iterator[str]:
+    sources = manifest.get("sources", {}).items()
+    lines = [f"Made from {_source(source)} ({escape(part)})." for part, source in sources]
+    if (built := manifest.get("built")) and built["by"] in manifest.get("tools", {}):
+        lines.append(f"Converted by {code(built['by'])} {escape(manifest['tools'][built['by']])}.")
     for terms in manifest.get("licenses", []):
-        yield f"Licence: {terms['id']} ({', '.join(terms['files'])}). {terms.get('credit', '')}"
-    for part, source in manifest.get("sources", {}).items():
-        revision = f" at {source['revision']}" if "revision" in source else ""
-        yield f"Made from ({part}): {source['location']}{revision}"
-    yield "Needs iOS {ios} or macOS {macos}".format_map(manifest["minimum_os"])
+        texts = ", ".join(file_link(path) for path in terms["files"] if path in manifest["files"])
+        see = f", in {texts}" if texts else ""
+        lines.append(f"Licence: {escape(terms['id'])}{see}. {escape(terms.get('credit', ''))}")
+    if lines:
+        yield "## Source and licence"
+        yield "\n".join(f"- {line.rstrip()}" for line in lines)
 
 
-def _parity(manifest: Manifest) -> Iterator[str]:
-    """Only what was measured on these very files."""
-    if comparisons := current_comparisons(manifest):
-        yield _table(
-            ("Subject", "Reference", "Engine", "Figures", "Result"),
-            (
-                (
-                    each["subject"],
-                    each["reference"],
-                    each["engine"],
-                    ", ".join(f"{k} {_number(v['value'])}" for k, v in each["figures"].items()),
-                    "passed" if each["passed"] else "failed",
-                )
-                for each in comparisons
-            ),
-        )
-    else:
-        yield "These files have not been compared with upstream."
-    replays = current_replays(manifest)
-    if replays:
-        yield _table(
-            ("Probes replayed on", "OS", "Chip", "Compute units", "Repeats", "Result"),
-            (
-                (
-                    each["engine"],
-                    each["os"],
-                    each["chip"] + lacking(each),
-                    ", ".join(sorted(set(each["compute_units"].values()))),
-                    each["repeats"],
-                    "passed" if each["passed"] else "failed",
-                )
-                for each in replays
-            ),
-        )
-    if not any(each["engine"] == "coreml" for each in replays):
-        yield "No run of these files on Apple hardware is recorded."
+def _source(source: Source) -> str:
+    name = source["location"]
+    text = link(name, f"https://huggingface.co/{name}") if is_address(name) else escape(name)
+    return text + (f" at {code(source['revision'])}" if "revision" in source else "")
 
 
-def _number(value: float | None) -> str:
-    return "not finite" if value is None else f"{value:.7g}"
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *([escape(cell) for cell in row] for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def _bases(manifest: Manifest) -> list[str]:
+    locations = (each["location"] for each in manifest.get("sources", {}).values())
+    return list(dict.fromkeys(filter(is_address, locations)))

@@ -193,11 +193,33 @@ class Index(JsonPlace):
     suffix: str
 
 
+class Example(TypedDict):
+    """A few lines that run in the bundle's folder, and the sentence that leads to them."""
+
+    text: str
+    language: str  # such as "sh" or "python"
+    code: str
+
+
+class Card(TypedDict, total=False):
+    """What the model card says that cannot be read off the files. All of it is plain text."""
+
+    task: str  # the Hub's `pipeline_tag`
+    tags: list[str]
+    languages: list[str]
+    notes: list[str]  # paragraphs that follow the description
+    facts: dict[str, str]  # by label, such as "Context"
+    examples: list[Example]
+    variant: str  # that is enough for the examples
+    subjects: dict[str, str]  # a reader's words for what is compared, with "*" for the rest
+
+
 class Manifest(TypedDict):
     spec_version: str
     name: str
     version: str
     description: NotRequired[str]
+    card: NotRequired[Card]
     stand_in: NotRequired[bool]
     licenses: NotRequired[list[License]]
     sources: NotRequired[dict[str, Source]]

@@ -14,23 +14,27 @@ from bundle_spec.spec.files import hash_file, list_files, measure_files
 from bundle_spec.spec.manifest import (
     Comparison,
     Dimension,
+    Format,
     Graph,
     Manifest,
     Place,
     Precision,
     Scales,
     Sidecar,
+    Variant,
     Verification,
     Waiver,
     format_of,
     has_hand_marks,
     is_under,
     path_in,
+    source_of,
     verified_config,
 )
 from bundle_spec.spec.models import measure_functions, raise_minimum_os
 from bundle_spec.spec.sidecars import write_array
 from bundle_spec.strict_json import format_json
+from bundle_spec.writing.app_variant import APP, follow_indexes
 
 
 class Draft:
@@ -116,6 +120,18 @@ class Draft:
         self.manifest["graphs"][graph]["formats"]["mlmodelc"] = relative
         self._compiled.add(graph)
 
+    def add_app_variant(self, description: str, *paths: str, compiled: bool = False) -> None:
+        """Offer `paths` and the graphs as the variant `app`. Call it once the graphs are declared.
+
+        An app that loads `compiled` models needs no package, so that format is no longer required.
+        """
+        format: Format = "mlmodelc" if compiled else "mlpackage"
+        self.manifest["required_formats"] = [format]
+        graphs = self.manifest["graphs"].values()
+        models = [graph["formats"].get(format) or source_of(graph) for graph in graphs]
+        variant = Variant(description=description, paths=[*models, *paths])
+        self.manifest.setdefault("variants", {})[APP] = variant
+
     def add_dimension(self, name: str, value: int, *places: Place) -> None:
         """Declare a size, and the places that must equal it."""
         dimensions = self.manifest.setdefault("dimensions", {})
@@ -195,6 +211,7 @@ class Draft:
         for relative in set(files).difference(staged):
             if is_under(relative, self.removed):
                 del files[relative]
+        follow_indexes(self.manifest)
         for graph in (self.manifest["graphs"][name] for name in self._compiled):
             if package := graph["formats"].get("mlpackage"):
                 graph["compiled_from"] = package_digest(self.manifest, package)

@@ -2,7 +2,9 @@
 
 import logging
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import mlprogram
@@ -11,10 +13,12 @@ from bundle_spec.paths import user_path
 from bundle_spec.spec.digests import changed_config, config_hashes, is_verified
 from bundle_spec.spec.files import is_listable, is_saved_page, list_files, measure_files
 from bundle_spec.spec.manifest import (
+    CARD,
     LICENSE_NAMES,
     MANIFEST,
     License,
     Manifest,
+    Source,
     data_files,
     is_set_aside,
     model_folder,
@@ -24,7 +28,10 @@ from bundle_spec.spec.manifest import (
 )
 from bundle_spec.spec.privacy import Privacy, why_private_by_name
 from bundle_spec.spec.variants import identify
+from bundle_spec.writing.app_variant import offering_app
 from bundle_spec.writing.keeping import join_variants
+from bundle_spec.writing.ownership import read_receipt
+from bundle_spec.writing.precision import declare_precisions
 from bundle_spec.writing.survey import survey
 from bundle_spec.writing.transaction import edit
 from mlprogram.internal import EMPTY_WEIGHT_FILE
@@ -33,6 +40,9 @@ from mlprogram.types import StrPath
 _log = logging.getLogger(__name__)
 
 _WEIGHTS = "Data/com.apple.CoreML/weights"
+_HUB_MODEL = r"\w[\w.-]*/\w[\w.-]*(@\S+)?"
+_TASK = r"[a-z0-9]+(-[a-z0-9]+)*"
+_LANGUAGE = r"[a-z]{2,3}|multilingual|code"
 
 
 def init(
@@ -42,16 +52,25 @@ def init(
     version: str | None = None,
     license: str | None = None,
     add: Collection[StrPath] = (),
+    description: str | None = None,
+    base_model: str | None = None,
+    task: str | None = None,
+    languages: Sequence[str] = (),
 ) -> Manifest:
     """Write a folder's `bundle.json`, or measure its files again. No other file is changed.
 
     What is declared is kept, unless it describes a file that is gone. A new or changed file is
     marked as a person's, so that no tool takes it for its own. A file that looks private is left
     out, unless `add` names it.
+
+    The last four arguments are for the model card. `base_model` is `owner/name[@revision]` on the
+    Hub, and `task` is one of the Hub's, such as "image-classification".
     """
     root = user_path(folder).resolve()
     with edit(folder, manifest=new_manifest(root.name, "0.1.0")) as draft:
         manifest, is_new = draft.manifest, not (root / MANIFEST).exists()
+        if description or base_model or task or languages:
+            _describe_model(manifest, description, base_model, task, languages)
         config, was_verified = config_hashes(manifest), is_verified(manifest)
         chosen = {path for each in add for path in _named_files(root, each)}
         describe_files(root, manifest, _files_to_publish(root, manifest, chosen))
@@ -75,6 +94,42 @@ def init(
         advice = "Run its `verify` again; `coreml-bundle validate` says what changed."
         _log.warning("%s is no longer verified. %s", folder, advice)
     return manifest
+
+
+def _describe_model(
+    manifest: Manifest,
+    description: str | None,
+    base_model: str | None,
+    task: str | None,
+    languages: Sequence[str],
+) -> None:
+    if "tools" in manifest:
+        raise BundleError(
+            f"{manifest['name']}: its build sets its description, base model, task and languages, "
+            f"and would undo yours. Write them in {CARD}, which is kept."
+        )
+    if description:
+        manifest["description"] = description
+    if base_model:
+        given = base_model.removeprefix("https://huggingface.co/")
+        _require("--base-model", given, _HUB_MODEL, "owner/name or owner/name@revision")
+        location, _, revision = given.partition("@")
+        source = Source(location=location)
+        if revision:
+            source["revision"] = revision
+        manifest.setdefault("sources", {})["checkpoint"] = source
+    if task:
+        _require("--task", task, _TASK, "a task of the Hub's, such as image-classification")
+        manifest.setdefault("card", {})["task"] = task
+    for language in languages:
+        _require("--language", language, _LANGUAGE, "an ISO 639 code such as en, or multilingual")
+    if languages:
+        manifest.setdefault("card", {})["languages"] = list(dict.fromkeys(languages))
+
+
+def _require(option: str, value: str, pattern: str, expected: str) -> None:
+    if not re.fullmatch(pattern, value, re.ASCII):
+        raise mlprogram.InputError(f"{option}: expected {expected}; found {value!r}.")
 
 
 def _named_files(root: Path, name: StrPath) -> list[str]:
@@ -125,6 +180,18 @@ def unlist(manifest: Manifest, reasons: Mapping[str, str]) -> None:
 
 def describe_files(root: Path, manifest: Manifest, present: Sequence[str]) -> None:
     """Make the manifest list the `present` files, and declare the models and data among them."""
+    hashes = {path: entry["sha256"] for path, entry in manifest["files"].items()}
+    with nullcontext() if read_receipt(root).get("variant") else offering_app(manifest):
+        _list_and_survey(root, manifest, present)
+    if (
+        "tools" not in manifest and "built" not in manifest
+    ):  # a build states its own, and its `verify` reads them
+        files = manifest["files"].items()
+        changed = model_folders(p for p, entry in files if entry["sha256"] != hashes.get(p))
+        declare_precisions(root, manifest, changed)
+
+
+def _list_and_survey(root: Path, manifest: Manifest, present: Sequence[str]) -> None:
     listed, was_verified = {**manifest["files"]}, is_verified(manifest)
     hashes = {path: entry["sha256"] for path, entry in listed.items()}
     present = [*present, *_fill_empty_weights(root, present)]

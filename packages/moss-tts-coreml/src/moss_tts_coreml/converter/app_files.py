@@ -20,12 +20,6 @@ from moss_tts_coreml.contract import (
 )
 from moss_tts_coreml.converter.wheels import pack_wheel
 
-_DESCRIPTION = (
-    "MOSS-TTS-Nano as Core ML graphs: streaming 48 kHz stereo speech, with voice cloning from a "
-    "recording. The host tokenizes and samples. Clone only voices that you have permission to use. "
-    "To try it with Python 3.11 to 3.13, in the bundle's folder: pip install -r "
-    'requirements-runtime.txt && python run_coreml.py "Hello from Core ML." --output hello.wav'
-)
 _CREDIT = "MOSS-TTS-Nano and MOSS-Audio-Tokenizer-Nano by the OpenMOSS team, under Apache-2.0."
 _SCRIPT = '''\
 """`moss-tts-coreml {command}` for the bundle in this folder. See {requirements}."""
@@ -92,7 +86,6 @@ def write_app_files(draft: Draft, speech: SpeechConfig, codec: CodecConfig) -> N
         context_length=contract.CONTEXT,
         prefill_limit=contract.PREFILL_LIMIT,
     )
-    draft.manifest["description"] = _DESCRIPTION
     _write_config(draft, sizes)
     _write_scripts(draft)
     is_compressed = draft.manifest["graphs"][contract.GLOBAL_DECODER]["compression"] != "none"
