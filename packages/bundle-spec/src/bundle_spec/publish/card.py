@@ -122,7 +122,7 @@ def _plain_description(manifest: Manifest) -> str:
 
 
 def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    yield "Download", card_files.download_size(manifest)
+    yield "An app downloads", card_files.download_size(manifest)
     dimensions = manifest.get("dimensions", {})
     facts = manifest.get("card", {}).get("facts") or {
         label: f"{dimensions[name]['value']:,} {unit}"
@@ -132,9 +132,12 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield from ((escape(label), escape(text)) for label, text in facts.items())
     yield "Precision", card_files.precision(manifest)
     systems = "iOS {ios} or macOS {macos}, or later".format_map(manifest["minimum_os"])
-    yield "Devices", f"iPhone, iPad and Mac with {systems}"
-    units = (card_quality.UNITS[graph["compute_units"]] for graph in manifest["graphs"].values())
-    yield "Asks Core ML for", "; or ".join(dict.fromkeys(units))
+    yield "Devices", f"Needs {systems}"
+    units = sorted({card_quality.UNITS[g["compute_units"]] for g in manifest["graphs"].values()})
+    yield (
+        "Asks Core ML for",
+        " for some models; ".join(units) + (" for others" if len(units) > 1 else ""),
+    )
     yield "Tested on", card_quality.devices(manifest)
     yield "Licence", escape(", ".join(terms["id"] for terms in manifest.get("licenses", [])))
 

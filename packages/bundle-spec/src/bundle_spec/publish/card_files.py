@@ -88,8 +88,8 @@ def models(manifest: Manifest) -> Iterator[str]:
             suffix = f" {code(key)}" if len(graph["functions"]) > 1 or key != "main" else ""
             alike[_signature(function)].append(code(name) + suffix)
     lines = (("<br>".join(names), *signature) for signature, names in alike.items())
-    header = ("Model and function", "Inputs", "Outputs", "States")
-    yield folded("Inputs, outputs and states", table(header, lines))
+    columns = ("Model and function", "Inputs", "Outputs", "States")
+    yield folded("Inputs, outputs and states", table(columns, lines))
 
 
 def _signature(function: Function) -> tuple[str, ...]:

@@ -31,10 +31,10 @@ _PHRASES = {
     "mean_kl": "KL divergence {number}",
     "max_kl": "KL divergence up to {number}",
     "cosine": "cosine similarity {cosine}",
-    "min_cosine": "cosine similarity at least {cosine}",
+    "min_cosine": "cosine similarity {cosine} at worst",
     "snr_db": "signal-to-noise ratio {decibels}",
-    "min_snr_db": "signal-to-noise ratio at least {decibels}",
-    "worst_snr_db": "signal-to-noise ratio at least {decibels}",
+    "min_snr_db": "signal-to-noise ratio {decibels} at worst",
+    "worst_snr_db": "signal-to-noise ratio {decibels} at worst",
     "max_error": "no value off by more than {number}",
 }
 _ERRORS = ("mean_kl", "max_kl", "max_error")  # for which more is worse
@@ -60,11 +60,14 @@ def quality(manifest: Manifest) -> Iterator[str]:
     for engine, rows in by_engine.items():
         references = "; ".join(dict.fromkeys(escape(each["reference"]) for each in rows))
         yield f"These files were {engine}, and compared with: {references}."
-        groups = defaultdict(list)
+        groups: dict[str, list[Comparison]] = {name: [] for name in subjects.values()}
         for each in rows:
-            groups[subjects.get(each["subject"], subjects.get("*", each["subject"]))].append(each)
+            name = subjects.get(each["subject"], subjects.get("*", each["subject"]))
+            groups.setdefault(name, []).append(each)
         lines = [
-            (escape(name), _in_words(group), _result(*group)) for name, group in groups.items()
+            (escape(name), _in_words(group), _result(*group))
+            for name, group in groups.items()
+            if group
         ]
         said += " ".join(words for _, words, _ in lines).lower()
         yield table(("What was compared", "Beside the original", "Check"), lines)
@@ -72,7 +75,7 @@ def quality(manifest: Manifest) -> Iterator[str]:
     notes = [f"{_sentence(term)} {_TERMS[term]}" for term in _TERMS if term.lower() in said]
     notes.append("This shows what the conversion changed, not how good the model is at its task.")
     if any(len(graph["formats"]) > 1 for graph in manifest["graphs"].values()):
-        notes.append("The figures are those of the packages, not of their compiled forms.")
+        notes.append("The record covers the packages, not their compiled forms.")
     yield " ".join(notes)
     yield folded("Every figure, with its bound", _every_figure(comparisons))
 

@@ -4,11 +4,13 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from bundle_spec.spec.manifest import (
+    Graph,
     Manifest,
     Variant,
     data_files,
     is_under,
     license_files,
+    lineage,
     model_folder,
     probe_files,
     source_of,
@@ -30,28 +32,30 @@ def offering_app(manifest: Manifest) -> Iterator[None]:
     copy of it, and those files would stay listed. A path that a person took out stays out.
     """
     variants = manifest.get("variants", {})
-    if variants and variants.get(APP, {}).get("description") != _DESCRIPTION:
+    is_ours = APP in variants and variants[APP].get("description") == _DESCRIPTION
+    if variants and not is_ours:
         yield
         return
-    known = set(manifest["files"]) if variants else set()
-    earlier = variants.pop(APP)["paths"] if variants else []
-    had_graphs = {
-        name
-        for name, graph in manifest["graphs"].items()
-        if any(is_under(path, earlier) for path in graph["formats"].values())
+    known = set(manifest["files"]) if is_ours else set()
+    earlier = set(variants.pop(APP)["paths"]) if is_ours else set()
+    left_out = {
+        name for name, graph in manifest["graphs"].items() if is_ours and not _has(earlier, graph)
     }
-    left_out = manifest["graphs"].keys() - had_graphs if known else set()
     yield
     files = manifest["files"]
-    paths = {path for path in earlier if any(is_under(each, {path}) for each in files)}
+    paths = earlier & {each for path in files for each in lineage(path)}
     for name, graph in manifest["graphs"].items():
         formats = graph["formats"]
-        if name not in left_out and not any(is_under(path, paths) for path in formats.values()):
+        if name not in left_out and not _has(paths, graph):
             required = [formats[f] for f in manifest.get("required_formats", []) if f in formats]
             paths.update(required or [formats.get("mlmodelc") or source_of(graph)])
     paths |= _may_be_read(manifest, files.keys() - known)
     variant = Variant(description=_DESCRIPTION, paths=sorted(paths))
     manifest.setdefault("variants", {})[APP] = variant
+
+
+def _has(paths: Collection[str], graph: Graph) -> bool:
+    return any(is_under(path, paths) for path in graph["formats"].values())
 
 
 def _may_be_read(manifest: Manifest, paths: Collection[str]) -> set[str]:

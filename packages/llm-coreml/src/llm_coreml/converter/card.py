@@ -51,7 +51,7 @@ def describe_for_card(draft: Draft, vocabulary: Vocabulary, *folders: Path | Non
         f"{made_from}, {kind}, converted to Core ML for the Neural Engine of an iPhone or a Mac."
     )
     lead = f"With {NAME} installed from its source, on a Mac or on Linux:"
-    manifest["card"] = card = {
+    manifest["card"] = {
         "task": "text-generation",
         "tags": [config["architecture"]],
         "languages": next(filter(None, map(_stated_languages, filter(None, folders))), []),
@@ -64,6 +64,7 @@ def describe_for_card(draft: Draft, vocabulary: Vocabulary, *folders: Path | Non
             **dict.fromkeys(("tokenizer", "config"), "The tokenizer, template and stop tokens"),
         },
     }
+    card = manifest["card"]
     if can_chat:
         card["tags"].append("conversational")
         card["examples"] = [

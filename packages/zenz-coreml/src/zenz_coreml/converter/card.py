@@ -39,5 +39,8 @@ def describe_for_card(draft: Draft) -> None:
             },
             {"text": "Or from Python:", "language": "python", "code": _PYTHON},
         ],
-        "subjects": {"tokenizer": "The tokenizer"},
+        "subjects": {
+            **{name: f"The next token, by {name}" for name in manifest["variants"]},
+            "tokenizer": "The tokenizer",
+        },
     }
