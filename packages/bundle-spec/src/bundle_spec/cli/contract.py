@@ -55,7 +55,7 @@ def init(
         typer.Option(metavar="PATH", help="Publish this though it looks private. May be repeated."),
     ] = None,
     description: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="What the model does. Its card opens so.")
+        str | None, typer.Option(metavar="TEXT", help="What the model does, for its card.")
     ] = None,
     base_model: Annotated[
         str | None, typer.Option(metavar="OWNER/NAME", help="The Hub model that it was made from.")

@@ -183,9 +183,8 @@ def describe_files(root: Path, manifest: Manifest, present: Sequence[str]) -> No
     hashes = {path: entry["sha256"] for path, entry in manifest["files"].items()}
     with nullcontext() if read_receipt(root).get("variant") else offering_app(manifest):
         _list_and_survey(root, manifest, present)
-    if (
-        "tools" not in manifest and "built" not in manifest
-    ):  # a build states its own, and its `verify` reads them
+    # A build states its own precisions, and its `verify` reads them.
+    if "tools" not in manifest and "built" not in manifest:
         files = manifest["files"].items()
         changed = model_folders(p for p, entry in files if entry["sha256"] != hashes.get(p))
         declare_precisions(root, manifest, changed)
