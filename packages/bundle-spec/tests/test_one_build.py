@@ -68,7 +68,7 @@ def test_the_same_bytes_written_again_are_the_same_build(toy, bundle, tmp_path, 
 def test_a_runtime_refuses_a_folder_that_was_half_overwritten(
     bundle, other, monkeypatch, remembered
 ):
-    monkeypatch.setattr("bundle_spec.one_build._WORTH_REMEMBERING", remembered)
+    monkeypatch.setattr("bundle_spec.one_build._MIN_CACHED_BYTES", remembered)
     READS["model"](Session(bundle, check_hashes=True))
     times = os.stat(weights := bundle / "head.mlpackage" / WEIGHTS)  # noqa: PTH116
     shutil.copyfile(other / "head.mlpackage" / WEIGHTS, weights)

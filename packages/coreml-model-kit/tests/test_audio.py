@@ -119,7 +119,7 @@ def test_a_wav_file_holds_the_same_samples_as_raw_output(tmp_path):
 @pytest.mark.parametrize("channels", [1, 2])
 def test_speech_too_long_for_a_wav_header_becomes_rf64(tmp_path, monkeypatch, channels):
     monkeypatch.setattr("coreml_model_kit.runtime.speech.audio._LARGEST_WAV", 5000)
-    monkeypatch.setattr("coreml_model_kit.runtime.speech.audio._MOVE", 999)
+    monkeypatch.setattr("coreml_model_kit.runtime.speech.audio._MOVE_BYTES", 999)
     audio = tone(8000, (440, 700)[:channels])
     write_audio(tmp_path / "a.wav", np.split(audio, 4), rate=8000, channels=channels)
     samples, rate = soundfile.read(tmp_path / "a.wav", dtype="int16")
