@@ -80,6 +80,7 @@ def test_a_bundle_goes_from_staging_through_a_mac_to_main(cli, hub, bundle, tmp_
     assert repository.parents[result["commit"]] == parent
     assert repository.tags == {"v1.0.0": result["commit"]}
     assert repository.files()["README.md"].decode().count(BEGIN) == 1
+    assert f"hf download {REPOSITORY} --local-dir" in repository.files()["README.md"].decode()
     assert "decode.mlmodelc/model.mil" in published(hub)
     assert cli("validate", f"{REPOSITORY}@v1.0.0").code == 0
 

@@ -262,7 +262,9 @@ class _Target:
         differing = self._differing(tree)
         ours = {MANIFEST, *self._manifest["files"]}
         uploads = {path: self._root / path for path in differing if path in ours}
-        self._card.write_bytes(update_card(self._existing_card(), self._manifest).encode())
+        address = self._remote.repository
+        address += "" if self._branch == DEFAULT_BRANCH else f"@{self._branch}"
+        self._card.write_bytes(update_card(self._existing_card(), self._manifest, address).encode())
         if not self._has_card(tree):
             uploads[CARD] = self._card
         return uploads, [path for path in differing if path not in ours]
