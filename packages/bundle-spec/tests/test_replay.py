@@ -11,6 +11,7 @@ import toy_bundle
 from bundle_edits import GONE, load, patch, put, rules, shorten
 from toy_bundle import ROWS, WEIGHTS
 
+import bundle_spec
 import mlprogram
 from bundle_spec import BundleError, Probe, Session, edit, init, replay, validate
 from bundle_spec.internal import Lookup
@@ -275,3 +276,11 @@ def test_a_session_names_what_it_cannot_give(bundle):
 def test_a_stand_in_says_so_when_it_runs(cli, bundle):
     put(bundle, "/stand_in", True)
     assert "is a stand-in" in cli("replay", bundle, "--engine", "numpy").err
+
+
+def test_a_lost_probe_is_not_taken_for_one_that_a_variant_leaves_out(bundle):
+    manifest = bundle_spec.Session(bundle).manifest
+    assert manifest["variants"]
+    (bundle / manifest["probes"][0]).unlink()
+    with pytest.raises((OSError, bundle_spec.BundleError), match=manifest["probes"][0]):
+        bundle_spec.replay(bundle_spec.Session(bundle, engine="numpy"))

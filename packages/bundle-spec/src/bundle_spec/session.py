@@ -19,10 +19,12 @@ from bundle_spec.spec.manifest import (
     MANIFEST,
     Graph,
     Manifest,
+    is_under,
     new_manifest,
     path_in,
     read_manifest,
 )
+from bundle_spec.spec.variants import identify
 from bundle_spec.strict_json import read_json
 from bundle_spec.writing.draft import Draft
 from mlprogram import ComputeUnits, Engine, uses_core_ml
@@ -121,6 +123,14 @@ class Session:
         """Whether a graph is on disk. A copy of one variant lacks the others' graphs."""
         entry = self.manifest["graphs"].get(graph)
         return entry is not None and any(self.file(p).is_dir() for p in entry["formats"].values())
+
+    def is_left_out(self, relative: str) -> bool:
+        """Whether this is a copy of a variant that lacks the file. A lost file is not left out."""
+        if self.file(relative).exists():
+            return False
+        present = {path for path in self.manifest["files"] if self.file(path).exists()}
+        _, expected = identify(self.manifest, present)
+        return not any(is_under(path, {relative}) for path in expected)
 
     def compute_units(self, graph: str, function: str | None = None) -> ComputeUnits:
         entry = self._graph(graph)

@@ -65,7 +65,7 @@ class Player:
                 if "call" in entry or "lookup" not in entry:
                     continue
                 path, rows = entry["lookup"]["sidecar"], np.array(entry["lookup"]["rows"])
-                if session.manifest.get("variants") and not session.file(path).exists():
+                if session.is_left_out(path):
                     continue
                 found = session.read_rows(path, rows).reshape(len(rows), -1)
                 recorded = self._array(entry).reshape(found.shape)

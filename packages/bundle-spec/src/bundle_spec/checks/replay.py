@@ -147,13 +147,12 @@ def read_probes(session: Session) -> Probes:
 def runnable_probes(session: Session) -> dict[str, Any]:
     """The probes that are on disk with all of their graphs, by path."""
     probes = {}
-    may_be_partial = bool(session.manifest.get("variants"))
     private = sorted(session.file(PRIVATE).glob("probes/[!.]*.json"))
     for path in [
         *session.manifest.get("probes", []),
         *(f"{PRIVATE}/probes/{p.name}" for p in private),
     ]:
-        if may_be_partial and not session.file(path).exists():
+        if session.is_left_out(path):
             continue
         probe, size = session.read_json(path), session.file(probe_data(path)).stat().st_size
         for fault in probe_faults(session.manifest, path, probe, size):
@@ -161,7 +160,8 @@ def runnable_probes(session: Session) -> dict[str, Any]:
                 f"{session.path / fault.where}: expected {fault.expected}, found {fault.found}. "
                 "`coreml-bundle validate` lists every fault."
             )
-        if not may_be_partial or all(session.has_graph(call["graph"]) for call in probe["calls"]):
+        graphs = (session.manifest["graphs"][call["graph"]] for call in probe["calls"])
+        if not any(all(map(session.is_left_out, each["formats"].values())) for each in graphs):
             probes[path] = probe
     return probes
 
