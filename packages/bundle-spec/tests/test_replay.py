@@ -282,5 +282,5 @@ def test_a_lost_probe_is_not_taken_for_one_that_a_variant_leaves_out(bundle):
     manifest = bundle_spec.Session(bundle).manifest
     assert manifest["variants"]
     (bundle / manifest["probes"][0]).unlink()
-    with pytest.raises((OSError, bundle_spec.BundleError), match=manifest["probes"][0]):
+    with pytest.raises(mlprogram.Error, match=manifest["probes"][0]):
         bundle_spec.replay(bundle_spec.Session(bundle, engine="numpy"))

@@ -55,6 +55,8 @@ def prepare() -> None:
         settings.BackendConfig("mlprogram", precision, ct.target.iOS26)
         for precision in ("fp16", "fp32")
     ]
+    utilities: Any = importlib.import_module("coremltools.converters.mil.testing_utils")
+    utilities.IOS_TO_MINIMUM_MACOS_VERSION[ct.target.iOS26] = 26
     # These take most of the time that a tiny model needs, and change nothing in its package.
     converter: Any = importlib.import_module("coremltools.converters._converters_entry")
     converter.gc = SimpleNamespace(collect=lambda: 0)
