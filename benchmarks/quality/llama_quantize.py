@@ -14,7 +14,10 @@ from mlprogram.types import Array
 
 
 def quantized(checkpoint: Path, folder: Path, kind: str, texts: Array, threads: int) -> Path:
-    """A GGUF file of this type, with an importance matrix from the ids `texts` [texts, tokens]."""
+    """A GGUF file of this type, with an importance matrix from the ids `texts` [texts, tokens].
+
+    Its table has llama.cpp's own choice of type, unless `kind` names one, as in "Q5_K_S+Q5_1".
+    """
     from tokenizers import Tokenizer
 
     if missing := [tool for tool in ("llama-imatrix", "llama-quantize") if not shutil.which(tool)]:
@@ -33,9 +36,21 @@ def quantized(checkpoint: Path, folder: Path, kind: str, texts: Array, threads: 
             _run(matrix, "llama-imatrix", "-m", dense, "-f", file, "-o", partial, *options)
     if not path.exists():
         with appearing_whole(path) as partial:
-            # The table and the head have 8 bits, as ours do, so that only the layers differ.
-            table = ["--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0"]
-            _run(path, "llama-quantize", "--imatrix", matrix, *table, dense, partial, kind, threads)
+            layers, _, table = kind.partition("+")
+            chosen = (
+                ["--token-embedding-type", table, "--output-tensor-type", table] if table else []
+            )
+            _run(
+                path,
+                "llama-quantize",
+                "--imatrix",
+                matrix,
+                *chosen,
+                dense,
+                partial,
+                layers,
+                threads,
+            )
     return path
 
 

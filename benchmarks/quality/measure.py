@@ -37,8 +37,8 @@ class Subject:
         """Of the texts, so that figures from other texts are not reused."""
         return hashlib.sha256(np.concatenate(list(self.texts.values())).data).hexdigest()[:8]
 
-    def bundle(self, bits: float) -> Path:
-        return self.folder / f"bundle-{bits:g}"
+    def bundle(self, name: str) -> Path:
+        return self.folder / f"bundle-{name}"
 
     def score(self, logits: Callable[[Array], Array]) -> Figures:
         figures = {}
@@ -53,11 +53,11 @@ class Subject:
         return np.load(self.folder / f"{kind}-{what}-{self.digest}.npy", mmap_mode="r")
 
 
-def build(checkpoint: Path, bundle: Path, bits: float) -> Figures:
+def build(checkpoint: Path, bundle: Path, options: Mapping[str, Any]) -> Figures:
     import llm_coreml
 
     started = time.perf_counter()
-    llm_coreml.build(bundle, checkpoint=checkpoint, bits=bits)
+    llm_coreml.build(bundle, checkpoint=checkpoint, **options)
     seconds = time.perf_counter() - started
     return {"seconds": seconds, "cpu_seconds": time.process_time(), "peak_mib": peak_memory_mib()}
 
@@ -76,14 +76,20 @@ def run_upstream(subject: Subject) -> Figures:
     return {"reference": reference.name}
 
 
-def ours(subject: Subject, bits: float) -> Figures:
+def ours(subject: Subject, name: str) -> Figures:
+    """Its size is that of every file that `build` wrote."""
     import llm_coreml
 
-    pipeline = llm_coreml.Pipeline(subject.bundle(bits), engine=subject.workspace.engine)
-    record = json.loads((subject.bundle(bits) / COMPRESSION_RECORD).read_bytes())
-    return {"bits": record["stored_bits"]} | subject.score(
-        lambda ids: pipeline.logits(ids.tolist())
-    )
+    bundle = subject.bundle(name)
+    pipeline = llm_coreml.Pipeline(bundle, engine=subject.workspace.engine)
+    record = json.loads((bundle / COMPRESSION_RECORD).read_bytes())
+    size = sum(path.stat().st_size for path in bundle.rglob("*") if path.is_file())
+    stored = {
+        "bytes": size,
+        "bits": record["stored_bits"],
+        "table": record["weights"][LM_HEAD]["form"],
+    }
+    return stored | subject.score(lambda ids: pipeline.logits(ids.tolist()))
 
 
 def theirs(subject: Subject, kind: str, texts_of: Path) -> Figures:
@@ -99,7 +105,7 @@ def theirs(subject: Subject, kind: str, texts_of: Path) -> Figures:
         for name, values in llama_quantize.dequantized(subject.checkpoint, path):
             model.get_parameter(name).copy_(torch.from_numpy(values))
         figures = subject.score(lambda ids: model(torch.tensor(ids[None])).logits[0].numpy())
-    return {"bits": llama_quantize.layer_bits(path)} | figures
+    return {"bytes": path.stat().st_size, "bits": llama_quantize.layer_bits(path)} | figures
 
 
 def head_alone(subject: Subject, is_calibrated: bool, texts_of: Path) -> Figures:

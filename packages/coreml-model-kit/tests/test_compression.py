@@ -187,3 +187,14 @@ def test_rounding_leaves_no_array_for_the_garbage_collector():
     finally:
         tracemalloc.stop()
         gc.enable()
+
+
+@pytest.mark.parametrize("block", [1, 64])
+def test_a_shortfall_moves_a_matrix_to_the_one_that_gives_the_wanted_outputs(block):
+    random = np.random.default_rng(0)
+    weight, wanted = random.standard_normal((2, 24, 320), np.float32)  # wider than two panels
+    x = random.standard_normal((8000, 320), np.float32) + random.standard_normal((8000, 1)) / 2
+    inputs = Inputs(x * random.uniform(0.5, 2, 320))
+    shortfall = (inputs.samples @ (wanted - weight).T).T @ inputs.samples
+    found = to_dense(compress(weight, 8, inputs, block=block, shortfall=shortfall))
+    assert np.std(found - wanted) < 0.15 * np.std(weight - wanted)

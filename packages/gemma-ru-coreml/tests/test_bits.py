@@ -1,6 +1,7 @@
 """`--bits`: the calibrated compression that chat models have."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -9,10 +10,12 @@ from gemma_support import CONTEXT, small_config, write_checkpoint
 import bundle_spec
 import gemma_ru_coreml
 from coreml_model_kit.converter import Forward, Gemma4, Past
+from coreml_model_kit.defaults import read_size
 from gemma_ru_coreml import stand_in
 from gemma_ru_coreml.cli import app
 from gemma_ru_coreml.converter.config import Config
 from gemma_ru_coreml.reference import Reference
+from mlprogram import InputError
 
 OPTIONS = {"context": CONTEXT, "prefill_length": 4, "prefill_chunks": "stateful"}
 
@@ -53,6 +56,19 @@ def test_more_bits_come_closer_to_upstream_and_the_files_say_their_form(checkpoi
     assert errors[0] > 2 * errors[1] > 4 * errors[2]
 
 
+def test_a_size_counts_each_package_that_holds_a_matrix(tmp_path):
+    config = small_config("SFSF", num_kv_shared_layers=1, intermediate_size=256)
+    checkpoint = write_checkpoint(tmp_path / "checkpoint", config)
+    options = OPTIONS | {"checkpoint": checkpoint, "calibration": "none"}
+    with pytest.raises(InputError, match="the least is") as refusal:
+        gemma_ru_coreml.build(tmp_path / "b", size="1kB", **options)
+    size = read_size(re.search(r"least is (\S+);", str(refusal.value))[1], None) + 60_000
+    bundle = gemma_ru_coreml.build(tmp_path / "b", size=size, **options)
+    assert size - 35_000 < sum(p.stat().st_size for p in bundle.rglob("*") if p.is_file()) <= size
+    assert 3.5 < json.loads((bundle / "compression.json").read_bytes())["bits"] < 8
+    assert bundle_spec.validate(bundle) == []
+
+
 def test_the_trained_stand_in_still_proofreads_at_five_bits(pipeline, tmp_path):
     bundle = gemma_ru_coreml.build(tmp_path / "b", stand_in=True, bits=5, context=128)
     assert gemma_ru_coreml.verify(bundle, positions=8).passed
@@ -73,7 +89,8 @@ def test_a_file_to_calibrate_on_leaves_only_its_digest(checkpoint, tmp_path):
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        (["--bits", 3], "from 4 to 8, or 16"),
+        (["--bits", 2], "from 3 to 8, or 16"),
+        (["--size", "1GB", "--compression", "none"], "not both"),
         (["--bits", 4, "--compression", "none"], "not both"),
         (["--calibration", "none"], "needs --bits"),
     ],

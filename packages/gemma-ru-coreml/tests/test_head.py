@@ -82,7 +82,9 @@ def test_its_logits_are_upstreams_with_no_offset_that_a_cap_would_bend(built, ch
 
 def test_a_simply_rounded_head_is_blamed(checkpoint, tmp_path, monkeypatch):
     calibrated = converter.head_weight
-    monkeypatch.setattr(calibration, "head_weight", lambda rows, bits, _: calibrated(rows, bits))
+    monkeypatch.setattr(
+        calibration, "head_weight", lambda rows, bits, *_, **__: calibrated(rows, bits)
+    )
     result = verify(gemma_ru_coreml.build(tmp_path / "b", checkpoint=checkpoint, **OPTIONS))
     assert not result.passed
     assert [(f.rule, f.cure) for f in result.findings] == [

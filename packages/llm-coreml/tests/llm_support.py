@@ -7,10 +7,11 @@ import tokenizers
 
 import llm_coreml
 from bundle_spec.metrics import kl_divergence
-from llm_coreml import stand_in
+from llm_coreml import samples, stand_in
 
 CONTEXTS, BLOCK, VOCABULARY = (19, 45), 7, 275
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=CONTEXTS[-1]).tolist()
+TEXT = "\n\n".join(turn["content"] for turn in samples.messages())
 SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 60,
@@ -83,6 +84,14 @@ def upstream_logits(model, ids):
 
 def worst_kl(found, expected):
     return kl_divergence(np.asarray(found), expected).max()
+
+
+def mean_kl(bundle, expected):
+    return kl_divergence(llm_coreml.Pipeline(bundle, engine="numpy").logits(IDS), expected).mean()
+
+
+def record(bundle):
+    return json.loads((bundle / "compression.json").read_bytes())
 
 
 def change_json(path, **changes):

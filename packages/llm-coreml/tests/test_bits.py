@@ -2,7 +2,6 @@
 what a width costs on trained weights is in the benchmark.
 """
 
-import json
 import shutil
 from types import SimpleNamespace
 
@@ -11,9 +10,12 @@ import pytest
 from llm_support import (
     CONTEXTS,
     IDS,
+    TEXT,
     VOCABULARY,
     build,
     change_json,
+    mean_kl,
+    record,
     upstream_logits,
     write_checkpoint,
 )
@@ -22,31 +24,20 @@ from test_families import CASES, GEMMA, large_gains, large_stream
 import bundle_spec
 import llm_coreml
 import mlprogram
-from bundle_spec.metrics import kl_divergence
 from coreml_model_kit.converter import Forward, Past
 from coreml_model_kit.jobs import cut_texts, open_texts
 from coreml_model_kit.runtime import Vocabulary
 from coreml_model_kit.soft_cap import soft_cap
-from llm_coreml import Pipeline, samples
 from llm_coreml.cli import app
 from llm_coreml.converter.models import open_model
 from llm_coreml.runtime.bundle import open_decoder
 
 SIZES = {"hidden_size": 96, "num_attention_heads": 3, "num_key_value_heads": 1}
 SIZES |= {"intermediate_size": 128, "num_hidden_layers": 2}
-TEXT = "\n\n".join(turn["content"] for turn in samples.messages())
 
 
 def small(checkpoint, name="bundle", **options):
     return build(checkpoint, name, context=CONTEXTS[-1], **options)
-
-
-def mean_kl(bundle, expected):
-    return kl_divergence(Pipeline(bundle, engine="numpy").logits(IDS), expected).mean()
-
-
-def record(bundle):
-    return json.loads((bundle / "compression.json").read_bytes())
 
 
 @pytest.fixture(scope="module")
@@ -181,7 +172,7 @@ class TestCalibration:
         vocabulary = Vocabulary(biased.checkpoint)
         ids = cut_texts(vocabulary.tokenizer, "a" * 10**7 + "b" * 10**7, "long", [])
         a, b = vocabulary.tokenizer.encode("ab")
-        assert (ids.shape, (ids == a).mean(), ids[-1, -1]) == ((48, 128), 0.5, b)
+        assert (ids.shape, (ids == a).mean(), ids[-1, -1]) == ((192, 128), 0.5, b)
 
     @pytest.mark.parametrize(
         ("text", "bits", "message"),

@@ -303,6 +303,11 @@ case(
         with_weight(lambda: scaled_palette(32, 1)),
     ],
 )
+case(
+    "ane-three-bits",
+    broken=with_weight(lambda: palettized((32, 32), (1, 1), 3)),
+    near=with_weight(lambda: palettized((32, 32), (1, 1), 4)),
+)
 
 # Sizes
 

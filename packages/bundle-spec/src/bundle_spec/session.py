@@ -23,6 +23,7 @@ from bundle_spec.spec.manifest import (
     path_in,
     read_manifest,
 )
+from bundle_spec.spec.sidecars import rows_inside, runs_inside, weights_file
 from bundle_spec.strict_json import read_json
 from bundle_spec.writing.draft import Draft
 from mlprogram import ComputeUnits, Engine, uses_core_ml
@@ -39,9 +40,12 @@ A function's name, up to any underscore, counts as a role too, and comes before 
 
 
 class _Mapped(NamedTuple):
-    """A sidecar's values. They outlast a rename or a removal, but not a write in place."""
+    """A sidecar's file. It outlasts a rename or a removal, but not a write in place.
 
-    values: Array
+    `runs` has the values, or for a sidecar inside a graph, the bytes of each run of rows.
+    """
+
+    runs: list[Array]
     descriptor: int
     stamp: Stamp | None
 
@@ -187,38 +191,55 @@ class Session:
         return self.read(relative, read_json)
 
     def sidecar(self, relative: str) -> Array:
-        """A sidecar's stored values, memory-mapped."""
-        if relative not in self._sidecars:
-            self._sidecars[relative] = self.read(relative, lambda path: self._map(relative, path))
-        values, descriptor, stamp = self._sidecars[relative]
-        if Stamp.of(descriptor) != stamp:
-            del self._sidecars[relative]
-            return self.sidecar(relative)  # which raises, unless the bytes are the same
-        return values
+        """A sidecar's stored values: memory-mapped, unless it lies inside a graph."""
+        runs, entry = self._runs(relative), self.manifest["sidecars"][relative]
+        if "inside" in entry:
+            return rows_inside(entry, runs, np.arange(entry["shape"][0]))
+        return runs[0]
 
     def read_rows(self, relative: str, rows: Array) -> Array:
         """Rows of a sidecar as float32, with any scales applied as the manifest says."""
-        values = np.asarray(self.sidecar(relative)[rows], np.float32)
-        if rule := self.manifest["sidecars"][relative].get("scales"):
+        runs, entry = self._runs(relative), self.manifest["sidecars"][relative]
+        stored = rows_inside(entry, runs, rows) if "inside" in entry else runs[0][rows]
+        values = np.asarray(stored, np.float32)
+        if rule := entry.get("scales"):
             scales, axis = self.sidecar(rule["path"]), rule["axis"]
             along = values.swapaxes(axis, -1)  # a view
             along *= (scales if axis else scales[rows]) / np.float32(rule["divisor"])
         return values
 
+    def _runs(self, relative: str) -> list[Array]:
+        if relative not in self._sidecars:
+            file, entry = relative, self.manifest.get("sidecars", {}).get(relative)
+            if inside := entry and entry.get("inside"):
+                model = self.model_path(inside["graph"])
+                formats = self._graph(inside["graph"])["formats"].values()
+                file = weights_file(next(each for each in formats if self.file(each) == model))
+            self._sidecars[relative] = self.read(file, lambda path: self._map(relative, path))
+        runs, descriptor, stamp = self._sidecars[relative]
+        if Stamp.of(descriptor) != stamp:
+            del self._sidecars[relative]
+            return self._runs(relative)  # which raises, unless the bytes are the same
+        return runs
+
     def _map(self, relative: str, path: Path) -> _Mapped:
+        values: Array
         try:
             entry = self.manifest.get("sidecars", {})[relative]
-            if relative.endswith(".npy"):
+            if "inside" in entry:
+                values = np.memmap(path, np.uint8, "r")
+            elif relative.endswith(".npy"):
                 values = np.load(path, mmap_mode="r")
             else:
                 values = np.memmap(path, entry["dtype"], "r", shape=tuple(entry["shape"]))
+            runs = runs_inside(entry, np.asarray(values)) if "inside" in entry else [values]
             descriptor = os.open(path, os.O_RDONLY)
         except (KeyError, OSError, ValueError, EOFError) as error:
             raise BundleError(
                 f"{path}: cannot be read as a sidecar ({error}). Run `coreml-bundle validate`."
             ) from error
         weakref.finalize(values, os.close, descriptor)
-        return _Mapped(values, descriptor, Stamp.of(descriptor))
+        return _Mapped(runs, descriptor, Stamp.of(descriptor))
 
     def _graph(self, graph: str) -> Graph:
         if graph not in self.manifest["graphs"]:

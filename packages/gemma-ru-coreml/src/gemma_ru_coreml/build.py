@@ -11,7 +11,14 @@ import numpy as np
 
 from bundle_spec import Draft
 from bundle_spec.paths import user_path
-from coreml_model_kit.defaults import OWN_TEXTS, CacheWrite, check_bits, check_cache_write
+from coreml_model_kit.defaults import (
+    MIXED_BITS,
+    OWN_TEXTS,
+    CacheWrite,
+    check_bits,
+    check_cache_write,
+    read_size,
+)
 from coreml_model_kit.jobs import (
     cut_texts,
     new_bundle,
@@ -57,6 +64,7 @@ def build(
     wide: bool = True,
     compression: Compression = "pal8",
     bits: float | None = None,
+    size: int | str | None = None,
     calibration: StrPath = OWN_TEXTS,
     head: HeadWeights | None = None,
     cache_write: CacheWrite = "slice",
@@ -67,12 +75,14 @@ def build(
     By default it keeps 49,344 tokens and prefills 512 at a time, or all that there are. Its layers
     have the card's 8-bit palettes, and its head is int4. With `bits`, the layers are calibrated and
     rounded as a chat model's are, and the head is int8. `compression="none"` is 16 bits for all.
+    In place of `bits`, `size` has the bytes that the whole bundle must fit in, such as "4GB".
 
     `wide` adds a variant whose chunks and head take 16 rows, to check guesses.
     """
     if prefill_length is None:
         prefill_length = min(context, contract.DEFAULT_PREFILL_LENGTH)
-    bits = _choose_bits(compression, bits, calibration)
+    most_bytes = read_size(size, 16 if compression == "none" else bits)
+    bits = _choose_bits(compression, MIXED_BITS if most_bytes else bits, calibration)
     layout = Layout(
         context=context,
         prefill_length=prefill_length,
@@ -115,9 +125,9 @@ def build(
         if keep_ids is not None:
             kept = prune.read_kept(vocabulary, user_path(keep_ids))
         else:
-            size = contract.DEFAULT_VOCAB_SIZE if vocab_size is None else vocab_size
+            count = contract.DEFAULT_VOCAB_SIZE if vocab_size is None else vocab_size
             needed = [*prompt.split(contract.TEXT_SLOT), GOLDEN_TEXT]
-            limit = config.vocab_size if size == "full" else int(size)
+            limit = config.vocab_size if count == "full" else int(count)
             kept = prune.choose(vocabulary, limit, needed=needed, corpus=lines)
         contents = Contents(
             config=config, layout=layout, vocabulary=vocabulary, kept=kept, prompt=prompt
@@ -131,10 +141,22 @@ def build(
             model = Gemma4(config, Pruned(weights, kept))
             packages.write_tables(draft, model, contents)
             calibrate = partial(_calibrate, draft, contents, calibration, text)
-            packages.write_graphs(draft, model, contents, calibrate, cache_write)
-            write_app_files(draft, contents)
-            declare_relations(draft, contents)
-            write_vectors(draft, "gemma_ru_coreml", vectors.compute)
+
+            def finish(draft: Draft) -> None:
+                write_app_files(draft, contents)
+                declare_relations(draft, contents)
+                write_vectors(draft, "gemma_ru_coreml", vectors.compute)
+
+            packages.write_graphs(
+                draft,
+                model,
+                contents,
+                calibrate,
+                finish,
+                cache_write,
+                most_bytes,
+                text or calibration,
+            )
     return user_path(out)
 
 

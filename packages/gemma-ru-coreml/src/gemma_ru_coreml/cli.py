@@ -78,8 +78,9 @@ def build(
     ] = "pal8",
     bits: Annotated[
         float | None,
-        typer.Option(help="Mean bits for each weight, calibrated: 4 to 8, or 16. Default: pal8."),
+        typer.Option(help="Mean bits for each weight, calibrated: 3 to 8, or 16. Default: pal8."),
     ] = None,
+    size: chatting.SizeOption = None,
     calibration: chatting.CalibrationOption = OWN_TEXTS,
     head: Annotated[
         HeadWeights | None, typer.Option(help="Default: int4; int8 with --bits; fp16 at 16 bits.")
@@ -105,6 +106,7 @@ def build(
         wide=wide,
         compression=compression,
         bits=bits,
+        size=size,
         calibration=calibration,
         head=head,
         checkpoint=checkpoint,

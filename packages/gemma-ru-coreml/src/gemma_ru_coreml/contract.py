@@ -48,7 +48,7 @@ PrefillChunks = Literal["all", "stateful"]
 Flagger = Literal["dictionary", "oracle"]
 Example = tuple[list[int], list[int]]  # a request's ids, and its answer's
 
-_FORMS: dict[float | None, str] = {None: "pal8", 4: "pal4", 8: "int8", 16: "fp16"}
+_FORMS: dict[float | None, str] = {None: "pal8", 3: "pal3", 4: "pal4", 8: "int8", 16: "fp16"}
 
 
 def graph_name(role: Role, index: int) -> str:

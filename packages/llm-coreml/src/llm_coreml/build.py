@@ -6,10 +6,18 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import get_args
 
+from bundle_spec import Draft
 from bundle_spec.paths import user_path
 from bundle_spec.spec import read_manifest
 from bundle_spec.text_files import read_text
-from coreml_model_kit.defaults import OWN_TEXTS, CacheWrite, check_bits, check_cache_write
+from coreml_model_kit.defaults import (
+    MIXED_BITS,
+    OWN_TEXTS,
+    CacheWrite,
+    check_bits,
+    check_cache_write,
+    read_size,
+)
 from coreml_model_kit.jobs import (
     new_bundle,
     read_calibration,
@@ -17,7 +25,7 @@ from coreml_model_kit.jobs import (
     require_converter,
     write_vectors,
 )
-from coreml_model_kit.llm_names import MAX_AXIS
+from coreml_model_kit.llm_names import LM_HEAD, MAX_AXIS
 from llm_coreml import contract, samples, vectors
 from llm_coreml.contract import LayoutName
 from llm_coreml.upstream import ADAPTER, CHECKPOINT
@@ -34,7 +42,8 @@ def build(
     stand_in: bool = False,
     adapter: StrPath | None = None,
     layout: LayoutName = "own",
-    bits: float = 8,
+    bits: float | None = None,
+    size: int | str | None = None,
     calibration: StrPath = OWN_TEXTS,
     context: int | Sequence[int] | None = None,
     prefill_length: int | None = None,
@@ -58,9 +67,14 @@ def build(
     With `layout` "anemll", ANEMLL's Swift runtime loads it. It then has one context, by default of
     1024 tokens, and no wide functions.
 
-    `bits` is the layers' mean width, from 4 to 8, or 16. Their rounding is calibrated on texts that
-    the model writes ("self"), on a text file, or not at all ("none").
+    `bits` is the layers' mean width, from 3 to 8, or 16, and by default 8. In its place, `size` has
+    the bytes that the bundle must fit in, as a number or as "700MB". The rounding is calibrated on
+    texts that the model writes ("self"), on a text file, or not at all ("none").
+
+    A build that was stopped goes on from its last finished block, when it is called again.
     """
+    limit = read_size(size, bits)
+    bits = MIXED_BITS if limit else 8 if bits is None else bits
     check_bits(bits)
     text = read_calibration(calibration, bits, encoding)
     terms = read_text(user_path(license_file), encoding=encoding) if license_file else None
@@ -104,41 +118,59 @@ def build(
         vocabulary = app_files.read_vocabulary(source.folder, tuned, opened)
         tokenizer = vocabulary.tokenizer
         texts = None if text is None else cut_texts(tokenizer, text, calibration, tokenizer.prefix)
-        for size in opened.head_sizes:
-            converter.check_head_size(size)
+        for head_size in opened.head_sizes:
+            converter.check_head_size(head_size)
         sources = {CHECKPOINT.role: source} | ({ADAPTER.role: tuning} if tuning else {})
         name = "-".join(each.source["location"].rpartition("/")[2] for each in sources.values())
-        with new_bundle(out, contract.NAME, version, sources, name=name) as draft:
-            model = opened.architecture(samples.for_scales(vocabulary), bits)
-            recipe = converter.Recipe(bits, model.matrices)
-            with converter.compressing(draft, model, recipe) as compressor:
-                if texts is not None:
-                    compressor.calibrate(texts, "file")
-                elif calibration == OWN_TEXTS and bits < 16:
-                    compressor.calibrate_on_own_texts(open_texts(vocabulary), tokenizer.size)
-                chunks, head = plan.chunks(model, recipe), plan.head(opened.vocab_size)
-                converter.write_packages(draft, compressor, chunks, head, cache_write)
+        made_from = " with ".join(each.source["location"] for each in sources.values())
+
+        def calibrate(compressor: converter.Compressor) -> None:
+            if texts is not None:
+                compressor.calibrate(texts, "file")
+            elif calibration == OWN_TEXTS and bits < 16:
+                compressor.calibrate_on_own_texts(open_texts(vocabulary), tokenizer.size)
+
+        def write(draft: Draft, compressor: converter.Compressor) -> None:
             common = app_files.common_config(
                 draft, source.folder, tuned, opened.model_type, model, vocabulary
             )
+            rounded = "fp16" if bits == 16 else f"{recipe.bits:.3g} bits"
+            change = f"with the weights rescaled and rounded to {rounded}"
+            converter.carry_license(draft, source.folder, change, terms)
+            draft.manifest["description"] = f"{made_from} for the Neural Engine."
+            chunks = plan.chunks(model, recipe)
             if isinstance(plan, Layout):
+                head = plan.head(opened.vocab_size, is_table=is_tied)
+                converter.write_packages(draft, compressor, chunks, head, cache_write)
                 plan.declare(draft, model, chains := plan.chains(len(chunks)))
                 app_files.write_app_files(draft, common, model, vocabulary, plan, chains)
-            else:
+                write_vectors(draft, "llm_coreml", vectors.compute)
+            else:  # an app has no step of its own to test, and loads only compiled models
+                head = plan.head(opened.vocab_size)
+                converter.write_packages(draft, compressor, chunks, head, cache_write)
                 plan.write_embedding(draft, model)
                 plan.declare(draft, len(chunks))
                 anemll_files.write_app_files(draft, common, vocabulary, plan)
-            rounded = "fp16" if bits == 16 else f"{bits:g} bits"
-            converter.carry_license(
-                draft, source.folder, f"with the weights rescaled and rounded to {rounded}", terms
-            )
-            made_from = " with ".join(each.source["location"] for each in sources.values())
-            draft.manifest["description"] = f"{made_from} for the Neural Engine."
-            if isinstance(plan, Layout):
-                write_vectors(draft, "llm_coreml", vectors.compute)
-            else:  # an app has no step of its own to test, and loads only compiled models
                 require_compiled(draft)
                 anemll_files.offer_compiled_alone(draft, vocabulary)
+
+        with new_bundle(out, contract.NAME, version, sources, name=name) as draft:
+            model = opened.architecture(samples.for_scales(vocabulary), bits)
+            # ANEMLL's runtime loads its table as a model of its own.
+            is_tied = isinstance(plan, Layout) and converter.is_tied(model)
+            recipe = converter.Recipe(bits, model.matrices)
+            if limit:
+                recipe = converter.SizedRecipe(limit, model.matrices, model.weights.shapes[LM_HEAD])
+            converter.write_compressed(
+                draft,
+                model,
+                recipe,
+                calibrate=calibrate,
+                write=write,
+                settings=(plan, limit, cache_write, terms, text or calibration),
+                is_tied=is_tied,
+                variant=None if isinstance(plan, Layout) else contract.Anemll.VARIANT,
+            )
     manifest = read_manifest(user_path(out))
     for each in manifest["licenses"]:
         if not manifest["files"].keys() >= set(each["files"]):

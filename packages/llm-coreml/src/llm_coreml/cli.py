@@ -33,7 +33,10 @@ def build(
     layout: Annotated[
         LayoutName, typer.Option(help="anemll is for ANEMLL's Swift runtime and its app.")
     ] = "own",
-    bits: Annotated[float, typer.Option(help="Mean bits for each weight: 4 to 8, or 16.")] = 8,
+    bits: Annotated[
+        float | None, typer.Option(help="Mean bits for each weight: 3 to 8, or 16. [default: 8]")
+    ] = None,
+    size: chatting.SizeOption = None,
     calibration: chatting.CalibrationOption = OWN_TEXTS,
     context: Annotated[
         list[str] | None,
@@ -70,6 +73,7 @@ def build(
         adapter=adapter,
         layout=layout,
         bits=bits,
+        size=size,
         calibration=calibration,
         context=_parse_lengths("--context", context),
         prefill_length=prefill_length,

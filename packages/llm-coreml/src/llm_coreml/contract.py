@@ -24,6 +24,7 @@ class Anemll:
     """The names that ANEMLL's runtime asks for."""
 
     META = "meta.yaml"
+    VARIANT = "app"  # ours, for the files that it loads
     # It takes a prefix such as "gemma3" or "llama" as an order to change its own prompts and calls.
     PREFIX = "model"
     INPUT_IDS = "input_ids"

@@ -1,5 +1,6 @@
 """Compares the packages with transformers, on each route that a token can take to the cache."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ from coreml_model_kit.jobs import (
     verify_language_model,
     wider_calibrated_bits,
 )
-from coreml_model_kit.llm_names import Prefill
+from coreml_model_kit.llm_names import LM_HEAD, Prefill
 from coreml_model_kit.runtime import Decoder, Vocabulary
 from llm_coreml import contract, samples
 from llm_coreml.runtime.bundle import open_decoder, read_config, read_vocabulary
@@ -100,7 +101,7 @@ class _ChatVerifier(Verifier):
         )
 
     def judge_head(self, logits: Array, expected: Array) -> Judgement:
-        bits = max(self.compression["bits"], 8)
+        bits = int(re.sub(r"\D", "", self.compression["weights"][LM_HEAD]["form"]))
         return Judgement(logit_figures(logits, expected), logit_bounds(bits))
 
     def judge_route(

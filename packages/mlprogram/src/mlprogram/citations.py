@@ -15,6 +15,7 @@ STABLEHLO = "https://github.com/kasper0406/stablehlo-coreml/pull/89"
 OMNIVOICE = "https://huggingface.co/itsmechico/omnivoice-coreml-ane"
 GEMMA_CHAT = "https://github.com/kasper0406/gemma-coreml-chat"
 ANEMLL_QWEN = "https://github.com/slimwangyue/Anemll/blob/4490675/scripts_qwen3_5/export.py"
+ANEMLL_FORGE = "https://github.com/Anemll/anemll-forge"
 KOKORO = "https://github.com/hexgrad/kokoro/pull/353"
 INKEAR = "https://github.com/gabfssilva/inkear"
 

@@ -9,6 +9,7 @@ from .manifest import (
     Figure as Figure,
     Function as Function,
     Index as Index,
+    Inside as Inside,
     JsonPlace as JsonPlace,
     License as License,
     Link as Link,
@@ -24,10 +25,11 @@ from .manifest import (
 )
 from .privacy import PRIVATE as PRIVATE
 from .schema import violations as violations
-from .sidecars import write_array as write_array
+from .sidecars import weights_file as weights_file, write_array as write_array
 from .signatures import (
     Kind as Kind,
     boxes as boxes,
     each_feature as each_feature,
     function_of as function_of,
 )
+from .variants import variant_files as variant_files

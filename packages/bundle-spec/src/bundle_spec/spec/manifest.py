@@ -130,10 +130,21 @@ class Scales(TypedDict):
     divisor: float
 
 
+class Inside(TypedDict):
+    """Where a sidecar's rows lie in a graph's weights: `rows` of them from each offset on."""
+
+    graph: str
+    offsets: list[int]
+    rows: int
+    sha256: str
+    palette: NotRequired[list[float]]
+
+
 class Sidecar(TypedDict):
     dtype: str
     shape: list[int]
     scales: NotRequired[Scales]
+    inside: NotRequired[Inside]
 
 
 class Tokenizer(TypedDict):

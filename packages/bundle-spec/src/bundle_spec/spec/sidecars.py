@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bundle_spec.errors import FileError
-from bundle_spec.spec.manifest import Sidecar
+from bundle_spec.spec.manifest import Sidecar, format_of
+from mlprogram.types import Array
 
 _CHUNK = 2**19  # values read at a time
 
@@ -30,6 +31,53 @@ class Layout(NamedTuple):
 
 def declared_layout(sidecar: Sidecar) -> Layout:
     return Layout(np.dtype(sidecar["dtype"]).newbyteorder("<"), tuple(sidecar["shape"]))
+
+
+def weights_file(model: str) -> str:
+    """That of the package or compiled model at this path. Compiling keeps its bytes."""
+    folder = "/Data/com.apple.CoreML" if format_of(model) == "mlpackage" else ""
+    return f"{model}{folder}/weights/weight.bin"
+
+
+def runs_inside(sidecar: Sidecar, weights: Array) -> list[Array]:
+    """Views [rows, bytes of a row] of a weights file's bytes, for a sidecar that lies in it.
+
+    Raises ValueError if the declaration does not fit the file.
+    """
+    inside, (count, width) = sidecar["inside"], sidecar["shape"]
+    bits, step = _bits_inside(sidecar), inside["rows"]
+    if ("palette" in inside and len(inside["palette"]) != 2**bits) or width * bits % 8:
+        raise ValueError("expected a palette of 2^n values, and rows of whole bytes")
+    if not 0 < count <= step * len(inside["offsets"]):
+        raise ValueError(f"expected offsets for {count:,} rows")
+    size, runs = width * bits // 8, []
+    for first, offset in zip(range(0, count, step), inside["offsets"], strict=False):
+        rows = min(step, count - first)
+        if offset + rows * size > len(weights):
+            raise ValueError(f"row {first + rows - 1:,} is past the end of the file")
+        runs.append(weights[offset : offset + rows * size].reshape(rows, size))
+    return runs
+
+
+def rows_inside(sidecar: Sidecar, runs: list[Array], rows: Array) -> Array:
+    """The values of `rows` [count], before any scales."""
+    numbers, places = np.divmod(rows, sidecar["inside"]["rows"])
+    stored = np.empty((len(rows), runs[0].shape[1]), np.uint8)
+    for number in set(numbers.tolist()):
+        stored[numbers == number] = runs[number][places[numbers == number]]
+    dtype = declared_layout(sidecar).dtype
+    if "palette" not in sidecar["inside"]:
+        return stored.view(dtype)
+    bits = _bits_inside(sidecar)
+    each = np.unpackbits(stored, 1, bitorder="little").reshape(len(rows), -1, bits)
+    indices = each @ (1 << np.arange(bits)).astype(np.uint8)
+    return np.array(sidecar["inside"]["palette"], dtype)[indices]
+
+
+def _bits_inside(sidecar: Sidecar) -> int:
+    if palette := sidecar["inside"].get("palette"):
+        return len(palette).bit_length() - 1
+    return 8 * declared_layout(sidecar).dtype.itemsize
 
 
 def npy_layout(path: Path) -> Layout:

@@ -21,7 +21,9 @@ def variant_files(manifest: Manifest, variant: str) -> set[str]:
     chosen = {path for path in files if is_under(path, paths)}
     chosen |= {probe_data(probe) for probe in manifest.get("probes", []) if probe in chosen}
     for path, sidecar in manifest.get("sidecars", {}).items():
-        if path in chosen and "scales" in sidecar:
+        graph = manifest["graphs"].get(sidecar["inside"]["graph"]) if "inside" in sidecar else None
+        is_held = graph and any(is_under(model, paths) for model in graph["formats"].values())
+        if (path in chosen or is_held) and "scales" in sidecar:
             chosen.add(sidecar["scales"]["path"])
     if schemas := {files[path]["schema"] for path in chosen if "schema" in files.get(path, {})}:
         # A schema may refer to the ones beside it.

@@ -32,6 +32,10 @@ AdapterOption = Annotated[
     str | None,
     typer.Option(metavar="DIR_OR_HUB_ID", help="A LoRA adapter to merge, in PEFT's format."),
 ]
+SizeOption = Annotated[
+    str | None,
+    typer.Option(metavar="700MB", help="In place of --bits: the best bundle that fits this size."),
+]
 CalibrationOption = Annotated[
     str,
     typer.Option(

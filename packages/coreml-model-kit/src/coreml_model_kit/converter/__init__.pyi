@@ -7,7 +7,11 @@ from .compression.forms import (
 )
 from .compression.gptq import Inputs as Inputs
 from .compression.palette import palettize as palettize
-from .compression.recipe import PlainRecipe as PlainRecipe, Recipe as Recipe
+from .compression.recipe import (
+    PlainRecipe as PlainRecipe,
+    Recipe as Recipe,
+    SizedRecipe as SizedRecipe,
+)
 from .compression.rotation import BLOCK as BLOCK, rotate_blocks as rotate_blocks
 from .compression.rounding import compress as compress, quantize as quantize
 from .gemma4.config import GEMMA4_TYPES as GEMMA4_TYPES, Gemma4Config as Gemma4Config
@@ -36,8 +40,9 @@ from .llm.architecture import (
     Call as Call,
     Source as Source,
 )
-from .llm.calibration import Compressor as Compressor, compressing as compressing
+from .llm.calibration import Compressor as Compressor
 from .llm.chunks import check_head_size as check_head_size, part_width as part_width
+from .llm.compressing import write_compressed as write_compressed
 from .llm.forward import Forward as Forward, Past as Past
 from .llm.head import head_function as head_function, head_weight as head_weight
 from .llm.links import axes as axes, link_outputs as link_outputs, link_states as link_states
@@ -54,6 +59,7 @@ from .llm.tables import (
     write_rope as write_rope,
     write_table as write_table,
 )
+from .llm.tied import is_tied as is_tied
 from .notices import (
     NOTICE as NOTICE,
     carry_license as carry_license,

@@ -35,7 +35,7 @@ class Judgement(NamedTuple):
 
 # For each mean width: the greatest mean KL, and the least share of first choices that are the same
 # or a tie. docs/build/compression.md has the figures of the trained models that these come from.
-_LOGIT_BOUNDS = {4: (0.35, 0.6), 6: (0.04, 0.8), 8: (0.01, 0.9), 16: (0.002, 0.95)}
+_LOGIT_BOUNDS = {3: (1.0, 0.45), 4: (0.35, 0.6), 6: (0.04, 0.8), 8: (0.01, 0.9), 16: (0.002, 0.95)}
 
 
 def logit_bounds(bits: float) -> dict[str, Bound]:

@@ -32,22 +32,34 @@ def write_graphs(
     model: converter.Gemma4,
     contents: Contents,
     calibrate: Callable[[converter.Compressor], None],
+    finish: Callable[[Draft], None],
     cache_write: CacheWrite,
+    limit: int | None,
+    calibration: object,
 ) -> None:
+    """`finish` adds the files that follow the graphs. With those, the bundle fits any `limit`."""
     layout = contents.layout
-    recipe = (
-        converter.PlainRecipe(8, palettes=True)
-        if layout.bits is None
-        else converter.Recipe(layout.bits, model.matrices)
-    )
-    with converter.compressing(draft, model, recipe) as compressor:
-        calibrate(compressor)
+    recipe: converter.Recipe
+    if limit:
+        recipe = converter.SizedRecipe(limit, model.matrices, None)
+    elif layout.bits is None:
+        recipe = converter.PlainRecipe(8, palettes=True)
+    else:
+        recipe = converter.Recipe(layout.bits, model.matrices)
+
+    def write(draft: Draft, compressor: converter.Compressor) -> None:
         heads = [converter.HeadPackage(path=layout.head_path, functions={"main": 1})]
         if layout.wide:
             name, path, rows = contract.WIDE_HEAD, layout.wide_head_path, contract.WIDE_ROWS
             heads.append(converter.HeadPackage(name=name, path=path, functions={"main": rows}))
         head = converter.Head(packages=heads, bits=_HEAD_BITS[layout.head])
         converter.write_packages(draft, compressor, _chunks(contents), head, cache_write)
+        finish(draft)
+
+    settings = (layout, limit, cache_write, calibration, contents.prompt, contents.kept.tolist())
+    converter.write_compressed(
+        draft, model, recipe, calibrate=calibrate, write=write, settings=settings
+    )
 
 
 def _chunks(contents: Contents) -> dict[range, list[converter.ChunkPackage]]:

@@ -58,7 +58,10 @@ def offer_compiled_alone(draft: Draft, vocabulary: Vocabulary) -> None:
     files += (TEMPLATES[name] for name in vocabulary.templates)
     draft.manifest["required_formats"] = ["mlmodelc"]
     draft.manifest["variants"] = {
-        "app": {"description": "What ANEMLL's runtime loads.", "paths": [*compiled, *files]}
+        Anemll.VARIANT: {
+            "description": "What ANEMLL's runtime loads.",
+            "paths": [*compiled, *files],
+        }
     }
 
 

@@ -1,5 +1,6 @@
 """What an app reads beside the packages: the tokenizer, the tables and its config."""
 
+import json
 import logging
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -12,7 +13,14 @@ from bundle_spec.strict_json import read_json
 from coreml_model_kit.checkpoint import read_optional, require_file
 from coreml_model_kit.converter import Architecture, axes, layers, write_rope, write_table
 from coreml_model_kit.errors import CheckpointError
-from coreml_model_kit.llm_names import HIDDEN, HIDDEN_OUT, TOKEN_EMBEDDING, TOKENS, rope_path
+from coreml_model_kit.llm_names import (
+    HIDDEN,
+    HIDDEN_OUT,
+    TIED_TABLE,
+    TOKEN_EMBEDDING,
+    TOKENS,
+    rope_path,
+)
 from coreml_model_kit.runtime import TEMPLATES, Vocabulary
 from llm_coreml import contract
 from llm_coreml.contract import CONFIG, DEFAULT_SAMPLING, TOKENIZER_FOLDER
@@ -51,7 +59,11 @@ def write_tokenizer(
     folder = PurePosixPath(config["tokenizer"])
     for name, template in vocabulary.templates.items():
         draft.write_text(str(folder / TEMPLATES[name]), template.source)
-    draft.write_text(path := str(folder / "tokenizer.json"), vocabulary.tokenizer.source)
+    # Without its indentation, which is over half of the file.
+    compact = json.dumps(
+        json.loads(vocabulary.tokenizer.source), ensure_ascii=False, separators=(",", ":")
+    )
+    draft.write_text(path := str(folder / "tokenizer.json"), compact)
     draft.write_json(str(folder / "tokenizer_config.json"), vocabulary.settings | settings)
     draft.manifest["tokenizers"] = {path: {"format": "huggingface"}}
 
@@ -114,8 +126,13 @@ def write_app_files(
     draft.write_json(f"{TOKENIZER_FOLDER}/config.json", {"model_type": common["architecture"]})
     vocab_size, hidden_size = model.weights.shapes[TOKENS]
     tables = {tensor: _table_paths(table, layout.bits) for tensor, table in model.tables.items()}
+    if tied := draft.manifest.get("sidecars", {}).get(TIED_TABLE):
+        scales = {"scales": tied["scales"]["path"]} if "scales" in tied else {}
+        tables[TOKEN_EMBEDDING] = {"values": TIED_TABLE, **scales}
     for tensor, paths in tables.items():
-        write_table(draft, model.weights.rows(model.tables[tensor], np.arange(vocab_size)), **paths)
+        if paths["values"] != TIED_TABLE:
+            blocks = model.weights.rows(model.tables[tensor], np.arange(vocab_size))
+            write_table(draft, blocks, **paths)
     rope = model.rope_tables(max(layout.contexts))
     for kind, cos_and_sin in rope.items():
         write_rope(draft, kind, cos_and_sin)

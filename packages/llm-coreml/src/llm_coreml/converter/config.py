@@ -85,7 +85,7 @@ class Config:
             "embedding_multiplier", root if family.scales_embeddings else 1
         )
         self._residual_scale = number("residual_multiplier", 1)
-        self._logit_scale = 1 / number("logits_scaling", 1)
+        self.logit_scale = 1 / number("logits_scaling", 1)
         self.logit_cap = get("final_logit_softcapping")
         self._read_layers(fields)
 
@@ -151,7 +151,7 @@ class Config:
 
     def open_weights(self, folder: Path, adapter: Path | None) -> Source:
         shapes = {TOKENS: (self.vocab_size, self.hidden_size), "norm.weight": (self.hidden_size,)}
-        factors = {LM_HEAD.removesuffix(".weight"): self._logit_scale}
+        factors = {LM_HEAD.removesuffix(".weight"): self.logit_scale}
         for layer in self.layers:
             shapes |= {f"layers.{layer}.{n}": each for n, each in self._layer_shapes(layer).items()}
             factors |= {block.last: self._residual_scale for block in self.blocks(layer)}

@@ -73,8 +73,8 @@ class Layout:
         spans = split_layers(recipe, model.borders, self.layers_per_chunk)
         return {layers: self._packages(number) for number, layers in enumerate(spans, 1)}
 
-    def head(self, vocabulary: int) -> Head:
-        """It has 8 bits at any narrower width: no matrix loses more for each byte saved."""
+    def head(self, vocabulary: int, *, is_table: bool) -> Head:
+        """`bits` is of the layers alone, so below 16 the head has 8. Only a size narrows it."""
         functions = defaultdict[str, dict[str, int]](dict)
         for call in self.calls:
             if stage := self.head_stage(call):
@@ -84,7 +84,8 @@ class Layout:
             for name, each in functions.items()
         ]
         bits = 16 if self.bits == 16 else 8
-        return Head(packages=packages, bits=bits, slices=math.ceil(vocabulary / MAX_AXIS))
+        slices = math.ceil(vocabulary / MAX_AXIS)
+        return Head(packages=packages, bits=bits, slices=slices, is_table=is_table)
 
     def head_stage(self, call: Call) -> tuple[str, str] | None:
         if not self.separate:

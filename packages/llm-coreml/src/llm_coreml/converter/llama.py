@@ -70,9 +70,10 @@ class Llama(Architecture):
         self.blocks: list[Block] = []
         for layer in config.layers:
             mixer, mlp = config.blocks(layer)
-            mix = partial(self._block, mixer, partial(self._mix, layer))
-            self.blocks.append(Block(mixer.name, layer, mix))
-            self.blocks.append(Block(mlp.name, layer, partial(self._block, mlp, self._mlp)))
+            for names, body in ((mixer, partial(self._mix, layer)), (mlp, self._mlp)):
+                run = partial(self._block, names, body)
+                writer = None if names.post_norm else f"{names.last}.weight"
+                self.blocks.append(Block(names.name, layer, run, writer))
 
     def rope_tables(self, positions: int) -> dict[Attention, tuple[Array, Array]]:
         return self.config.rope_tables(positions)
@@ -92,6 +93,10 @@ class Llama(Architecture):
     def matrix(self, name: str) -> Array:
         module = name.removesuffix(".weight")
         return self.weights.read(name) * (self._scale(module) / self._scales.before.get(module, 1))
+
+    def as_token_rows(self, head_rows: Array) -> Array:
+        rows = head_rows / self.config.logit_scale
+        return self.weights.rotation(rows) if isinstance(self.weights, Rotated) else rows
 
     def input_block(self, name: str) -> int:
         """1 where `rotate` has turned the input already."""

@@ -1,6 +1,6 @@
 """Every file that an app could read is still there, and still means the same."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from itertools import islice, takewhile
 from typing import Any
 
@@ -8,7 +8,14 @@ from bundle_spec.checks.diff.settings import Settings
 from bundle_spec.checks.diff.snapshot import Snapshot
 from bundle_spec.errors import FileError
 from bundle_spec.spec import schema
-from bundle_spec.spec.manifest import Manifest, is_for_people, is_under, model_folder, probe_files
+from bundle_spec.spec.manifest import (
+    Manifest,
+    Sidecar,
+    is_for_people,
+    is_under,
+    model_folder,
+    probe_files,
+)
 from bundle_spec.spec.rules import broken
 from bundle_spec.spec.tokenizers import guess_format, read_tokens
 from bundle_spec.spec.variants import variant_files
@@ -16,6 +23,7 @@ from bundle_spec.strict_json import read_json
 from mlprogram import Finding
 
 _MOST_VALUES = 50  # named in one file; a voice or a table has thousands
+_DECLARED = ("dtype", "shape", "scales")  # of a sidecar
 _JSON_TYPES = {dict: "an object", list: "an array", str: "a string", bool: "a boolean"}
 
 
@@ -49,6 +57,7 @@ def check_files(old: Snapshot, new: Snapshot, settings: Settings) -> Iterator[Fi
 
 def check_contents(old: Snapshot, new: Snapshot, settings: Settings) -> Iterator[Finding]:
     a, b = old.manifest["files"], new.manifest["files"]
+    yield from _check_sidecars_inside(old, new, settings)
     for path in sorted(_app_paths(a.keys() & b.keys(), old.manifest, new.manifest) & a.keys()):
         if path in old.manifest.get("sidecars", {}):
             yield from _check_sidecar(old, new, path, settings)
@@ -140,19 +149,43 @@ def _check_keys(where: str, old: Any, new: Any) -> Iterator[Finding]:
             yield from _check_keys(f"{where}/{index}", first, second)
 
 
+def _check_sidecars_inside(old: Snapshot, new: Snapshot, settings: Settings) -> Iterator[Finding]:
+    """An app takes their offsets from the manifest, so those may change."""
+    before, after = (
+        {name: each for name, each in side.manifest.get("sidecars", {}).items() if "inside" in each}
+        for side in (old, new)
+    )
+    has_lost_one = old.manifest.get("sidecars", {}).keys() - new.manifest.get("sidecars", {}).keys()
+    for name in sorted(after.keys() - before.keys()) if has_lost_one else ():
+        graph = after[name]["inside"]["graph"]
+        message = f"it has no file: read its rows from {graph}'s weights, at its `inside` offsets"
+        yield broken("sidecar-changed", name, message)
+    for name, sidecar in before.items():
+        if name in after:
+            yield from _check_layout(name, sidecar, after[name], _DECLARED, settings)
+        else:
+            yield broken("sidecar-changed", name, "gone", expected="a sidecar", found="nothing")
+
+
+def _check_layout(
+    path: str, before: Sidecar, after: Sidecar, keys: Iterable[str], settings: Settings
+) -> Iterator[Finding]:
+    for key in keys:
+        old, new = before.get(key), after.get(key)
+        if old != new and not settings.explain(old, new):
+            expected, found = schema.brief(old), schema.brief(new)
+            message = f"its {key} changed"
+            yield broken("sidecar-changed", path, message, expected=expected, found=found)
+
+
 def _check_sidecar(
     old: Snapshot, new: Snapshot, path: str, settings: Settings
 ) -> Iterator[Finding]:
     before, after = old.manifest["sidecars"][path], new.manifest.get("sidecars", {}).get(path)
     known = old.declared and new.declared
     if after is not None:
-        for key in ("dtype", "shape", "scales") if known else ("dtype", "shape"):
-            if before.get(key) != after.get(key) and not settings.explain(
-                before.get(key), after.get(key)
-            ):
-                expected, found = (schema.brief(each.get(key)) for each in (before, after))
-                message = f"its {key} changed"
-                yield broken("sidecar-changed", path, message, expected=expected, found=found)
+        keys = _DECLARED if known else ("dtype", "shape")
+        yield from _check_layout(path, before, after, keys, settings)
     # Bytes are as a rule quantised values, and a .npy header does not say how they are scaled.
     is_unclear = after is None or (not known and before["dtype"] in ("int8", "uint8"))
     hashes = {side.manifest["files"][path]["sha256"] for side in (old, new)}

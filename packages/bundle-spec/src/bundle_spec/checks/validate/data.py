@@ -1,17 +1,26 @@
 """What an app reads beside its graphs: JSON files, sidecars and tokenizers."""
 
+import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from bundle_spec.checks.validate.subject import Subject, at, dangling
 from bundle_spec.errors import FileError
 from bundle_spec.spec import schema
 from bundle_spec.spec.manifest import Sidecar, indexed_names, model_folder
 from bundle_spec.spec.rules import broken
-from bundle_spec.spec.sidecars import declared_layout, first_not_finite, npy_layout
+from bundle_spec.spec.sidecars import (
+    declared_layout,
+    first_not_finite,
+    npy_layout,
+    runs_inside,
+    weights_file,
+)
 from mlprogram import Finding
 
 # A larger JSON file is parsed only if it has a schema, which keeps memory bounded.
@@ -92,7 +101,9 @@ def _schemas_beside(subject: Subject, name: str) -> dict[str, Any]:
 def check_sidecars(subject: Subject) -> Iterator[Finding]:
     sidecars = subject.manifest.get("sidecars", {})
     for path, sidecar in sidecars.items():
-        if path in subject.readable:
+        if "inside" in sidecar:
+            yield from _check_inside(subject, at("sidecars", path, "inside"), sidecar)
+        elif path in subject.readable:
             yield from _check_array(subject, path, sidecar)
         if "scales" in sidecar:
             yield from _check_scales(at("sidecars", path, "scales"), sidecar, sidecars)
@@ -113,6 +124,30 @@ def _check_array(subject: Subject, path: str, sidecar: Sidecar) -> Iterator[Find
     elif first := first_not_finite(file, layout):
         index, value = first
         yield broken("sidecar-not-finite", path, expected="a number", found=f"{value} at {index}")
+
+
+def _check_inside(subject: Subject, where: str, sidecar: Sidecar) -> Iterator[Finding]:
+    """In each format of the graph, since an app may have any one. Rewriting a graph moves rows."""
+    inside = sidecar["inside"]
+    if (graph := subject.manifest["graphs"].get(inside["graph"])) is None:
+        yield dangling(where, f"graph {inside['graph']}")
+        return
+    for path in map(weights_file, graph["formats"].values()):
+        if path not in subject.manifest["files"]:
+            yield dangling(where, f"listed {path}")
+        if path not in subject.readable:
+            continue
+        digest = hashlib.sha256()
+        try:
+            runs = runs_inside(sidecar, np.memmap(subject.root / path, np.uint8, "r"))
+        except ValueError as error:
+            yield broken("sidecar-layout", where, f"it does not fit {path}: {error}")
+            continue
+        for run in runs:
+            digest.update(run.data)
+        if (found := digest.hexdigest()) != inside["sha256"]:
+            message = f"{path} has other bytes at its offsets"
+            yield broken("sidecar-layout", where, message, expected=inside["sha256"], found=found)
 
 
 def _check_scales(where: str, sidecar: Sidecar, sidecars: dict[str, Sidecar]) -> Iterator[Finding]:

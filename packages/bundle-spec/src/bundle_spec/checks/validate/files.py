@@ -94,8 +94,8 @@ def _references(
     for path, entry in files.items():
         if "schema" in entry:
             yield at("files", path, "schema"), entry["schema"], entry["schema"] in files
-    for path in manifest.get("sidecars", {}):
-        yield at("sidecars", path), path, path in files
+    for path, sidecar in manifest.get("sidecars", {}).items():
+        yield at("sidecars", path), path, path in files or "inside" in sidecar
     for path in manifest.get("tokenizers", {}):
         yield at("tokenizers", path), path, path in files
     for index, path in enumerate(manifest.get("probes", [])):

@@ -96,7 +96,7 @@ def to_dense(matrix: Matrix) -> Array:
     return dense if matrix.mean is None else dense + matrix.mean
 
 
-def cut(matrix: Matrix, rows: slice = slice(None), columns: slice = slice(None)) -> Matrix:
+def cut(matrix: Matrix, rows: slice | Array = slice(None), columns: slice = slice(None)) -> Matrix:
     """A part of a matrix. It must not end inside a block of a basis, or a group of rows."""
     if isinstance(matrix, Quantized):
         return Quantized(matrix.values[rows, columns], matrix.scales[rows], matrix.bits)
@@ -114,6 +114,14 @@ def cut(matrix: Matrix, rows: slice = slice(None), columns: slice = slice(None))
         None if matrix.scales is None else matrix.scales[rows],
         None if matrix.mean is None else matrix.mean[:, columns],
     )
+
+
+def form_name(matrix: Matrix) -> str:
+    """Such as `int8`, `pal4` or `fp16`."""
+    core = matrix.core if isinstance(matrix, Factored) else matrix
+    if isinstance(core, Palettized | Quantized):
+        return f"{'pal' if isinstance(core, Palettized) else 'int'}{core.bits}"
+    return "fp16"
 
 
 def stored_bytes(matrix: Matrix) -> int:

@@ -21,10 +21,19 @@ _PANEL = 128
 
 class Hessian(NamedTuple):
     """The factored Hessian of a product's error. In `order`, column k takes on `shares[k, j]` of
-    the error of each earlier column j."""
+    the error of each earlier column j. The Hessian is `shares`ᵀ diag(`pivots`) `shares`."""
 
     order: Array
     shares: Array
+    pivots: Array
+
+    def solve(self, rows: Array) -> Array:
+        """`rows` [rows, columns] times the Hessian's inverse."""
+        x = np.ascontiguousarray(rows.T[self.order])
+        _substitute(self.shares.T, x, is_lower=False)
+        x /= self.pivots[:, None]
+        _substitute(self.shares, x, is_lower=True)
+        return x[np.argsort(self.order)].T
 
 
 class Inputs:
@@ -66,7 +75,7 @@ def _factor(covariance: Array) -> Hessian:
     spare = covariance.take(rising, 0)  # the two take turns, as each may be hundreds of MB
     lower = _cholesky(spare.take(rising, 1, covariance, "clip"))
     np.divide(lower[::-1, ::-1], lower.diagonal()[::-1], out=spare)
-    return Hessian(rising[::-1], spare.T)
+    return Hessian(rising[::-1], spare.T, np.square(lower.diagonal()[::-1]))
 
 
 def _cholesky(matrix: Array) -> Array:
@@ -79,12 +88,21 @@ def _cholesky(matrix: Array) -> Array:
     return matrix
 
 
+def _substitute(triangle: Array, x: Array, *, is_lower: bool) -> None:
+    """Replace x by the solution of `triangle` @ solution = x. NumPy has no triangular solver."""
+    starts = range(0, len(x), _PANEL)
+    for start in starts if is_lower else reversed(starts):
+        own = slice(start, start + _PANEL)
+        known = slice(start) if is_lower else slice(own.stop, None)
+        x[own] = np.linalg.inv(triangle[own, own]) @ (x[own] - triangle[own, known] @ x[known])
+
+
 def round_to(levels: Array, weight: Array, hessian: Hessian | None) -> Array:
     """For `weight` [rows, columns], uint8 indices into the rising `levels`."""
     nearest, levels = _finder(levels), levels.astype(np.float32)
     if hessian is None:
         return nearest(weight)
-    order, shares = hessian
+    order, shares, _ = hessian
     errors = np.ascontiguousarray(weight.T[order])  # a column's values, until it is rounded
     wanted, indices = errors.copy(), np.empty(errors.shape, np.uint8)
     for run, later in _by_halves(0, len(order)):

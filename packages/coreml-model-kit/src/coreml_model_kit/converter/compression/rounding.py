@@ -1,5 +1,7 @@
 """One matrix, to a stored form of a given width."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from coreml_model_kit.converter.compression.forms import (
@@ -15,6 +17,7 @@ from coreml_model_kit.converter.compression.rotation import hadamard, in_blocks,
 from mlprogram.types import Array
 
 _CLIPS = (1.0, 0.9, 0.8, 0.7, 0.6)  # of a row's peak, tried for the end of its grid
+_WIDEN = 1.0
 _WEAKEST_ROW = 1 / 16  # of the median row; a weaker one is rounded as if it were this strong
 
 
@@ -25,6 +28,7 @@ def compress(
     *,
     block: int = 1,
     group: int | None = None,
+    shortfall: Array | None = None,
     name: str = "a weight",
 ) -> Matrix:
     """weight: [rows, columns], or with more axes of length 1, as a 1x1 convolution has.
@@ -33,17 +37,24 @@ def compress(
     `group`, that many rows share a palette and there are no scales, which saves the graph an op.
     `inputs` turn on GPTQ. With `block`, a power of two that divides the columns, the
     graph rotates the inputs in blocks of that size, which costs it a small product.
+
+    `shortfall` [rows, columns] is (wanted outputs - outputs)ᵀ @ inputs. The weight first moves to
+    make up for that, by least squares.
     """
     rows = weight.reshape(len(weight), -1).astype(np.float32, copy=False)
     basis = hadamard(block) if block > 1 else None
     rows = rows if basis is None else in_blocks(rows, inverse_for_weights(basis))
-    to_fp16(np.abs(rows).max(keepdims=True), name)  # raises if a weight is beyond fp16
     hessian = inputs.hessian(basis) if inputs else None
+    if hessian and shortfall is not None:
+        rows = rows + hessian.solve(shortfall if basis is None else in_blocks(shortfall, basis))
+    to_fp16(np.abs(rows).max(keepdims=True), name)  # raises if a weight is beyond fp16
     core: Palettized | Quantized
     if bits == 8 and group is None:
         core, scales = to_integers(rows, bits, hessian), None
     else:
-        core, scales = _to_palette(rows, bits, hessian, group)
+        core, scales = Levels.fit(rows, bits, group or 1).round(rows, hessian, group or 1)
+        if group:
+            core, scales = Palettized(core.indices, np.outer(scales, core.palette)), None
     stored = core if basis is None and scales is None else Factored(core, basis, scales)
     return stored.reshape(*weight.shape)
 
@@ -63,21 +74,39 @@ def to_integers(rows: Array, bits: int, hessian: Hessian | None) -> Quantized:
     return Quantized((indices - np.uint8(top + 1)).view(np.int8), scales[:, 0], bits)
 
 
-def _to_palette(
-    rows: Array, bits: int, hessian: Hessian | None, group: int | None
-) -> tuple[Palettized, Array | None]:
-    """All rows are brought to one size, and share the levels that suit them then."""
-    groups = rows.reshape(len(rows) // (group or 1), -1)
-    sizes = np.sqrt(np.einsum("ij,ij->i", groups, groups) / groups.shape[1])
-    # Half of the median: the product before its scales then stays below the one after them.
-    unit = float(np.median(sizes) or sizes.max() or 1) / 2
-    scales = (sizes / unit).clip(2 * _WEAKEST_ROW, 2.0**14).astype(np.float16)
-    even = (groups / (scales.astype(np.float32) * unit)[:, None]).reshape(rows.shape)
-    palette = (fit_palette(even, bits) * unit).astype(np.float16)
-    indices = round_to(palette.astype(np.float64) / unit, even, hessian)
-    if group:
-        return Palettized(indices, np.outer(scales, palette)), None
-    return Palettized(indices, palette), scales
+class Levels(NamedTuple):
+    """All rows are brought to the size `unit`, and share the `palette` that suits them then."""
+
+    palette: Array
+    unit: float
+
+    @classmethod
+    def fit(cls, rows: Array, bits: int, group: int = 1) -> "Levels":
+        sizes = _sizes(rows, group)
+        # Half of the median: the product before its scales then stays below the one after them.
+        unit = float(np.median(sizes) or sizes.max() or 1) / 2
+        even, _ = _evened(rows, group, unit)
+        return cls((fit_palette(even, bits) * unit * _WIDEN).astype(np.float16), unit)
+
+    def round(
+        self, rows: Array, hessian: Hessian | None, group: int = 1
+    ) -> tuple[Palettized, Array]:
+        """With a scale for each `group` rows."""
+        even, scales = _evened(rows, group, self.unit)
+        indices = round_to(self.palette.astype(np.float64) / self.unit, even, hessian)
+        return Palettized(indices, self.palette), scales
+
+
+def _sizes(rows: Array, group: int) -> Array:
+    groups = rows.reshape(len(rows) // group, -1)
+    return np.sqrt(np.einsum("ij,ij->i", groups, groups) / groups.shape[1])
+
+
+def _evened(rows: Array, group: int, unit: float) -> tuple[Array, Array]:
+    """The rows at a root mean square of 1, and the fp16 scales that were taken out with `unit`."""
+    scales = (_sizes(rows, group) / unit).clip(2 * _WEAKEST_ROW, 2.0**14).astype(np.float16)
+    even = rows.reshape(len(scales), -1) / (scales.astype(np.float32) * unit)[:, None]
+    return even.reshape(rows.shape), scales
 
 
 def quantize(weight: Array, bits: int = 8) -> Quantized:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -29,18 +30,21 @@ class _Function:
     """What is known of the function being written."""
 
     share_weights: bool
+    share_settings: bool
     scopes: list[str] = field(default_factory=list)
     names: Counter[str] = field(default_factory=Counter)
     # By id; the weight is held too, so that its id is not reused.
     constants: dict[int, tuple[Weight, Any]] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)  # by their `repr`
 
 
 _function: ContextVar[_Function | None] = ContextVar("function", default=None)
 
 
 @contextmanager
-def writing_function(*, share_weights: bool) -> Iterator[None]:
-    token = _function.set(_Function(share_weights))
+def writing_function(*, share_weights: bool, share_settings: bool) -> Iterator[None]:
+    """With `share_settings`, ops that take the same axis, shape or number take one constant."""
+    token = _function.set(_Function(share_weights, share_settings))
     try:
         yield
     finally:
@@ -63,10 +67,45 @@ def add_op(op_type: str, **arguments: Any) -> Any:
     """Add an op named like `h_3_attn_matmul_1`, and return its variable or variables."""
     if not (function := _function.get()):
         return arguments["val"] if op_type == "const" else run_op(op_type, **arguments)
+    if function.share_settings and op_type == "const" and not np.ndim(arguments["val"]):
+        return _setting(function, arguments["val"])
+    if function.share_settings and op_type != "const":
+        arguments = _with_shared_settings(function, op_type, arguments)
     stem = "_".join([*function.scopes, op_type])
     name = f"{stem}_{function.names[stem]}"
     function.names[stem] += 1
     return getattr(mil.Builder, op_type)(**arguments, name=name)
+
+
+def _with_shared_settings(
+    function: _Function, op_type: str, arguments: dict[str, Any]
+) -> dict[str, Any]:
+    """The Builder would write a constant for each, and those would be half of the program."""
+    shared = {
+        name: _setting(function, value) if _is_setting(value) else value
+        for name, value in arguments.items()
+    }
+    if op_type == "linear" and "bias" not in shared:  # it would store zeros for each such op
+        weight = shared["weight"]
+        shared["bias"] = add_weight(_zeros(weight.shape[0], weight.dtype))
+    return shared
+
+
+def _is_setting(value: Any) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return all(isinstance(item, int | float | str) for item in items)
+
+
+def _setting(function: _Function, value: Any) -> Any:
+    if (key := f"{type(value)} {value!r}") not in function.settings:
+        name = f"setting_{len(function.settings)}"
+        function.settings[key] = mil.Builder.const(val=value, name=name)
+    return function.settings[key]
+
+
+@cache
+def _zeros(count: int, dtype: Any) -> Array:
+    return np.zeros(count, mil.types.nptype_from_builtin(dtype))
 
 
 def add_weight(weight: Weight) -> Any:

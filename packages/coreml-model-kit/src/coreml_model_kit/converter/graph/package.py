@@ -74,7 +74,9 @@ def save_package(
     program = mil.Program()
     names = {}
     for name, function in named.items():
-        written, names[name] = _write(function, cache_write, share_weights=several)
+        written, names[name] = _write(
+            function, cache_write, share_weights=several, share_settings=several and not optimize
+        )
         program.add_function(name, written)
     program.default_function_name = next(iter(named))
     program.export_as_multifunction = several
@@ -115,7 +117,7 @@ def _convert(program: Any, path: Path, *, optimize: bool) -> Any:
 
 
 def _write(
-    function: Function, cache_write: CacheWrite, *, share_weights: bool
+    function: Function, cache_write: CacheWrite, *, share_weights: bool, share_settings: bool
 ) -> tuple[Any, set[str]]:
     """The MIL function, and the names that its features must keep."""
     types = [ct.TensorType(name=name, shape=_shape(spec)) for name, spec in function.inputs.items()]
@@ -129,7 +131,7 @@ def _write(
         for name, shape in function.states.items()
     }
     written = mil.Function(placeholders, opset_version=_TARGET)
-    with written, writing_function(share_weights=share_weights):
+    with written, writing_function(share_weights=share_weights, share_settings=share_settings):
         states = {name: State(written.inputs[name], cache_write) for name in function.states}
         outputs = function.forward(
             {name: Tensor(written.inputs[name]) for name in function.inputs}, states

@@ -67,11 +67,15 @@ class Call(ABC):
 
 
 class Block(NamedTuple):
-    """A part of a layer that adds to the residual stream, such as `layers.3.mlp`."""
+    """A part of a layer that adds to the residual stream, such as `layers.3.mlp`.
+
+    `writer` is the matrix whose product is added to the stream as it is, if there is one.
+    """
 
     name: str
     layer: int
     run: Callable[[Call], None]
+    writer: str | None = None
 
 
 class Architecture(ABC):
@@ -110,6 +114,10 @@ class Architecture(ABC):
     def matrix(self, name: str) -> Array:
         """The float32 [rows, columns] that `Call.linear` multiplies by."""
         return self.weights.read(name)
+
+    def as_token_rows(self, head_rows: Array) -> Array:
+        """The linear map that would give the token table from the head, if the two are tied."""
+        return head_rows
 
     @property
     def matrices(self) -> dict[str, Shape]:

@@ -1,112 +1,170 @@
 """Compresses a language model a block at a time, on the inputs that each matrix gets from texts."""
 
 import hashlib
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
 from bundle_spec import Draft
-from bundle_spec.progress import tracked
-from coreml_model_kit.converter.compression.disk_cache import DiskCache
 from coreml_model_kit.converter.compression.forms import Matrix, to_dense
 from coreml_model_kit.converter.compression.gptq import Inputs
-from coreml_model_kit.converter.compression.recipe import Recipe
+from coreml_model_kit.converter.compression.journal import Arrays, Carried, Journal
+from coreml_model_kit.converter.compression.recipe import USUAL_NARROWEST, Recipe, SizedRecipe
 from coreml_model_kit.converter.compression.rounding import compress
 from coreml_model_kit.converter.llm.architecture import Architecture, Block
-from coreml_model_kit.converter.llm.forward import Forward, Stream, product
+from coreml_model_kit.converter.llm.fitting import round_alone, round_in_turn
+from coreml_model_kit.converter.llm.forward import Forward
 from coreml_model_kit.converter.llm.head import head_weight
-from coreml_model_kit.converter.llm.own_texts import write_texts
+from coreml_model_kit.converter.llm.own_texts import successors, write_texts
 from coreml_model_kit.converter.llm.sensitivity import Sensitivity
 from coreml_model_kit.llm_names import CALIBRATION_IDS, LM_HEAD, SUCCESSORS
 from mlprogram.types import Array
 
 _HELD_OUT = 2  # texts, to measure sensitivity on
 _ENOUGH_AT_8_BITS = 24  # texts; errors so small gain little from more, which take twice as long
+_SURVEYED = 24  # texts, for the trial rounding whose harm is measured
+_FEWEST_TEXTS = 48
+_SAMPLES_PER_INPUT = 16  # of the widest matrix
+_MOST_SAMPLES = 2**27  # values of one matrix's inputs, of which a block holds several
+_MOST_SUCCESSORS = 2**16  # 1 MB
+_SIDECAR_SHARE = 0.01  # of a size, for the model's own texts and their successors
 
 
 class Compressor:
-    """Serves a model's matrices in their stored forms. Until it is calibrated, it simply rounds."""
+    """Serves a model's matrices in their stored forms. Until it is calibrated, it simply rounds.
 
-    def __init__(self, architecture: Architecture, recipe: Recipe, cache: DiskCache) -> None:
+    `is_tied` says that the head will serve as the token table too.
+    """
+
+    def __init__(
+        self, architecture: Architecture, recipe: Recipe, journal: Journal, *, is_tied: bool = False
+    ) -> None:
         self.architecture, self.recipe = architecture, recipe
-        self._forward, self._cache = Forward(architecture), cache
+        self.copies: dict[str, int] = {}  # for each matrix served, the packages that hold it
+        self.hidden: Array | None = None  # samples of the head's input
+        self._forward, self._journal, self._is_tied = Forward(architecture), journal, is_tied
         self._calibration: Mapping[str, object] | None = None
         self._sidecars: dict[str, Array] = {}
-        self._hidden: Array | None = None
+        self._is_fitted = False
 
-    def matrix(self, name: str) -> Matrix:
-        if (key := (name, self.recipe.widths.get(name))) in self._cache:
-            return self.recipe.note(name, self._cache[key])
+    def matrix(self, name: str, copies: int = 1) -> Matrix:
+        self.copies[name] = copies
+        if self._is_fitted:
+            return self.recipe.note(name, self._journal.matrix(name))
         return self.recipe.store(name, self.architecture.matrix(name), block=self._block(name))
 
-    def head(self, rows: Array, bits: int) -> Matrix:
-        weight = head_weight(self.architecture.weights.rows(LM_HEAD, rows), bits, self._hidden)
+    def head(self, rows: Array, bits: int, copies: int = 1) -> Matrix:
+        """It has `bits`, unless the recipe gives it a width."""
+        self.copies[LM_HEAD], chosen = copies, self.recipe.widths.get(LM_HEAD)
+        blocks = self.architecture.weights.rows(LM_HEAD, rows)
+        weight = head_weight(blocks, chosen or bits, self.hidden, as_palette=(chosen or 8) < 8)
         return self.recipe.note(LM_HEAD, weight)
 
     def calibrate_on_own_texts(self, prompts: Array, known: int) -> None:
-        """The arguments are as for `write_texts`."""
-        texts, successors = write_texts(self._forward, self._enough(prompts), known, self._cache)
-        self._sidecars = {CALIBRATION_IDS: texts, SUCCESSORS: successors}
-        self.calibrate(texts, "self")
+        """The arguments are as for `write_texts`. A prompt may be continued several times."""
+        if self.recipe.is_narrow:
+            prompts = np.resize(prompts, (self._count(prompts), prompts.shape[1]))
+        written = write_texts(self._forward, self._enough(prompts), known, self._journal)
+        self._keep(written)
+        self.calibrate(written["ids"], "self")
 
     def calibrate(self, ids: Array, source: str, *, head_only: bool = False) -> None:
-        """On texts [texts, T]. Each matrix is rounded to every width that it may get."""
-        forward, sensitivity, ids = self._forward, None, self._enough(ids)
+        """On texts [texts, T], or on as many of them as are worth their time."""
+        forward, ids = self._forward, self._enough(ids)
         digest = hashlib.sha256(ids.astype("<i4").tobytes()).hexdigest()
         self._calibration = {"source": source, "tokens": ids.size, "sha256": digest}
-        if len(self.recipe.choices) > 1:
-            ids, sensitivity = ids[:-_HELD_OUT], Sensitivity(forward, ids[-_HELD_OUT:])
-        stream = forward.begin(ids)
-        for block in tracked(forward.blocks, "Calibrating blocks"):
+        if self.recipe.has_choices and not head_only:
+            measured = self._journal.once("sensitivity", partial(self._survey, ids))
+            self.recipe.choose({name: float(kl) for name, kl in measured.items()})
+
+        def advance(block: Block, state: Carried) -> Carried:
+            exact = state["exact"]
             if head_only:
-                stream = forward.run(block, stream, forward.multiply)
-                continue
-            stream, exact = self._round_block(block, stream)
-            if sensitivity:
-                narrowest = self.recipe.choices[0]
-                sensitivity.add(
-                    block, exact, {n: to_dense(self._cache[n, narrowest]) for n in exact}
-                )
-        if sensitivity:
-            self.recipe.choose(sensitivity.measure())
-        self._hidden = forward.finish(stream)
+                return {"exact": forward.run(block, exact, forward.multiply)}
+            if not self.recipe.is_narrow:
+                return {"exact": round_alone(forward, block, exact, self._round)}
+            rounded = state.get("rounded", exact)
+            exact, rounded = round_in_turn(forward, block, exact, rounded, self._round)
+            return {"exact": exact, "rounded": rounded}
+
+        state = self._journal.sweep(
+            "Calibrating blocks", forward.blocks, lambda: {"exact": forward.begin(ids)}, advance
+        )
+        self.hidden, self._is_fitted = forward.finish(state["exact"]), not head_only
 
     def record(self, draft: Draft) -> None:
         """The model's own texts go into the bundle. A person's file leaves only its digest."""
         self.recipe.record(draft, self._calibration)
         for path, values in self._sidecars.items():
             if values.size:
-                draft.add_sidecar(path, values.astype(np.int32))
+                draft.add_sidecar(path, values)
+
+    def _keep(self, written: Arrays) -> None:
+        """Under a size, they get a small share of it, and none that the matrices need."""
+        ids, recipe = written["ids"].astype(np.int32), self.recipe
+        self._sidecars = {CALIBRATION_IDS: ids, SUCCESSORS: successors(written, _MOST_SUCCESSORS)}
+        if isinstance(recipe, SizedRecipe):
+            spare = min(int(_SIDECAR_SHARE * recipe.limit), recipe.room - recipe.least)
+            ids = ids if ids.nbytes <= spare else ids[:0]
+            table = successors(written, min((spare - ids.nbytes) // 16, _MOST_SUCCESSORS))
+            self._sidecars = {CALIBRATION_IDS: ids, SUCCESSORS: table}
+            recipe.room -= ids.nbytes + table.nbytes
+
+    def _count(self, texts: Array) -> int:
+        """How many such texts to calibrate on below 8 bits. A wider matrix needs more samples."""
+        widest = max(map(max, self.architecture.matrices.values()))
+        tokens = min(_SAMPLES_PER_INPUT * widest, _MOST_SAMPLES // widest)
+        return max(tokens // texts.shape[1], _FEWEST_TEXTS)
 
     def _enough(self, texts: Array) -> Array:
-        return texts[:: max(len(texts) // _ENOUGH_AT_8_BITS, 1)] if self.recipe.bits == 8 else texts
+        if self.recipe.is_narrow:
+            return _spread(texts, self._count(texts))
+        return texts[:: max(len(texts) // _ENOUGH_AT_8_BITS, 1)]
 
     def _block(self, name: str) -> int:
-        return self.architecture.input_block(name) if self.recipe.bits < 8 else 1
+        return self.architecture.input_block(name) if self.recipe.is_narrow else 1
 
-    def _round_block(self, block: Block, stream: Stream) -> tuple[Stream, dict[str, Array]]:
-        """Returns the stream after the block, and the block's exact matrices."""
-        exact: dict[str, Array] = {}
-        last: tuple[Array, Inputs] | None = None  # matrices with one input share its statistics
+    def _round(self, name: str, weight: Array, inputs: Inputs, shortfall: Array | None) -> Matrix:
+        bits, block = self.recipe.widths[name], self._block(name)
+        matrix = compress(weight, bits, inputs, block=block, shortfall=shortfall, name=name)
+        self._journal.save_matrix(name, matrix)
+        return matrix
 
-        def round_and_multiply(name: str, x: Array) -> Array:
-            nonlocal last
-            if last is None or last[0] is not x:
-                last = x, Inputs(x)
-            exact[name] = weight = self.architecture.matrix(name)
-            for bits in self.recipe.choices:
-                rounded = compress(weight, bits, last[1], block=self._block(name), name=name)
-                self._cache[name, bits] = rounded
-            return product(x, weight)
+    def _survey(self, ids: Array) -> Arrays:
+        """The KL that each matrix adds at 4 bits. Widths must be known before any is fitted."""
+        forward, sensitivity = self._forward, Sensitivity(self._forward, ids[-_HELD_OUT:])
 
-        return self._forward.run(block, stream, round_and_multiply), exact
+        def begin() -> Carried:
+            exact = forward.begin(_spread(ids[:-_HELD_OUT], _SURVEYED))
+            return {"exact": exact, "held out": sensitivity.streams}
+
+        def advance(block: Block, state: Carried) -> Carried:
+            weights, rounded = dict[str, Array](), dict[str, Array]()
+
+            def round(name: str, weight: Array, inputs: Inputs, _: Array | None) -> Matrix:
+                size = self._block(name)
+                matrix = compress(weight, USUAL_NARROWEST, inputs, block=size, name=name)
+                weights[name], rounded[name] = weight, to_dense(matrix)
+                return matrix
+
+            exact = round_alone(forward, block, state["exact"], round)
+            sensitivity.streams, sensitivity.shares = state["held out"], state.get("shares", {})
+            sensitivity.add(block, weights, rounded)
+            return {"exact": exact, "held out": sensitivity.streams, "shares": sensitivity.shares}
+
+        state = self._journal.sweep("Measuring sensitivity", forward.blocks, begin, advance)
+        sensitivity.streams, sensitivity.shares = state["held out"], state["shares"]
+        head = None
+        if LM_HEAD in self.recipe.widths:
+            source = self.architecture.weights
+            rows = source.rows(LM_HEAD, np.arange(source.shapes[LM_HEAD][0]))
+            head = head_weight(
+                rows, USUAL_NARROWEST, forward.finish(state["exact"]), as_palette=True
+            )
+        measured = sensitivity.measure(head, is_table=self._is_tied)
+        return {name: np.array(kl) for name, kl in measured.items()}
 
 
-@contextmanager
-def compressing(draft: Draft, architecture: Architecture, recipe: Recipe) -> Iterator[Compressor]:
-    """Its cache is on the bundle's own disk: the system's temporary folder may be in memory."""
-    with tempfile.TemporaryDirectory(dir=draft.path("cache").parent) as folder:
-        yield Compressor(architecture, recipe, DiskCache(Path(folder)))
+def _spread(texts: Array, most: int) -> Array:
+    return texts[np.linspace(0, len(texts) - 1, min(most, len(texts))).round().astype(int)]

@@ -17,7 +17,8 @@ from coreml_model_kit.converter.graph.package import Function, Input
 from coreml_model_kit.converter.graph.state import State
 from coreml_model_kit.converter.graph.tensor import Tensor
 from coreml_model_kit.converter.llm.architecture import ALL, Architecture, Call
-from coreml_model_kit.llm_names import HIDDEN, HIDDEN_OUT, MAX_AXIS, POSITION
+from coreml_model_kit.converter.llm.tied import TokenMap
+from coreml_model_kit.llm_names import HIDDEN, HIDDEN_OUT, MAX_AXIS, POSITION, TOKEN_EMBEDDING
 from mlprogram.types import Array
 
 _STATE_WIDTH_STEP = 32
@@ -29,8 +30,13 @@ class Chunk:
     """It fetches each matrix once, so that its functions share the stored bytes."""
 
     def __init__(
-        self, architecture: Architecture, layers: range, matrix: Callable[[str], Matrix]
+        self,
+        architecture: Architecture,
+        layers: range,
+        matrix: Callable[[str], Matrix],
+        token_map: TokenMap | None = None,
     ) -> None:
+        self._token_map = token_map
         self._architecture, self._layers, self._matrix = architecture, layers, cache(matrix)
 
     def function(self, tokens: int, context: int) -> Function:
@@ -46,6 +52,9 @@ class Chunk:
         """Whatever the blocks add to the call's values is an output, for later chunks."""
         architecture, call = self._architecture, _GraphCall(inputs, states, self._matrix)
         if self._layers.start == 0:
+            if self._token_map:
+                with scope("token_map"):
+                    call.values[TOKEN_EMBEDDING] = self._token_map(inputs[TOKEN_EMBEDDING])
             architecture.embed(call)
         if states:
             call.rows = slice(inputs[POSITION], inputs[POSITION] + call.values[HIDDEN].shape[1])

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from coreml_model_kit.converter.compression.forms import Factored, Matrix, cut, to_fp16
+from coreml_model_kit.converter.compression.forms import Factored, Matrix, Palettized, cut, to_fp16
 from coreml_model_kit.converter.compression.gptq import Inputs
 from coreml_model_kit.converter.compression.rotation import Rotation, in_blocks, inverse_for_weights
-from coreml_model_kit.converter.compression.rounding import join_rows, quantize, to_integers
+from coreml_model_kit.converter.compression.rounding import Levels, join_rows, quantize, to_integers
 from coreml_model_kit.converter.graph import layers
 from coreml_model_kit.converter.graph.builder import scope
 from coreml_model_kit.converter.graph.package import Function, Input
@@ -20,8 +20,12 @@ from coreml_model_kit.converter.graph.tensor import Tensor, concat
 from coreml_model_kit.llm_names import HIDDEN, LM_HEAD, LOGITS
 from mlprogram.types import Array
 
+_SAMPLED_ROWS = 4096  # that a palette is fitted to
 
-def head_weight(rows: Iterable[Array], bits: int, hidden: Array | None = None) -> Matrix:
+
+def head_weight(
+    rows: Iterable[Array], bits: int, hidden: Array | None = None, *, as_palette: bool = False
+) -> Matrix:
     """From blocks of rows, so that the matrix is never whole in fp32.
 
     Without `hidden`, each row is simply rounded. With these samples [tokens, hidden] of the head's
@@ -31,16 +35,25 @@ def head_weight(rows: Iterable[Array], bits: int, hidden: Array | None = None) -
     blocks = [to_fp16(block, LM_HEAD) for block in rows]
     if bits == 16:
         return np.concatenate(blocks)
-    if hidden is None:
+    if hidden is None and not as_palette:
         return join_rows([quantize(block, bits) for block in blocks])
     total = np.sum([block.sum(0, np.float64, keepdims=True) for block in blocks], 0)
     mean = (total / sum(map(len, blocks))).astype(np.float16)
     basis = _even_basis(block.astype(np.float32) - mean for block in blocks)
-    hessian, inverse = Inputs(hidden).hessian(basis), inverse_for_weights(basis)
-    moved = (in_blocks(block.astype(np.float32) - mean, inverse) for block in blocks)
-    return Factored(
-        join_rows([to_integers(each, bits, hessian) for each in moved]), basis, mean=mean
-    )
+    hessian = None if hidden is None else Inputs(hidden).hessian(basis)
+    inverse = inverse_for_weights(basis)
+
+    def moved(block: Array) -> Array:
+        return in_blocks(block.astype(np.float32) - mean, inverse)
+
+    if not as_palette:
+        core = join_rows([to_integers(moved(block), bits, hessian) for block in blocks])
+        return Factored(core, basis, mean=mean)
+    step = max(sum(map(len, blocks)) // _SAMPLED_ROWS, 1)
+    levels = Levels.fit(moved(np.concatenate([block[::step] for block in blocks])), bits)
+    parts, scales = zip(*(levels.round(moved(block), hessian) for block in blocks), strict=True)
+    indices = np.concatenate([part.indices for part in parts])
+    return Factored(Palettized(indices, levels.palette), basis, np.concatenate(scales), mean)
 
 
 def _even_basis(blocks: Iterable[Array]) -> Array:
@@ -90,10 +103,17 @@ def split_head_function(weight: Matrix, names: Sequence[str], vocabulary: int) -
     return Function(inputs={HIDDEN: Input("fp16", (1, 1, weight.shape[1]))}, forward=forward)
 
 
-def _in_slices(weight: Matrix, slices: int) -> Callable[[Tensor], list[Tensor]]:
-    core, basis = (weight.core, weight.basis) if isinstance(weight, Factored) else (weight, None)
+def _slices(weight: Matrix, slices: int) -> list[Matrix]:
+    """Runs of rows, each one constant of the graph. They leave out the basis and the mean."""
+    if isinstance(weight, Factored):
+        weight = Factored(weight.core, scales=weight.scales)
     step = weight.shape[0] // slices
-    parts = [cut(core, slice(start, start + step)) for start in range(0, weight.shape[0], step)]
+    return [cut(weight, slice(start, start + step)) for start in range(0, weight.shape[0], step)]
+
+
+def _in_slices(weight: Matrix, slices: int) -> Callable[[Tensor], list[Tensor]]:
+    basis = weight.basis if isinstance(weight, Factored) else None
+    parts = _slices(weight, slices)
 
     def multiply(hidden: Tensor) -> list[Tensor]:
         x = hidden if basis is None else layers.linear(hidden, basis)

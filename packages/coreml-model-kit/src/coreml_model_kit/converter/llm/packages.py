@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from bundle_spec import Draft
 from bundle_spec.progress import progress
+from coreml_model_kit.converter.compression.forms import form_name
 from coreml_model_kit.converter.graph.package import Function, save_package
 from coreml_model_kit.converter.llm.calibration import Compressor
 from coreml_model_kit.converter.llm.chunks import Chunk
 from coreml_model_kit.converter.llm.head import head_function, split_head_function
+from coreml_model_kit.converter.llm.tied import TokenMap, declare_table
 from coreml_model_kit.defaults import CacheWrite
 from coreml_model_kit.llm_names import HEAD, LM_HEAD
 
@@ -41,12 +44,13 @@ class HeadPackage:
 @dataclass(frozen=True, kw_only=True)
 class Head:
     """The logits come in `slices` of equal length: in one output, or one under each of
-    `outputs`."""
+    `outputs`. With `is_table`, an app reads the token table from the head's weights."""
 
     packages: Sequence[HeadPackage]
     bits: int
     slices: int = 1
     outputs: Sequence[str] = ()
+    is_table: bool = False
 
 
 def write_packages(
@@ -72,10 +76,16 @@ def write_packages(
         )
         advance()
 
+    size = compressor.architecture.weights.shapes[LM_HEAD][0]
+    rows = np.arange(size + -size % head.slices).clip(max=size - 1)  # the last row fills up
+    weight = compressor.head(rows, head.bits, copies=len(head.packages))
+    token_map = TokenMap.of(compressor.architecture, weight) if head.is_table else None
+
     count = sum(map(len, chunks.values())) + len(head.packages)
     with progress("Writing packages", count) as advance:
         for layers, packages in chunks.items():
-            chunk = Chunk(compressor.architecture, layers, compressor.matrix)
+            matrix = partial(compressor.matrix, copies=len(packages))
+            chunk = Chunk(compressor.architecture, layers, matrix, token_map)
             for each in packages:
                 functions = {
                     name: each.wrap(chunk.function(*sizes))
@@ -84,10 +94,7 @@ def write_packages(
                 save(each.name, each.path, each.role, functions, compressor.recipe.label)
             del chunk, functions  # before the next chunk's matrices are read
 
-        size = compressor.architecture.weights.shapes[LM_HEAD][0]
-        rows = np.arange(size + -size % head.slices).clip(max=size - 1)  # the last row fills up
-        weight = compressor.head(rows, head.bits)
-        form = "none" if head.bits == 16 else f"int{head.bits}"
+        form = "none" if head.bits == 16 else form_name(weight)
         for package in head.packages:
             functions = {
                 name: split_head_function(weight, head.outputs, size)
@@ -96,4 +103,6 @@ def write_packages(
                 for name, tokens in package.functions.items()
             }
             save(package.name, package.path, HEAD, functions, form)
+    if head.is_table:
+        declare_table(draft, weight, head.slices, size)
     compressor.record(draft)

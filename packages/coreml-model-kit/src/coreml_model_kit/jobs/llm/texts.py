@@ -17,7 +17,7 @@ from coreml_model_kit.runtime.text.tokenizer import Tokenizer
 from mlprogram import InputError
 from mlprogram.types import Array, StrPath
 
-_TEXTS, _TOKENS = 48, 128
+_TEXTS, _TOKENS = 192, 128
 _FEWEST_TEXTS = 4
 _LEAST_WRITTEN = 64  # tokens after a typical prompt, however long the template's preamble is
 _SAMPLED_CHARACTERS = 4096  # for each text, of a long file

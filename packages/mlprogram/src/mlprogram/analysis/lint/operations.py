@@ -225,6 +225,18 @@ def ane_block_palette(subject: Subject) -> Iterator[Hit]:
             yield from _weight_hit(op, subject, f"scales {list(subject.shape(op, 'scale'))}")
 
 
+@rule(
+    "note",
+    "3-bit palettes have been seen on the Neural Engine of an M6 under macOS 27, but on no iPhone",
+    cure="Replay the bundle on the oldest device that you support, or use 4 bits.",
+    source=citations.ANEMLL_FORGE,
+)
+def ane_three_bits(subject: Subject) -> Iterator[Hit]:
+    for op in subject.constant_ops:
+        if op.type == "constexpr_lut_to_dense" and subject.shape(op, "lut")[-2:] == (8, 1):
+            yield from _weight_hit(op, subject, "a 3-bit palette")
+
+
 def _convolutions(subject: Subject) -> Iterator[Op]:
     return (op for op in subject.ops if op.type in CONVOLUTIONS)
 
