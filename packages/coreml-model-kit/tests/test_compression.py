@@ -152,9 +152,9 @@ def test_a_recipe_fills_its_budget_and_favours_what_is_harmed_most(bits):
     assert widths[0] < widths[-1]
 
 
-@pytest.mark.parametrize("bits", [3.9, 8.1, 32, math.nan])
+@pytest.mark.parametrize("bits", [2.9, 8.1, 32, math.nan])
 def test_other_widths_are_refused(bits):
-    with pytest.raises(mlprogram.InputError, match="--bits: expected a number from 4 to 8"):
+    with pytest.raises(mlprogram.InputError, match="--bits: expected a number from 3 to 8"):
         Recipe(bits, SHAPES)
 
 

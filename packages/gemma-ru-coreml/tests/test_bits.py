@@ -57,14 +57,14 @@ def test_more_bits_come_closer_to_upstream_and_the_files_say_their_form(checkpoi
 
 
 def test_a_size_counts_each_package_that_holds_a_matrix(tmp_path):
-    config = small_config("SFSF", num_kv_shared_layers=1, intermediate_size=256)
+    config = small_config("SFSF", num_kv_shared_layers=1, intermediate_size=2048)
     checkpoint = write_checkpoint(tmp_path / "checkpoint", config)
     options = OPTIONS | {"checkpoint": checkpoint, "calibration": "none"}
     with pytest.raises(InputError, match="the least is") as refusal:
         gemma_ru_coreml.build(tmp_path / "b", size="1kB", **options)
-    size = read_size(re.search(r"least is (\S+);", str(refusal.value))[1], None) + 60_000
+    size = read_size(re.search(r"least is (\S+);", str(refusal.value))[1], None) + 1_000_000
     bundle = gemma_ru_coreml.build(tmp_path / "b", size=size, **options)
-    assert size - 35_000 < sum(p.stat().st_size for p in bundle.rglob("*") if p.is_file()) <= size
+    assert size - 300_000 < sum(p.stat().st_size for p in bundle.rglob("*") if p.is_file()) <= size
     assert 3.5 < json.loads((bundle / "compression.json").read_bytes())["bits"] < 8
     assert bundle_spec.validate(bundle) == []
 

@@ -237,7 +237,8 @@ def test_a_model_without_a_template_gives_logits_and_says_why_it_cannot_chat(ran
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--bits", 3], "--bits"),
+        (["--bits", 2], "--bits"),
+        (["--size", "1GB", "--bits", 4], "not both"),
         (["--context", "8,x"], "numbers like"),
         (["--context", "16,65"], "from 8 to 64"),
         (["--context", 16, "--context", 32, "--prefill-length", 17], "2 to 16"),

@@ -89,7 +89,7 @@ def test_three_bits_get_a_note_and_every_table_is_valid(bundles):
 def test_a_narrow_table_passes_verify_and_its_probes_replay(bundles, tmp_path):
     bundle = shutil.copytree(list(bundles.values())[1], tmp_path / "bundle")
     assert llm_coreml.verify(bundle, positions=8, engine="numpy").passed
-    assert bundle_spec.replay(bundle_spec.Session(bundle, engine="numpy")).passed
+    assert bundle_spec.replay(bundle_spec.Session(bundle, engine="numpy")) == []
 
 
 def test_the_manuals_steps_read_a_row_from_the_compiled_head_alone(bundles, tmp_path):

@@ -99,10 +99,15 @@ def _substitute(triangle: Array, x: Array, *, is_lower: bool) -> None:
 
 def round_to(levels: Array, weight: Array, hessian: Hessian | None) -> Array:
     """For `weight` [rows, columns], uint8 indices into the rising `levels`."""
-    nearest, levels = _finder(levels), levels.astype(np.float32)
     if hessian is None:
-        return nearest(weight)
-    order, shares, _ = hessian
+        return _finder(levels)(weight)
+    return round_with_feedback(levels, weight, hessian)[0]
+
+
+def round_with_feedback(levels: Array, weight: Array, hessian: Hessian) -> tuple[Array, Array]:
+    """The same indices, and the squared error that they leave in each row's products [rows]."""
+    nearest, levels = _finder(levels), levels.astype(np.float32)
+    order, shares, pivots = hessian
     errors = np.ascontiguousarray(weight.T[order])  # a column's values, until it is rounded
     wanted, indices = errors.copy(), np.empty(errors.shape, np.uint8)
     for run, later in _by_halves(0, len(order)):
@@ -111,9 +116,13 @@ def round_to(levels: Array, weight: Array, hessian: Hessian | None) -> Array:
             continue
         near = np.ascontiguousarray(shares[run, run])
         for done, k in enumerate(range(run.start, run.stop)):
-            indices[k] = found = nearest(wanted[k] + near[done, :done] @ errors[run.start : k])
-            errors[k] -= levels.take(found)
-    return np.ascontiguousarray(indices[np.argsort(order)].T)
+            wanted[k] += near[done, :done] @ errors[run.start : k]
+            indices[k] = nearest(wanted[k])
+            rounded = levels.take(indices[k])
+            errors[k] -= rounded
+            wanted[k] -= rounded  # what no later column can make up for
+    losses = pivots @ np.square(wanted, out=wanted)
+    return np.ascontiguousarray(indices[np.argsort(order)].T), losses
 
 
 def _by_halves(start: int, stop: int) -> Iterator[tuple[slice, slice | None]]:

@@ -13,6 +13,7 @@ import numpy as np
 from bundle_spec.progress import tracked
 from coreml_model_kit.converter.compression.forms import Factored, Matrix, Palettized, Quantized
 from coreml_model_kit.converter.compression.rotation import hadamard
+from mlprogram import InputError
 from mlprogram.types import Array
 
 Arrays = dict[str, Array]
@@ -97,7 +98,10 @@ class Journal:
 
 @contextmanager
 def open_journal(folder: Path, key: str) -> Iterator[Journal]:
-    """It stays if the block raises, for a later build with the same `key`. Any other clears it."""
+    """If the block is stopped or fails, it stays for a later build with the same `key`.
+
+    Any other build clears it. So does bad input, which the same build would only meet again.
+    """
     own = folder / key
     entries = list(own.glob("*.npz"))
     if entries and all(map(_is_whole, entries)):
@@ -108,8 +112,8 @@ def open_journal(folder: Path, key: str) -> Iterator[Journal]:
         own.mkdir()
     try:
         yield Journal(own)
-    except BaseException:
-        if any(own.glob("*.npz")):
+    except BaseException as error:
+        if any(own.glob("*.npz")) and not isinstance(error, InputError):
             _log.info("The same command will go on from here. Its work so far is in %s", folder)
         else:
             shutil.rmtree(folder, ignore_errors=True)

@@ -11,13 +11,18 @@ from coreml_model_kit.converter.compression.forms import (
     Quantized,
     to_fp16,
 )
-from coreml_model_kit.converter.compression.gptq import Hessian, Inputs, round_to
+from coreml_model_kit.converter.compression.gptq import (
+    Hessian,
+    Inputs,
+    round_to,
+    round_with_feedback,
+)
 from coreml_model_kit.converter.compression.palette import fit_palette
 from coreml_model_kit.converter.compression.rotation import hadamard, in_blocks, inverse_for_weights
 from mlprogram.types import Array
 
 _CLIPS = (1.0, 0.9, 0.8, 0.7, 0.6)  # of a row's peak, tried for the end of its grid
-_WIDEN = 1.0
+_STRETCHES = (1.0,)
 _WEAKEST_ROW = 1 / 16  # of the median row; a weaker one is rounded as if it were this strong
 
 
@@ -86,15 +91,29 @@ class Levels(NamedTuple):
         # Half of the median: the product before its scales then stays below the one after them.
         unit = float(np.median(sizes) or sizes.max() or 1) / 2
         even, _ = _evened(rows, group, unit)
-        return cls((fit_palette(even, bits) * unit * _WIDEN).astype(np.float16), unit)
+        return cls((fit_palette(even, bits) * unit).astype(np.float16), unit)
 
     def round(
         self, rows: Array, hessian: Hessian | None, group: int = 1
     ) -> tuple[Palettized, Array]:
         """With a scale for each `group` rows."""
         even, scales = _evened(rows, group, self.unit)
-        indices = round_to(self.palette.astype(np.float64) / self.unit, even, hessian)
-        return Palettized(indices, self.palette), scales
+        levels = self.palette.astype(np.float64) / self.unit
+        if hessian is None or group > 1:
+            return Palettized(round_to(levels, even, hessian), self.palette), scales
+        best, least, chosen = (
+            np.zeros(rows.shape, np.uint8),
+            np.full(len(rows), np.inf),
+            scales.copy(),
+        )
+        for stretch in _STRETCHES:
+            tried = (scales * np.float32(stretch)).astype(np.float16)
+            factors = tried.astype(np.float32) / scales
+            indices, losses = round_with_feedback(levels, even / factors[:, None], hessian)
+            losses *= np.square(factors)
+            wins = losses < least
+            best[wins], least[wins], chosen[wins] = indices[wins], losses[wins], tried[wins]
+        return Palettized(best, self.palette), chosen
 
 
 def _sizes(rows: Array, group: int) -> Array:

@@ -21,7 +21,7 @@ from coreml_model_kit.converter.compression.recipe import Recipe, SizedRecipe
 from coreml_model_kit.converter.llm.architecture import Architecture
 from coreml_model_kit.converter.llm.calibration import Compressor
 from coreml_model_kit.llm_names import LM_HEAD
-from mlprogram import Error, InputError
+from mlprogram import InputError
 
 Write = Callable[[Draft, Compressor], None]
 """Adds the packages to a draft, and every other file that it still lacks."""
@@ -59,7 +59,7 @@ def write_compressed(
         calibrate(compressor)
         write(draft, compressor)
         if isinstance(recipe, SizedRecipe) and (found := _size(draft, variant)) > recipe.limit:
-            raise Error(
+            raise InputError(
                 f"--size: the bundle came to {found:,} bytes, {found - recipe.limit:,} too many. "
                 "Ask for that much less."
             )

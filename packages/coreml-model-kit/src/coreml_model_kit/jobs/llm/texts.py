@@ -44,7 +44,7 @@ def cut_texts(tokenizer: Tokenizer, text: str, source: object, prefix: list[int]
     if len(ids) < _FEWEST_TEXTS * step:
         raise InputError(
             f"{source}: expected at least {_FEWEST_TEXTS * step} tokens to calibrate on, "
-            f"found {len(ids)}. About {_TEXTS * step} are used."
+            f"found {len(ids)}. Up to {_TEXTS * step} are used."
         )
     starts = np.linspace(0, len(ids) - step, min(_TEXTS, len(ids) // step)).astype(int)
     return np.array([prefix + ids[start : start + step] for start in starts])
