@@ -64,12 +64,12 @@ def bundles(tied):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("llm_coreml.converter.layout.MAX_AXIS", 400)  # 3 slices, and a spare row
         least = least_size(tied)
-        return {size: sized(tied, str(size), size) for size in (least, least + 52_000, 10**7)}
+        return {size: sized(tied, str(size), size) for size in (least, least + 58_000, 10**7)}
 
 
 def test_each_size_is_kept_and_used(tied, bundles):
     for size, bundle in list(bundles.items())[:2]:
-        assert size - 30_000 < size_of(bundle) <= size == record(bundle)["size"]
+        assert size - 20_000 < size_of(bundle) <= size == record(bundle)["size"]
     least, middle, ample = bundles.values()
     assert [forms(each)["lm_head.weight"] for each in bundles.values()] == ["pal4", "pal6", "int8"]
     assert "pal3" in forms(least).values()

@@ -1,7 +1,6 @@
 """Which width each of a model's matrices gets, and the record of that in its bundle."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -135,8 +134,8 @@ class SizedRecipe(Recipe):
 
     def __init__(self, limit: int, shapes: Mapping[str, Shape], head: Shape | None) -> None:
         self.limit, self.room = limit, 0
-        self.copies = Counter[str]()
         self._all = {**shapes, LM_HEAD: head} if head else shapes
+        self.copies = dict.fromkeys(self._all, 1)
         super().__init__(WIDTHS[0], shapes)
 
     @property

@@ -7,7 +7,6 @@ import logging
 import math
 import shutil
 import tempfile
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -94,7 +93,7 @@ def _make_room(
 
     measured = {name: int(n) for name, n in journal.once("trial", measure).items()}
     spare = recipe.limit - measured.pop("total")
-    recipe.copies = Counter(measured)
+    recipe.copies = measured
     recipe.room = recipe.least + int(spare * (1 - _CHUNK_SHARE))
     recipe.choose(dict.fromkeys(recipe.shapes, 1.0))
 
