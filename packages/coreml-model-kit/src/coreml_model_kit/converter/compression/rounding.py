@@ -22,7 +22,7 @@ from coreml_model_kit.converter.compression.rotation import hadamard, in_blocks,
 from mlprogram.types import Array
 
 _CLIPS = (1.0, 0.9, 0.8, 0.7, 0.6)  # of a row's peak, tried for the end of its grid
-_STRETCHES = (1.0,)
+_STRETCHES = (0.94, 1.0, 1.06, 1.12)  # of a row's scale, tried under GPTQ
 _WEAKEST_ROW = 1 / 16  # of the median row; a weaker one is rounded as if it were this strong
 
 
@@ -101,11 +101,9 @@ class Levels(NamedTuple):
         levels = self.palette.astype(np.float64) / self.unit
         if hessian is None or group > 1:
             return Palettized(round_to(levels, even, hessian), self.palette), scales
-        best, least, chosen = (
-            np.zeros(rows.shape, np.uint8),
-            np.full(len(rows), np.inf),
-            scales.copy(),
-        )
+        # The errors that a row is fed make it wider, by an amount that only rounding it shows.
+        best, chosen = np.zeros(rows.shape, np.uint8), scales.copy()
+        least = np.full(len(rows), np.inf)
         for stretch in _STRETCHES:
             tried = (scales * np.float32(stretch)).astype(np.float16)
             factors = tried.astype(np.float32) / scales

@@ -14,7 +14,7 @@ from mlprogram.types import Array
 Round = Callable[[str, Array, Inputs, Array | None], Matrix]
 """From a matrix's name, its values, its inputs and any shortfall, as `compress` takes them."""
 
-_REFIT = _RESIDUAL = _WEIGH = True
+_LEAST_SIZE = 1 / 8  # of the median token's stream; a smaller one counts as if it were this large
 
 
 def round_alone(forward: Forward, block: Block, stream: Stream, round: Round) -> Stream:
@@ -41,8 +41,6 @@ def round_in_turn(
     The block's writer is fitted to the original's stream, so it also undoes earlier blocks' errors.
     """
     weights, originals, writer = dict[str, Array](), dict[str, Array](), block.writer
-    if not _RESIDUAL:
-        writer = None
 
     def multiply_exactly(name: str, x: Array) -> Array:
         weights[name] = forward.architecture.matrix(name)
@@ -59,9 +57,8 @@ def round_in_turn(
         if name == writer:
             # An error counts by its share of the stream, since a norm comes before every use.
             sizes = np.linalg.norm(exact[HIDDEN], axis=-1, keepdims=True)
-            shares = (
-                (sizes.mean() or 1) / sizes.clip(min=np.median(sizes) / 8 or 1) if _WEIGH else 1
-            )
+            usual = np.median(sizes) or 1
+            shares = usual / sizes.clip(min=usual * _LEAST_SIZE)
             inputs = Inputs(x * shares)
             missing = (exact[HIDDEN] - rounded[HIDDEN] - product(x, weight)) * shares
             shortfall = missing.reshape(-1, len(weight)).T @ inputs.samples
@@ -71,6 +68,6 @@ def round_in_turn(
                 inputs = Inputs(x)
                 last = x, inputs, (original - x).reshape(inputs.samples.shape).T @ inputs.samples
             inputs, shortfall = last[1], weight @ last[2]
-        return product(x, to_dense(round(name, weight, inputs, shortfall if _REFIT else None)))
+        return product(x, to_dense(round(name, weight, inputs, shortfall)))
 
     return exact, forward.run(block, rounded, multiply)
