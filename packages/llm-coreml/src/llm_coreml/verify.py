@@ -1,6 +1,5 @@
 """Compares the packages with transformers, on each route that a token can take to the cache."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -101,7 +100,9 @@ class _ChatVerifier(Verifier):
         )
 
     def judge_head(self, logits: Array, expected: Array) -> Judgement:
-        bits = int(re.sub(r"\D", "", self.compression["weights"][LM_HEAD]["form"]))
+        bits = max(self.compression["bits"], 8)
+        if "size" in self.compression:  # which alone may have narrowed the head
+            bits = int(self.compression["weights"][LM_HEAD]["form"][-1])
         return Judgement(logit_figures(logits, expected), logit_bounds(bits))
 
     def judge_route(
