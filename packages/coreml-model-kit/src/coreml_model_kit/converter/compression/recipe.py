@@ -17,6 +17,7 @@ from mlprogram.types import Array, Shape
 
 WIDTHS = (3, 4, 6, 8)  # those that have been seen to run on a Neural Engine
 USUAL_NARROWEST = 4  # 3 bits have run only on Macs, so they are used only where 4 do not fit
+_LABELS: dict[float, str] = {3: "pal3", 4: "pal4", 8: "int8", 16: "none"}
 _HEAD_SHARE = 0.25  # of the layers' KL at one width: the guess for a head that was not measured
 
 
@@ -36,7 +37,7 @@ class Recipe:
     @property
     def label(self) -> str:
         """For a graph's `compression` in `bundle.json`."""
-        return form_label(self.bits)
+        return _LABELS.get(self.bits, "mixed")
 
     @property
     def has_choices(self) -> bool:
@@ -113,10 +114,6 @@ def spend(
         if widths[name] == narrow and cost <= room:
             widths[name], room = wide, room - cost
     return widths
-
-
-def form_label(bits: float) -> str:
-    return {3: "pal3", 4: "pal4", 8: "int8", 16: "none"}.get(bits, "mixed")  # type: ignore[call-overload]
 
 
 def stored_size(shape: Shape, bits: int) -> int:

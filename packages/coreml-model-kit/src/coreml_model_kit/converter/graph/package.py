@@ -66,7 +66,8 @@ def save_package(
     """Write a package. Several functions share their weights, and the first is the default.
 
     Without `optimize` the ops are saved as written, several times faster. That suits a graph with
-    no dead op and no negative index into a gather.
+    no dead op and no negative index into a gather. Several functions then also keep their programs
+    small, by writing each axis, shape and number once.
     """
     several = not isinstance(functions, Function)
     named = {"main": functions} if isinstance(functions, Function) else functions

@@ -31,6 +31,8 @@ def head_weight(
     Without `hidden`, each row is simply rounded. With these samples [tokens, hidden] of the head's
     input, the mean row is taken out, the input changes basis, and rows are rounded by GPTQ. The
     graph adds the mean row's logit again, so the logits are right under a cap too.
+
+    `as_palette` stores indices and row scales in the place of integers, always in that basis.
     """
     blocks = [to_fp16(block, LM_HEAD) for block in rows]
     if bits == 16:
