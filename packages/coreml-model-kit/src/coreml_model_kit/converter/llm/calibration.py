@@ -24,6 +24,7 @@ from mlprogram.types import Array
 _HELD_OUT = 2  # texts, to measure sensitivity on
 _ENOUGH_AT_8_BITS = 24  # texts; errors so small gain little from more, which take twice as long
 _SURVEYED = 24  # texts, for the trial rounding whose harm is measured
+_LEFT_BY_FITTING = 0.6  # of a layer's harm in that trial. The head has no such step to gain from
 _FEWEST_TEXTS = 48
 _SAMPLES_PER_INPUT = 10  # of the widest matrix
 _MOST_SAMPLES = 2**27  # values of one matrix's inputs, of which a block holds several
@@ -76,7 +77,8 @@ class Compressor:
         self._calibration = {"source": source, "tokens": ids.size, "sha256": digest}
         if self.recipe.has_choices and not head_only:
             measured = self._journal.once("sensitivity", partial(self._survey, ids))
-            self.recipe.choose({name: float(kl) for name, kl in measured.items()})
+            shares = dict.fromkeys(measured, _LEFT_BY_FITTING) | {LM_HEAD: 1.0}
+            self.recipe.choose({name: float(kl) * shares[name] for name, kl in measured.items()})
 
         def advance(block: Block, state: Carried) -> Carried:
             exact = state["exact"]
