@@ -25,7 +25,7 @@ from coreml_model_kit.jobs import (
     verify_language_model,
     wider_calibrated_bits,
 )
-from coreml_model_kit.llm_names import Prefill
+from coreml_model_kit.llm_names import LM_HEAD, Prefill
 from coreml_model_kit.runtime import Decoder, Vocabulary
 from llm_coreml import contract, samples
 from llm_coreml.runtime.bundle import open_decoder, read_config, read_vocabulary
@@ -105,6 +105,8 @@ class _ChatVerifier(Verifier):
 
     def judge_head(self, logits: Array, expected: Array) -> Judgement:
         bits = max(self.compression["bits"], 8)
+        if "size" in self.compression:  # which alone may have narrowed the head
+            bits = int(self.compression["weights"][LM_HEAD]["form"][-1])
         return Judgement(logit_figures(logits, expected), logit_bounds(bits))
 
     def judge_route(

@@ -21,10 +21,19 @@ _PANEL = 128
 
 class Hessian(NamedTuple):
     """The factored Hessian of a product's error. In `order`, column k takes on `shares[k, j]` of
-    the error of each earlier column j."""
+    the error of each earlier column j. The Hessian is `shares`ᵀ diag(`pivots`) `shares`."""
 
     order: Array
     shares: Array
+    pivots: Array
+
+    def solve(self, rows: Array) -> Array:
+        """`rows` [rows, columns] times the Hessian's inverse."""
+        x = np.ascontiguousarray(rows.T[self.order])
+        _substitute(self.shares.T, x, is_lower=False)
+        x /= self.pivots[:, None]
+        _substitute(self.shares, x, is_lower=True)
+        return x[np.argsort(self.order)].T
 
 
 class Inputs:
@@ -66,7 +75,7 @@ def _factor(covariance: Array) -> Hessian:
     spare = covariance.take(rising, 0)  # the two take turns, as each may be hundreds of MB
     lower = _cholesky(spare.take(rising, 1, covariance, "clip"))
     np.divide(lower[::-1, ::-1], lower.diagonal()[::-1], out=spare)
-    return Hessian(rising[::-1], spare.T)
+    return Hessian(rising[::-1], spare.T, np.square(lower.diagonal()[::-1]))
 
 
 def _cholesky(matrix: Array) -> Array:
@@ -79,12 +88,26 @@ def _cholesky(matrix: Array) -> Array:
     return matrix
 
 
+def _substitute(triangle: Array, x: Array, *, is_lower: bool) -> None:
+    """Replace x by the solution of `triangle` @ solution = x. NumPy has no triangular solver."""
+    starts = range(0, len(x), _PANEL)
+    for start in starts if is_lower else reversed(starts):
+        own = slice(start, start + _PANEL)
+        known = slice(start) if is_lower else slice(own.stop, None)
+        x[own] = np.linalg.inv(triangle[own, own]) @ (x[own] - triangle[own, known] @ x[known])
+
+
 def round_to(levels: Array, weight: Array, hessian: Hessian | None) -> Array:
     """For `weight` [rows, columns], uint8 indices into the rising `levels`."""
-    nearest, levels = _finder(levels), levels.astype(np.float32)
     if hessian is None:
-        return nearest(weight)
-    order, shares = hessian
+        return _finder(levels)(weight)
+    return round_with_feedback(levels, weight, hessian)[0]
+
+
+def round_with_feedback(levels: Array, weight: Array, hessian: Hessian) -> tuple[Array, Array]:
+    """The same indices, and the squared error that they leave in each row's products [rows]."""
+    nearest, levels = _finder(levels), levels.astype(np.float32)
+    order, shares, pivots = hessian
     errors = np.ascontiguousarray(weight.T[order])  # a column's values, until it is rounded
     wanted, indices = errors.copy(), np.empty(errors.shape, np.uint8)
     for run, later in _by_halves(0, len(order)):
@@ -93,9 +116,13 @@ def round_to(levels: Array, weight: Array, hessian: Hessian | None) -> Array:
             continue
         near = np.ascontiguousarray(shares[run, run])
         for done, k in enumerate(range(run.start, run.stop)):
-            indices[k] = found = nearest(wanted[k] + near[done, :done] @ errors[run.start : k])
-            errors[k] -= levels.take(found)
-    return np.ascontiguousarray(indices[np.argsort(order)].T)
+            wanted[k] += near[done, :done] @ errors[run.start : k]
+            indices[k] = nearest(wanted[k])
+            rounded = levels.take(indices[k])
+            errors[k] -= rounded
+            wanted[k] -= rounded  # what no later column can make up for
+    losses = pivots @ np.square(wanted, out=wanted)
+    return np.ascontiguousarray(indices[np.argsort(order)].T), losses
 
 
 def _by_halves(start: int, stop: int) -> Iterator[tuple[slice, slice | None]]:

@@ -17,7 +17,7 @@ from coreml_model_kit.runtime.text.tokenizer import Tokenizer
 from mlprogram import InputError
 from mlprogram.types import Array, StrPath
 
-_TEXTS, _TOKENS = 48, 128
+_TEXTS, _TOKENS = 192, 128
 _FEWEST_TEXTS = 4
 _LEAST_WRITTEN = 64  # tokens after a typical prompt, however long the template's preamble is
 _SAMPLED_CHARACTERS = 4096  # for each text, of a long file
@@ -44,7 +44,7 @@ def cut_texts(tokenizer: Tokenizer, text: str, source: object, prefix: list[int]
     if len(ids) < _FEWEST_TEXTS * step:
         raise InputError(
             f"{source}: expected at least {_FEWEST_TEXTS * step} tokens to calibrate on, "
-            f"found {len(ids)}. About {_TEXTS * step} are used."
+            f"found {len(ids)}. Up to {_TEXTS * step} are used."
         )
     starts = np.linspace(0, len(ids) - step, min(_TEXTS, len(ids) // step)).astype(int)
     return np.array([prefix + ids[start : start + step] for start in starts])
