@@ -173,7 +173,7 @@ def _check_layout(
 ) -> Iterator[Finding]:
     for key in keys:
         old, new = before.get(key), after.get(key)
-        if old != new and not settings.explain(old, new):
+        if old != new and not settings.accounts_for(old, new):
             expected, found = schema.brief(old), schema.brief(new)
             message = f"its {key} changed"
             yield broken("sidecar-changed", path, message, expected=expected, found=found)
