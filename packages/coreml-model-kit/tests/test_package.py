@@ -79,3 +79,13 @@ def test_ctrl_c_stops_a_conversion_even_if_coremltools_swallows_it(tmp_path, mon
             save_package(tmp_path / "model.mlpackage", project(1, FIRST))
     finally:
         signal.signal(signal.SIGINT, before)
+
+
+def test_slices_from_the_end_keep_their_own_bounds_where_settings_are_shared(tmp_path):
+    def forward(inputs, _):
+        return {"y": inputs["x"][:, -2:] + inputs["x"][:, :-3][:, -2:]}
+
+    function = Function(inputs={"x": Input("fp16", (1, 8))}, forward=forward)
+    save_package(path := tmp_path / "a.mlpackage", {"a": function, "b": function}, optimize=False)
+    found = mlprogram.load(path, engine="numpy").predict({"x": np.arange(8.0)[None]})["y"]
+    assert found.tolist() == [[6 + 3, 7 + 4]]

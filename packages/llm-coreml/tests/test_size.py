@@ -60,11 +60,11 @@ def tied(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def bundles(tied):
-    """By size: the least, one with room for about 6 bits, and one with room for all."""
+    """By size: the least, one with room for a 6-bit head, and one with room for all."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("llm_coreml.converter.layout.MAX_AXIS", 400)  # 3 slices, and a spare row
         least = least_size(tied)
-        return {size: sized(tied, str(size), size) for size in (least, least + 58_000, 10**7)}
+        return {size: sized(tied, str(size), size) for size in (least, least + 43_000, 10**7)}
 
 
 def test_each_size_is_kept_and_used(tied, bundles):

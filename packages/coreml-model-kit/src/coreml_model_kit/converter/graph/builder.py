@@ -82,7 +82,7 @@ def _with_shared_settings(
 ) -> dict[str, Any]:
     """The Builder would write a constant for each, and those would be half of the program."""
     shared = {
-        name: _setting(function, value) if _is_setting(value) else value
+        name: _setting(function, value) if _can_share(name, value) else value
         for name, value in arguments.items()
     }
     if op_type == "linear" and "bias" not in shared:  # it would store zeros for each such op
@@ -91,9 +91,12 @@ def _with_shared_settings(
     return shared
 
 
-def _is_setting(value: Any) -> bool:
+def _can_share(name: str, value: Any) -> bool:
     items = value if isinstance(value, list | tuple) else [value]
-    return all(isinstance(item, int | float | str) for item in items)
+    if not all(isinstance(item, int | float | str) for item in items):
+        return False
+    # coremltools writes over a slice's negative bounds, with their places in that op's input.
+    return name not in ("begin", "end") or min(items) >= 0
 
 
 def _setting(function: _Function, value: Any) -> Any:
