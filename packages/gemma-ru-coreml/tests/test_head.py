@@ -47,7 +47,7 @@ def built(checkpoint):
 
     def watched(self, ids, *arguments, **options):
         calibrate(self, ids, *arguments, **options)
-        seen.update(texts=ids.tolist(), hidden=np.concatenate(self._hidden))
+        seen.update(texts=ids.tolist(), hidden=np.concatenate(self.hidden))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(converter.Compressor, "calibrate", watched)
