@@ -84,9 +84,11 @@ class TorchRoute:
 
     def rms_norm(self, *, safe):
         def forward(module, x):
+            epsilon = 1e-6
             if safe:
-                x = x / x.abs().amax(-1, keepdim=True).clamp(min=1)
-            return module.head(x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
+                peak = x.abs().amax(-1, keepdim=True).clamp(min=1)
+                x, epsilon = x / peak, epsilon / peak / peak
+            return module.head(x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + epsilon))
 
         head = torch.nn.Linear(32, 32, bias=False)
         head.weight.data = torch.from_numpy(WEIGHT).float()

@@ -56,7 +56,8 @@ def test_more_bits_come_closer_to_upstream_and_the_files_say_their_form(
         assert (record["bits"], record["calibration"]["source"]) == (bits, "self")
         assert record["weights"]["lm_head.weight"]["form"] == "int8"
         errors.append(layers_kl(bundle))
-    assert errors[0] > 2 * errors[1] > 4 * errors[2]
+    assert errors[0] > 4 * errors[1]
+    assert errors[1] > 1.5 * errors[2]  # a smaller step, since 8 bits are not fitted as 6 are
 
 
 def test_a_size_counts_each_package_that_holds_a_matrix(tmp_path):

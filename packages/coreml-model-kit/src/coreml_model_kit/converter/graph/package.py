@@ -56,6 +56,12 @@ class Function:
     forward: Callable[[Mapping[str, Tensor], Mapping[str, State]], Mapping[str, Tensor]]
 
 
+class _Program(mil.Program):  # type: ignore[misc,name-defined]
+    def __str__(self) -> str:
+        """coremltools prints every op six times in a conversion, for a log that is off."""
+        return f"a program with {', '.join(self.functions)}"
+
+
 def save_package(
     path: Path,
     functions: Function | Mapping[str, Function],
@@ -72,7 +78,7 @@ def save_package(
     several = not isinstance(functions, Function)
     named = {"main": functions} if isinstance(functions, Function) else functions
     mil.Builder.name_count.clear()  # or names would depend on earlier graphs in this process
-    program = mil.Program()
+    program = _Program()
     names = {}
     for name, function in named.items():
         written, names[name] = _write(
