@@ -7,6 +7,7 @@ applied here around its own `llama_decode`, at each of several settings, and the
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from functools import partial
+from statistics import median
 
 from benchmarks import llama_cpp
 from benchmarks.suites import smollm2
@@ -17,6 +18,7 @@ from llm_coreml import Pipeline
 # Tokens to match, and tokens to copy. The last is its default.
 _SETTINGS = ((1, 4), (1, 8), (2, 8), (2, 16), (3, 16), (12, 48))
 _PLAIN = (0, 0)
+_ROUNDS = 3
 _GOALS = {"llama.cpp Q8_0": 0.5, "the same, with its best n-gram setting": 0.9}
 
 
@@ -41,15 +43,21 @@ def table(
             reply = partial(_reply, decoder, stops, most, rule)
             return _per_token(lambda: sum(map(len, map(reply, ids))))
 
-    before = _per_token(ours)
-    plain, settings = min(
-        (theirs(each, _PLAIN), index) for index, each in enumerate(llama_cpp.SETTINGS)
-    )
-    guessing, rule = min((theirs(llama_cpp.SETTINGS[settings], each), each) for each in _SETTINGS)
-    seconds = (before + _per_token(ours)) / 2
+    settings = min(llama_cpp.SETTINGS, key=lambda each: theirs(each, _PLAIN))
+    rule = min(_SETTINGS, key=partial(theirs, settings))
+    shares = []
+    for _ in range(_ROUNDS):  # in turns, since a shared host's speed drifts
+        plain, seconds, guessing = (
+            theirs(settings, _PLAIN),
+            _per_token(ours),
+            theirs(settings, rule),
+        )
+        shares.append((seconds / plain, seconds / guessing))
     lines = ["| Proofreading at 8 bits, beside | Share of its time | Goal |", "|---|---|---|"]
-    for (peer, goal), other in zip(_GOALS.items(), (plain, guessing), strict=True):
-        lines.append(f"| {peer} | {seconds / other:.2f} | {goal} |")
+    for (peer, goal), found in zip(_GOALS.items(), zip(*shares, strict=True), strict=True):
+        lines.append(
+            f"| {peer} | {median(found):.2f} ({min(found):.2f}-{max(found):.2f}) | {goal} |"
+        )
     return "\n".join([*lines, "", f"That setting matches {rule[0]} tokens and copies {rule[1]}."])
 
 

@@ -29,7 +29,9 @@ def bundles(release, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("record", RELEASES.glob("*/names.txt"), ids=lambda path: path.parent.name)
+@pytest.mark.parametrize(
+    "record", sorted(RELEASES.glob("*/names.txt")), ids=lambda path: path.parent.name
+)
 def test_every_name_that_its_manual_showed_is_still_there(record):
     gone = set(record.read_text().splitlines()) - {" ".join(name) for name in offered()}
     assert {name.split()[-1] for name in gone} == WITHDRAWN

@@ -81,7 +81,7 @@ def _centre_bias(edit: Edit, addition: Op, axis: int, top: float) -> bool:
         (name,) = addition.inputs[side]
         if (bias := edit.stored(name)) is None:
             continue
-        if np.abs(_row_tops(bias.read(), axis)).max() * HEADROOM >= top:
+        if float(np.abs(_row_tops(bias.read(), axis)).max()) * HEADROOM >= top:
             edit.replacing(addition)
             centred = derived(bias, ("centred", axis), partial(_centred, axis=axis))
             edit.keep(addition, {side: [edit.constant(centred, "", named_after=name)]})
