@@ -117,7 +117,7 @@ def test_linear_at_the_edges_of_its_blocks(form, tmp_path):
         program.add("linear", x="x", weight=matrix, bias=bias)
         assert format_of(program) == form
         is_rounded = multiplies_integers() and form == "PAL4" and rows == 1 and depth % 64 == 0
-        agree(program, 1e-3 * depth**0.5 if is_rounded else 2e-4)
+        agree(program, 5e-4 * depth**0.5 if is_rounded else 2e-4)
 
 
 def multiplies_integers():

@@ -1,15 +1,16 @@
 // One position times a 4-bit palette's rows, in 16-bit integers. A part of matrix.c.
 //
 // AVX2 looks up only bytes, and putting fp32 weights together from them takes longer than reading
-// them from memory. So here, and nowhere else, a kernel rounds: the palette and each block of x keep
-// 14 bits of their largest value. fp16, which a device computes in, has 11.
+// them from memory. So here, and nowhere else, a kernel rounds: the palette and each strip of x keep
+// 15 bits of their largest value. fp16, which a device computes in, has 11.
 
 #pragma once
 
 #include "matrix.h"
 
-// A lane sums 32 products for each block, and 32 x 8191 x 8191 still fits an int32.
-enum { STRIP = 64, ROUNDED_BLOCK = 256, LARGEST = 8191, DEEPEST = 1 << 15 };
+// A lane sums 8 products for each strip, and 8 x 16383 x 16383 still fits an int32. With a bit less,
+// a trained model's KL from NumPy passes 1e-5.
+enum { STRIP = 64, LARGEST = 16383, DEEPEST = 1 << 15 };
 
 static inline int suits_integers(const Matrix *m, size_t positions) {
     return positions == 1 && m->format == PAL4 && m->depth && m->depth % STRIP == 0 && m->depth <= DEEPEST;
@@ -43,8 +44,14 @@ typedef struct {
     float step;
 } Palette;
 
+// The step is a power of two, which leaves all but the smallest entries of an fp16 palette exact.
 static inline Palette round_palette(const float *table) {
     float step = step_for(table, 16);
+    if (__builtin_isfinite(step)) {
+        union { float value; uint32_t bits; } power = {step};
+        power.bits = (power.bits + 0x7fffff) & ~0x7fffff;
+        step = power.value;
+    }
     uint8_t low[16], high[16];
     for (int i = 0; i < 16; i++) {
         int16_t entry = nearest(table[i] / step);
@@ -70,25 +77,20 @@ TEMPLATE Bits strip_product(const uint8_t *from, const Palette *palette, const R
 static void integer_products(float *y, const float *x, const Matrix *m, size_t first, size_t count, size_t ahead) {
     const size_t depth = m->depth;
     int16_t rounded[depth] ALIGNED;
-    float steps[pieces(depth, ROUNDED_BLOCK)];
+    float steps[depth / STRIP];
     for (size_t k = 0; k < depth; k += STRIP) {
-        if (k % ROUNDED_BLOCK == 0) steps[k / ROUNDED_BLOCK] = step_for(x + k, least(ROUNDED_BLOCK, depth - k));
-        round_strip(rounded + k, x + k, 1 / steps[k / ROUNDED_BLOCK]);
+        steps[k / STRIP] = step_for(x + k, STRIP);
+        round_strip(rounded + k, x + k, 1 / steps[k / STRIP]);
     }
     Palette palette = {0};
     for (size_t r = 0; r < count; r++) {
         Row row = open_row(m, first + r, PAL4);
         if (row.table != palette.source) palette = round_palette(row.table);
         Vector sums[4] = {0};
-        for (size_t k = 0; k < depth; k += ROUNDED_BLOCK) {
-            Bits block = {0};
-            UNROLLED for (size_t at = 0; at < ROUNDED_BLOCK; at += STRIP) {
-                if (k + at == depth) break;
-                const uint8_t *from = row.bytes + (k + at) / 2;
-                if (at / 2 % LINE == 0) __builtin_prefetch(from + ahead, 0, 0);
-                block += strip_product(from, &palette, (const Register *)(rounded + k + at));
-            }
-            sums[0] += to_float(block) * steps[k / ROUNDED_BLOCK];
+        for (size_t k = 0; k < depth; k += STRIP) {
+            const uint8_t *from = row.bytes + k / 2;
+            __builtin_prefetch(from + ahead, 0, 0);
+            sums[0] += to_float(strip_product(from, &palette, (const Register *)(rounded + k))) * steps[k / STRIP];
         }
         y[r] = totals(sums)[0] * palette.step;
     }
