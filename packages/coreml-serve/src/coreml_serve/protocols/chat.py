@@ -98,6 +98,7 @@ def tool_call(id: str, name: str, arguments: Any) -> Message:
 class FlatTool(Body):
     """A tool as the newer protocols have it, with no `function` around its fields."""
 
+    type: str  # checked first, or web search would be refused for having no name
     name: String
     description: String | None = None
     parameters: Json | None = None

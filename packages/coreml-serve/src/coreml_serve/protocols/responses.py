@@ -62,12 +62,8 @@ class _Item(Body):
         return {"role": self.role, "content": chat.text_of(self.content)}
 
 
-class _Typed(Body):
+class _Tool(chat.FlatTool):
     type: Annotated[str, only("function")] = "function"
-
-
-class _Tool(chat.FlatTool, _Typed):
-    """The type is checked first, or web search would be refused for having no name."""
 
 
 class _Format(Body):
