@@ -48,6 +48,12 @@ def look_up(table: Array, codes: Array) -> Array:
     return values.reshape(codes.shape)
 
 
+def pack_bits(values: Array, bits: int) -> Array:
+    """The low `bits` of each of the one-byte `values`, as the stream that `unpack_bits` reads."""
+    stream = np.unpackbits(values.view(np.uint8).reshape(-1, 1), 1, bits, "little")
+    return np.packbits(stream, bitorder="little")
+
+
 def unpack_bits(packed: Array, bits: int, count: int, *, signed: bool = False) -> Array:
     """Read `count` integers of `bits` each from a byte stream, least significant bit first."""
     if bits == 8:

@@ -3,6 +3,7 @@ from .caches import compiled_cache as compiled_cache
 from .comparison.lockstep import Lockstep as Lockstep
 from .comparison.stepping import Allowance as Allowance, Stepper as Stepper
 from .differences import combine as combine
+from .dtypes import pack_bits as pack_bits, unpack_bits as unpack_bits
 from .engines.coreml.compiler import (
     compile_package as compile_package,
     require_macos as require_macos,

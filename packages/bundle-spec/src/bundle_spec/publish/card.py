@@ -10,14 +10,12 @@ from bundle_spec.hub.remote import is_address
 from bundle_spec.publish import card_files, card_quality
 from bundle_spec.publish.card_usage import usage
 from bundle_spec.publish.markdown import code, escape as escape, file_link, link, table
+from bundle_spec.spec.card_fields import FRONT_MATTER
 from bundle_spec.spec.manifest import CARD, Manifest, Source
 
 BEGIN = "<!-- coreml-bundle: begin. `coreml-bundle push` writes this block from bundle.json. -->"
 END = "<!-- coreml-bundle: end -->"
 
-_FRONT_MATTER = re.compile(
-    r"\s*---[ \t]*\r?\n(.*?)^---[ \t]*(?:\r?\n|\Z)", re.DOTALL | re.MULTILINE
-)
 # The Hub refuses a card whose licence is not on its list. These are; the rest go as "other".
 _HUB_LICENSES = re.compile(
     r"apache-2\.0|mit|bsd-[23]-clause|cc0-1\.0|cc-by(-nc)?(-sa|-nd)?-4\.0|gemma|a?gpl-3\.0|mpl-2\.0"
@@ -37,7 +35,7 @@ def update_card(text: str, manifest: Manifest, address: str | None = None) -> st
 
     `address` is where the card will stand, as `owner/name[@branch]`, for its download command.
     """
-    front = _FRONT_MATTER.match(text)
+    front = FRONT_MATTER.match(text)
     body = text[front.end() :] if front else text
     block = "\n\n".join([BEGIN, *filter(None, _sections(manifest, address)), END])
     begin, end = body.find(BEGIN), body.find(END)

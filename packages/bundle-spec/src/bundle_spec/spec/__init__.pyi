@@ -1,4 +1,5 @@
 from . import schema as schema, signatures as signatures
+from .card_fields import FRONT_MATTER as FRONT_MATTER, LANGUAGE as LANGUAGE
 from .digests import config_hashes as config_hashes, content_digest as content_digest
 from .files import hash_file as hash_file
 from .manifest import (

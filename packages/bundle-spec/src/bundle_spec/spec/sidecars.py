@@ -8,6 +8,7 @@ import numpy as np
 
 from bundle_spec.errors import FileError
 from bundle_spec.spec.manifest import Sidecar, format_of
+from mlprogram.internal import unpack_bits
 from mlprogram.types import Array
 
 _CHUNK = 2**19  # values read at a time
@@ -69,8 +70,7 @@ def rows_inside(sidecar: Sidecar, runs: list[Array], rows: Array) -> Array:
     if "palette" not in sidecar["inside"]:
         return stored.view(dtype)
     bits = _bits_inside(sidecar)
-    each = np.unpackbits(stored, 1, bitorder="little").reshape(len(rows), -1, bits)
-    indices = each @ (1 << np.arange(bits)).astype(np.uint8)
+    indices = unpack_bits(stored.ravel(), bits, stored.size * 8 // bits).reshape(len(rows), -1)
     return np.array(sidecar["inside"]["palette"], dtype)[indices]
 
 

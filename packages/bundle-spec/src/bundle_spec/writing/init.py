@@ -10,6 +10,7 @@ from pathlib import Path
 import mlprogram
 from bundle_spec.errors import BundleError
 from bundle_spec.paths import user_path
+from bundle_spec.spec.card_fields import LANGUAGE
 from bundle_spec.spec.digests import changed_config, config_hashes, is_verified
 from bundle_spec.spec.files import is_listable, is_saved_page, list_files, measure_files
 from bundle_spec.spec.manifest import (
@@ -42,7 +43,6 @@ _log = logging.getLogger(__name__)
 _WEIGHTS = "Data/com.apple.CoreML/weights"
 _HUB_MODEL = r"\w[\w.-]*/\w[\w.-]*(@\S+)?"
 _TASK = r"[a-z0-9]+(-[a-z0-9]+)*"
-_LANGUAGE = r"[a-z]{2,3}|multilingual|code"
 
 
 def init(
@@ -122,7 +122,7 @@ def _describe_model(
         _require("--task", task, _TASK, "a task of the Hub's, such as image-classification")
         manifest.setdefault("card", {})["task"] = task
     for language in languages:
-        _require("--language", language, _LANGUAGE, "an ISO 639 code such as en, or multilingual")
+        _require("--language", language, LANGUAGE, "an ISO 639 code such as en, or multilingual")
     if languages:
         manifest.setdefault("card", {})["languages"] = list(dict.fromkeys(languages))
 

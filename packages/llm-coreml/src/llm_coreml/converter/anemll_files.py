@@ -53,16 +53,9 @@ def write_app_files(
 
 def offer_compiled_alone(draft: Draft, vocabulary: Vocabulary) -> None:
     """The packages are as large again, and only of use for compiling anew."""
-    compiled = [graph["formats"]["mlmodelc"] for graph in draft.manifest["graphs"].values()]
     files = [Anemll.META, CONFIG, "config.json", "tokenizer.json", "tokenizer_config.json"]
     files += (TEMPLATES[name] for name in vocabulary.templates)
-    draft.manifest["required_formats"] = ["mlmodelc"]
-    draft.manifest["variants"] = {
-        Anemll.VARIANT: {
-            "description": "What ANEMLL's runtime loads.",
-            "paths": [*compiled, *files],
-        }
-    }
+    draft.add_app_variant("What ANEMLL's runtime loads.", *files, compiled=True)
 
 
 def _write_tokenizer(draft: Draft, config: dict[str, Any], vocabulary: Vocabulary) -> None:

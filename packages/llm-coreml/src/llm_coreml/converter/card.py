@@ -7,6 +7,7 @@ from pathlib import Path
 import yaml
 
 from bundle_spec import Draft, FileError
+from bundle_spec.spec import FRONT_MATTER, LANGUAGE
 from bundle_spec.strict_json import read_json
 from bundle_spec.text_files import read_text
 from coreml_model_kit.llm_names import CALIBRATION_IDS, HEAD
@@ -29,7 +30,6 @@ _ANEMLL = (
     "It is in the layout of ANEMLL's Swift runtime, which starts from meta.yaml. "
     "That is also the layout of the app ANEMLL Chat."
 )
-_FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)^---", re.DOTALL | re.MULTILINE)
 
 
 def describe_for_card(draft: Draft, vocabulary: Vocabulary, *folders: Path | None) -> None:
@@ -81,8 +81,8 @@ def _stated_languages(folder: Path) -> list[str]:
     fields = None
     with suppress(FileError, yaml.YAMLError):
         card = folder / "README.md"
-        if card.is_file() and (front := _FRONT_MATTER.match(read_text(card))):
+        if card.is_file() and (front := FRONT_MATTER.match(read_text(card))):
             fields = yaml.load(front[1], yaml.BaseLoader)  # to which Norwegian, `no`, is not False
     stated = fields.get("language", []) if isinstance(fields, dict) else []
     codes = map(str, stated if isinstance(stated, list) else [stated])
-    return [code for code in codes if re.fullmatch("[a-z]{2,3}|multilingual|code", code)]
+    return [code for code in codes if re.fullmatch(LANGUAGE, code)]

@@ -23,6 +23,7 @@ from coreml_model_kit.converter.graph.tensor import Tensor
 from coreml_model_kit.converter.llm.architecture import Architecture
 from coreml_model_kit.llm_names import HEAD, LM_HEAD, TIED_SCALES, TIED_TABLE, TOKENS
 from mlprogram import Error
+from mlprogram.internal import pack_bits
 from mlprogram.types import Array
 
 
@@ -87,9 +88,6 @@ def declare_table(draft: Draft, head: Matrix, slices: int, count: int) -> None:
 
 
 def _packed(matrix: Palettized) -> Array:
-    """uint8 [rows, bytes]: the indices as Core ML stores them, from the lowest bit up."""
-    rows = []
-    for block in np.array_split(matrix.indices, len(matrix.indices) // 4096 + 1):
-        bits = np.unpackbits(block[..., None], -1, matrix.bits, "little")
-        rows.append(np.packbits(bits.reshape(len(block), -1), 1, "little"))
-    return np.concatenate(rows)
+    """uint8 [rows, bytes]: the indices as Core ML stores them. Packing takes a byte a bit."""
+    blocks = np.array_split(matrix.indices, len(matrix.indices) // 4096 + 1)
+    return np.concatenate([pack_bits(each, matrix.bits).reshape(len(each), -1) for each in blocks])

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mlprogram.dtypes import SUB_BYTE_BITS, unpack_bits
+from mlprogram.dtypes import SUB_BYTE_BITS, pack_bits, unpack_bits
 from mlprogram.reader.mlpackage import proto
 
 _STRUCT_CODES = {
@@ -53,9 +53,7 @@ def _pack_bits(values: list[int], dtype: str) -> bytes:
     low = -(2 ** (bits - 1)) if dtype.startswith("int") else 0
     if values and not low <= min(values) <= max(values) < low + 2**bits:
         raise ValueError(dtype)
-    column = np.array(values, np.int8).view(np.uint8)[:, None]
-    stream = np.unpackbits(column, axis=1, count=bits, bitorder="little")
-    return np.packbits(stream, bitorder="little").tobytes()
+    return pack_bits(np.array(values, np.int8), bits).tobytes()
 
 
 def unpack(tensor: Any, dtype: str, count: int | None) -> Sequence[Any]:
