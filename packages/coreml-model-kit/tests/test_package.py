@@ -1,4 +1,6 @@
+import os
 import signal
+import stat
 from contextlib import suppress
 
 import numpy as np
@@ -7,7 +9,9 @@ import pytest
 import mlprogram
 from coreml_model_kit.converter.compression.palette import palettize
 from coreml_model_kit.converter.graph import layers
+from coreml_model_kit.converter.graph.builder import ct
 from coreml_model_kit.converter.graph.package import Function, Input, save_package
+from coreml_model_kit.converter.graph.tensor import concat
 
 FIRST, SECOND = np.random.default_rng(0).standard_normal((2, 128, 128)).astype(np.float16)
 
@@ -50,6 +54,17 @@ def test_bytes_do_not_depend_on_what_was_saved_before(tmp_path):
     assert files(tmp_path / "a.mlpackage") != files(tmp_path / "between.mlpackage")
 
 
+@pytest.mark.parametrize("umask", [0o022, 0o077])
+def test_every_file_of_a_package_has_the_mode_of_any_new_file(tmp_path, umask):
+    before = os.umask(umask)
+    try:
+        save_package(package := tmp_path / "model.mlpackage", project(1, FIRST))
+    finally:
+        os.umask(before)
+    modes = {(path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in package.rglob("*")}
+    assert modes == {(True, 0o777 & ~umask), (False, 0o666 & ~umask)}
+
+
 @pytest.mark.filterwarnings("ignore:Output")
 def test_a_feature_that_coremltools_would_rename_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"renamed \['state'\]"):
@@ -89,3 +104,21 @@ def test_slices_from_the_end_keep_their_own_bounds_where_settings_are_shared(tmp
     save_package(path := tmp_path / "a.mlpackage", {"a": function, "b": function}, optimize=False)
     found = mlprogram.load(path, engine="numpy").predict({"x": np.arange(8.0)[None]})["y"]
     assert found.tolist() == [[6 + 3, 7 + 4]]
+
+
+def test_ops_that_are_repeated_add_no_constant_where_settings_are_shared(tmp_path):
+    def constants(repeats):
+        def forward(inputs, _):
+            x = inputs["x"]
+            for _ in range(repeats):
+                x = (concat([x, x], 0) @ x).reshape(inputs["rows"], 4)[:4].reshape(4, 4)
+            return {"y": x}
+
+        inputs = {"x": Input("fp16", (4, 4)), "rows": Input("int32", (1,))}
+        functions = dict.fromkeys("ab", Function(inputs=inputs, forward=forward))
+        save_package(path := tmp_path / f"{repeats}.mlpackage", functions, optimize=False)
+        spec = ct.utils.load_spec(str(path))
+        (block,) = spec.mlProgram.functions["a"].block_specializations.values()
+        return sum(op.type == "const" for op in block.operations)
+
+    assert constants(3) == constants(1) > 0

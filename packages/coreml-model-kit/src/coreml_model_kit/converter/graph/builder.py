@@ -24,6 +24,12 @@ from mlprogram.types import Array
 ct = import_coremltools()
 mil = importlib.import_module("coremltools.converters.mil.mil")
 
+# The Builder's own, for which it would write a constant at each op.
+_DEFAULTS = {
+    "concat": {"interleave": False},
+    "matmul": {"transpose_x": False, "transpose_y": False},
+}
+
 
 @dataclass
 class _Function:
@@ -83,8 +89,13 @@ def _with_shared_settings(
     """The Builder would write a constant for each, and those would be half of the program."""
     shared = {
         name: _setting(function, value) if _can_share(name, value) else value
-        for name, value in arguments.items()
+        for name, value in (_DEFAULTS.get(op_type, {}) | arguments).items()
     }
+    if op_type == "concat":  # of a slice's bounds, say, which are mostly the same few numbers
+        shared["values"] = [
+            _setting(function, value) if isinstance(value, np.ndarray) else value
+            for value in arguments["values"]
+        ]
     if op_type == "linear" and "bias" not in shared:  # it would store zeros for each such op
         weight = shared["weight"]
         shared["bias"] = add_weight(_zeros(weight.shape[0], weight.dtype))
@@ -101,7 +112,7 @@ def _can_share(name: str, value: Any) -> bool:
 
 def _setting(function: _Function, value: Any) -> Any:
     if (key := f"{type(value)} {value!r}") not in function.settings:
-        name = f"setting_{len(function.settings)}"
+        name = f"k{len(function.settings)}"
         function.settings[key] = mil.Builder.const(val=value, name=name)
     return function.settings[key]
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Mapping
@@ -99,6 +100,7 @@ def save_package(
                 f"{path.name}: coremltools could not write it ({error}). Is that disk full?"
             ) from error
         _make_reproducible(converted, spec)
+        _follow_umask(converted)
         _check_saved(converted, names)
         converted.rename(path)
 
@@ -181,6 +183,12 @@ def _make_reproducible(package: Path, spec: Any) -> None:
     manifest["itemInfoEntries"] = {fixed[old]: entry for old, entry in entries.items()}
     manifest["rootModelIdentifier"] = fixed[root]
     (package / "Manifest.json").write_text(json.dumps(manifest, indent=4, sort_keys=True) + "\n")
+
+
+def _follow_umask(package: Path) -> None:
+    """coremltools copies its temporary files with their modes, which let no other user read."""
+    for path in package.rglob("*"):
+        shutil.copymode(package if path.is_dir() else package / "Manifest.json", path)
 
 
 def _check_saved(package: Path, names: Mapping[str, set[str]]) -> None:

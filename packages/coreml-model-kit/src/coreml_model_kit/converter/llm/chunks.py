@@ -8,11 +8,12 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache
 
-from coreml_model_kit.converter.compression.forms import Matrix, cut, to_fp16
+from coreml_model_kit.converter.compression.forms import Factored, Matrix, cut, to_fp16
 from coreml_model_kit.converter.graph.builder import scope
-from coreml_model_kit.converter.graph.layers import linear
+from coreml_model_kit.converter.graph.layers import linear, mix
 from coreml_model_kit.converter.graph.package import Function, Input
 from coreml_model_kit.converter.graph.state import State
 from coreml_model_kit.converter.graph.tensor import Tensor
@@ -60,13 +61,18 @@ class Chunk:
             call.rows = slice(inputs[POSITION], inputs[POSITION] + call.values[HIDDEN].shape[1])
         for block in architecture.blocks:
             if block.layer in self._layers:
-                with scope(block.name):
+                with scope(_short(block.name)):
                     block.run(call)
         if architecture.blocks[-1].layer in self._layers:
             with scope("norm"):
                 call.values[HIDDEN] = architecture.finish(call)
         hidden = call.values.pop(HIDDEN)
         return {HIDDEN_OUT: hidden} | {n: x for n, x in call.values.items() if n not in inputs}
+
+
+def _short(block: str) -> str:
+    """`l3_attn` for `layers.3.self_attn`: names are a third of a program, in every function."""
+    return block.replace("layers.", "l").replace("self_attn", "attn")
 
 
 class _GraphCall(Call):
@@ -80,6 +86,7 @@ class _GraphCall(Call):
     ) -> None:
         self.values, self._states, self._matrix = dict(inputs), states, matrix
         self._stored = Counter[str]()
+        self._rotated: dict[tuple[Tensor, int], Tensor] = {}
 
     def linear(
         self,
@@ -89,7 +96,13 @@ class _GraphCall(Call):
         rows: slice = ALL,
         columns: slice = ALL,
     ) -> Tensor:
-        return linear(x, cut(self._matrix(name), rows, columns), bias)
+        matrix = cut(self._matrix(name), rows, columns)
+        if isinstance(matrix, Factored) and matrix.basis is not None:
+            # Matrices with one input share its rotation, which its size decides.
+            if (key := (x, len(matrix.basis))) not in self._rotated:
+                self._rotated[key] = mix(x, matrix.basis)
+            x, matrix = self._rotated[key], replace(matrix, basis=None)
+        return linear(x, matrix, bias)
 
     def store(self, state: str, *new: Tensor) -> list[Tensor]:
         """A state's slots are in the order of the layers."""
