@@ -29,7 +29,8 @@ _FEWEST_TEXTS = 48
 _SAMPLES_PER_INPUT = 10  # of the widest matrix
 _MOST_SAMPLES = 2**27  # values of one matrix's inputs, of which a block holds several
 _MOST_SUCCESSORS = 2**16  # 1 MB
-_SIDECAR_SHARE = 0.01  # of a size, for the model's own texts and their successors
+_SIDECAR_SHARE = 0.0025  # of a size, for own texts and successors. Each 0.01 adds 5% to the KL
+_SUCCESSOR_BYTES = 16
 
 
 class Compressor:
@@ -104,14 +105,14 @@ class Compressor:
 
     def _keep(self, written: Arrays) -> None:
         """Under a size, they get a small share of it, and none that the matrices need."""
-        ids, recipe = written["ids"].astype(np.int32), self.recipe
-        self._sidecars = {CALIBRATION_IDS: ids, SUCCESSORS: successors(written, _MOST_SUCCESSORS)}
+        ids, recipe, most = written["ids"].astype(np.int32), self.recipe, _MOST_SUCCESSORS
         if isinstance(recipe, SizedRecipe):
             spare = min(int(_SIDECAR_SHARE * recipe.limit), recipe.room - recipe.least)
             ids = ids if ids.nbytes <= spare else ids[:0]
-            table = successors(written, min((spare - ids.nbytes) // 16, _MOST_SUCCESSORS))
-            self._sidecars = {CALIBRATION_IDS: ids, SUCCESSORS: table}
-            recipe.room -= ids.nbytes + table.nbytes
+            most = min((spare - ids.nbytes) // _SUCCESSOR_BYTES, most)
+        self._sidecars = {CALIBRATION_IDS: ids, SUCCESSORS: successors(written, most)}
+        if isinstance(recipe, SizedRecipe):
+            recipe.room -= sum(each.nbytes for each in self._sidecars.values())
 
     def _count(self, texts: Array) -> int:
         """How many such texts to calibrate on below 8 bits. A wider matrix needs more samples."""
