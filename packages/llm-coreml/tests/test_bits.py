@@ -3,6 +3,7 @@ what a width costs on trained weights is in the benchmark.
 """
 
 import shutil
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -32,6 +33,7 @@ from coreml_model_kit.soft_cap import soft_cap
 from llm_coreml.cli import app
 from llm_coreml.converter.models import open_model
 from llm_coreml.runtime.bundle import open_decoder
+from mlprogram.internal import Package
 
 SIZES = {"hidden_size": 96, "num_attention_heads": 3, "num_key_value_heads": 1}
 SIZES |= {"intermediate_size": 128, "num_hidden_layers": 2}
@@ -49,11 +51,12 @@ def biased(tmp_path_factory):
     return SimpleNamespace(checkpoint=checkpoint, logits=upstream_logits(model, IDS), at=bundles)
 
 
+@pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("case", CASES)
-def test_the_rotated_model_in_numpy_is_upstreams_with_and_without_a_cache(case, tmp_path):
+def test_the_rotated_model_in_numpy_is_upstreams_with_and_without_a_cache(case, bits, tmp_path):
     model_type, settings = CASES[case]
     expected = upstream_logits(write_checkpoint(tmp_path / "c", model_type, **settings), IDS)
-    model = open_model(tmp_path / "c", None).architecture([IDS], 4)
+    model = open_model(tmp_path / "c", None).architecture([IDS], bits)
     forward, (head,) = Forward(model), model.weights.rows("lm_head.weight", np.arange(VOCABULARY))
 
     def logits(ids, past=None):
@@ -67,7 +70,8 @@ def test_the_rotated_model_in_numpy_is_upstreams_with_and_without_a_cache(case, 
 
 def test_two_more_bits_remove_most_of_the_error(biased):
     four, six, eight = (mean_kl(bundle, biased.logits) for bundle in biased.at.values())
-    assert four > 5 * six > 25 * eight  # a fault in the maths would be there at every width
+    # A fault in the maths would be there at every width. A mean of 6 leaves some matrices at 4.
+    assert four > 4 * six > 25 * eight
 
 
 @pytest.mark.parametrize("case", ["lfm2", "gemma 4"])
@@ -95,6 +99,16 @@ def test_each_width_is_valid_has_no_lint_warning_and_is_on_record(biased, bits):
     layers = sum(each["bytes"] for name, each in written["weights"].items() if "layers" in name)
     blob = next(bundle.glob("chunk1.mlpackage/**/weight.bin")).stat().st_size
     assert layers < blob < layers + 30_000  # the headers, biases, gains and rotations
+
+
+def test_below_8_bits_a_layer_rotates_each_norms_output_and_the_mlps_once(biased):
+    def products(bits):
+        package = Package(biased.at[bits] / "chunk1.mlpackage")
+        ops = package.function(package.description.default_function).body.ops
+        return Counter(op.name.partition("_linear")[0] for op in ops if op.type == "linear")
+
+    assert (products(8)["l1_attn"], products(8)["l1_mlp"]) == (4, 3)
+    assert (products(4)["l1_attn"], products(4)["l1_mlp"]) == (4 + 1, 3 + 2)
 
 
 def test_the_texts_are_the_models_own_continuations(biased):
@@ -163,7 +177,7 @@ def test_a_model_that_is_cut_up_is_no_worse(biased, monkeypatch):
     assert mean_kl(bundle, biased.logits) < 2 * mean_kl(biased.at[6], biased.logits)
 
 
-@pytest.mark.parametrize("bits", [4, 7])
+@pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize(
     ("model_type", "change", "settings"),
     [("llama", large_stream, {}), ("gemma3_text", large_gains, GEMMA)],

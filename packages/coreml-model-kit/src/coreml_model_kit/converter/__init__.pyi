@@ -53,7 +53,7 @@ from .llm.packages import (
     write_packages as write_packages,
 )
 from .llm.rope import Rope as Rope, read_rope as read_rope
-from .llm.rotated import Rotated as Rotated
+from .llm.rotated import RotatedStream as RotatedStream, RotatedValues as RotatedValues
 from .llm.tables import (
     table_weight as table_weight,
     write_rope as write_rope,

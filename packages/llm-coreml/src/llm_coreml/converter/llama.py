@@ -12,7 +12,8 @@ from coreml_model_kit.converter import (
     Architecture,
     Block,
     Call,
-    Rotated,
+    RotatedStream,
+    RotatedValues,
     Source,
     Tensor,
     layers,
@@ -44,19 +45,21 @@ class Scales:
     spiky: set[str] = field(default_factory=set)
 
 
-def rotate(config: Config, weights: Source) -> Source:
-    """No rotation passes through the gain of a norm after a block, so such weights stay."""
-    if config.family.has_post_norms:
+def rotate(config: Config, weights: Source, bits: float) -> Source:
+    """The weights as they are best rounded to this mean width.
+
+    A rotated stream costs no op, but its norms' gains make the matrices' columns uneven, and so
+    their errors larger. Below 8 bits it pays to rotate each norm's output in the graph instead.
+    """
+    if bits == 16:
         return weights
-    readers, values, writers = dict[str, str](), dict[str, str](), set[str]()
-    for layer in config.layers:
-        for block in config.blocks(layer):
-            readers |= dict.fromkeys(block.readers, block.norm)
-            writers.add(block.last)
-            if block.inner.endswith("v_proj"):
-                values[block.inner] = block.last
-    size = config.head_dim
-    return Rotated(weights, readers=readers, writers=writers, values=values, head_size=size)
+    blocks = [block for layer in config.layers for block in config.blocks(layer)]
+    values = {block.inner: block.last for block in blocks if block.inner.endswith("v_proj")}
+    weights = RotatedValues(weights, values, config.head_dim)
+    if bits < 8 or config.family.has_post_norms:  # no rotation passes through those norms' gains
+        return weights
+    readers = {reader: block.norm for block in blocks for reader in block.readers}
+    return RotatedStream(weights, readers, {block.last for block in blocks})
 
 
 class Llama(Architecture):
@@ -97,14 +100,16 @@ class Llama(Architecture):
 
     def as_token_rows(self, head_rows: Array) -> Array:
         rows = head_rows / self.config.logit_scale
-        return self.weights.rotation(rows) if isinstance(self.weights, Rotated) else rows
+        return self.weights.rotation(rows) if isinstance(self.weights, RotatedStream) else rows
 
     def input_block(self, name: str) -> int:
         """1 where `rotate` has turned the input already."""
         columns = self.weights.shapes[name][1]
         if name.endswith(("down_proj.weight", "conv.out_proj.weight")):
             return math.gcd(BLOCK, columns, part_width(columns))
-        return 1 if isinstance(self.weights, Rotated) else math.gcd(BLOCK, columns)
+        if name.endswith("o_proj.weight") or isinstance(self.weights, RotatedStream):
+            return 1
+        return math.gcd(BLOCK, columns)
 
     def embed(self, call: Call) -> None:
         scale = self.config.embedding_scale * self._scales.stream
@@ -113,7 +118,7 @@ class Llama(Architecture):
     def finish(self, call: Call) -> Tensor:
         """The last norm. A rotated stream turns back before the gain, to be upstream's again."""
         h, weights, stream = call.values[HIDDEN], self.weights, self._scales.stream
-        if not isinstance(weights, Rotated):
+        if not isinstance(weights, RotatedStream):
             return self._norm(call, "norm", h, stream)
         h = layers.rms_norm(h, None, self.config.rms_norm_eps * stream**2)
         back = (

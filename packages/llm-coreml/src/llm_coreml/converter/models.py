@@ -44,7 +44,7 @@ def open_model(folder: Path, adapter: Path | None) -> TextModel:
 
     def architecture(texts: Texts, bits: float) -> Architecture:
         _log.info("Measuring how large the activations grow")
-        weights = stated if bits == 16 else rotate(config, stated)
+        weights = rotate(config, stated, bits)
         return kind(config, weights, measure_scales(kind(config, weights, Scales()), texts, bits))
 
     return TextModel(
