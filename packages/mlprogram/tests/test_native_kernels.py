@@ -158,6 +158,16 @@ def test_lookups_and_products_see_each_weight_with_numpys_bits(form, tmp_path):
             program.run(native)
 
 
+@pytest.mark.parametrize("form", ["PAL1", "PAL2", "PAL3"])
+@pytest.mark.parametrize(("depth", "held"), [(140, "PAL4"), (6, "PAL4"), (7, "FP16")])
+def test_a_narrower_palette_is_held_in_4_bits_with_the_same_values(form, depth, held, tmp_path):
+    program = Program(x=np.eye(depth, dtype=np.float32))
+    matrix = weight(program, np.random.default_rng(depth), tmp_path, form, 9, depth)
+    program.add("linear", x="x", weight=matrix)
+    assert format_of(program) == held
+    agree(program)
+
+
 def test_every_integer_at_every_scale_is_rounded_to_fp16_as_in_numpy(tmp_path):
     scales = np.arange(0x5FFF, dtype=np.uint16).view(np.float16)  # from 0, up to 511.5
     data = np.tile(np.arange(-128, 128, dtype=np.int8), (len(scales), 1))

@@ -301,3 +301,5 @@ def test_bit_streams_unpack_as_coremltools_packs_them(bits, count, signed):
     values = values.astype(np.int8 if signed else np.uint8)
     packed = ct.optimize._utils.pack_elements_into_bits(values, bits)
     np.testing.assert_array_equal(unpack_bits(packed, bits, count, signed=signed), values)
+    with pytest.raises(ValueError, match=f"do not hold {count} values"):
+        unpack_bits(packed[:-1], bits, count)

@@ -56,14 +56,21 @@ def pack_bits(values: Array, bits: int) -> Array:
 
 def unpack_bits(packed: Array, bits: int, count: int, *, signed: bool = False) -> Array:
     """Read `count` integers of `bits` each from a byte stream, least significant bit first."""
+    if 8 * len(packed) < count * bits:
+        raise ValueError(f"{len(packed)} bytes do not hold {count} values of {bits} bits")
     if bits == 8:
         return packed[:count]
-    if 8 % bits == 0:
-        shifts = np.arange(0, 8, bits, dtype=np.uint8)
-        values = ((packed[:, None] >> shifts) & (2**bits - 1)).reshape(-1)[:count]
-    else:
-        stream = np.unpackbits(packed, count=count * bits, bitorder="little")
-        values = np.packbits(stream.reshape(count, bits), axis=1, bitorder="little")[:, 0]
+    # Eight values fill `bits` bytes, and NumPy is quick at taking the same one from each eight.
+    size = -(-count // 8) * bits
+    eights = np.pad(packed[:size], (0, max(size - len(packed), 0))).reshape(-1, bits)
+    columns, values = eights.T.copy(), np.empty((len(eights), 8), np.uint8)
+    for place in range(8):
+        byte, shift = divmod(place * bits, 8)
+        value = columns[byte] >> shift
+        if shift + bits > 8:
+            value |= columns[byte + 1] << (8 - shift)
+        values[:, place] = value & (2**bits - 1)
+    values = values.reshape(-1)[:count]
     if signed:
         return (values << (8 - bits)).view(np.int8) >> (8 - bits)
     return values

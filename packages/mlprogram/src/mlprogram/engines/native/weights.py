@@ -1,18 +1,19 @@
 """Weights in the form that their package stores them, read in place from its file if they can be.
 
-Nothing is rounded to get there. A form that the kernels cannot read is decompressed once, to fp16.
+Nothing is rounded to get there. Indices of fewer than 4 bits are widened to 4, and any other form
+that the kernels cannot read is decompressed once, to fp16.
 """
 
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from mlprogram.dtypes import widen
+from mlprogram.dtypes import unpack_bits, widen
 from mlprogram.engines.numpy.constants import Compressed, materialize
 from mlprogram.engines.numpy.plan import Plan, Step
 from mlprogram.engines.numpy.rounding import FP16_MAX
@@ -23,7 +24,7 @@ from mlprogram.types import Array, Shape
 _PARAMETERS = {"conv": "weight", "gather": "x", "linear": "weight"}
 """The one operand of each op that may stay as stored. A table may be a head's weight too."""
 
-_PALETTES = {16: "PAL4", 64: "PAL6", 256: "PAL8"}
+_PALETTES = {2: "PAL4", 4: "PAL4", 8: "PAL4", 16: "PAL4", 64: "PAL6", 256: "PAL8"}
 _INTEGERS = {"int4": "INT4", "int8": "INT8"}
 
 
@@ -41,6 +42,14 @@ class Weight:
     def values(self) -> Array:
         """In fp16 or fp32, for NumPy."""
         return self.data if self.format == "FP16" else self.constant.read()
+
+
+class _Codes(NamedTuple):
+    """How the kernels read a compressed weight, whose package has `bits` for each value."""
+
+    format: str
+    bits: int
+    tables: Array
 
 
 _loaded: WeakValueDictionary[Hashable, Weight] = WeakValueDictionary()
@@ -79,14 +88,18 @@ def _compressed(constant: Constant, shape: Shape) -> Weight | None:
     codes = constant.sources[parameter]
     if not codes.blob or not (found := reader(constant, codes, shape)):
         return None
-    format, tables = found
-    bits, depth = int(format[-1]), math.prod(shape[1:])
-    if bits * depth % 8 or 8 * codes.blob.size != bits * depth * shape[0]:  # rows of whole bytes
+    format, bits, tables = found
+    count, width = math.prod(shape), int(format[-1])
+    has_whole_rows = width * math.prod(shape[1:]) % 8 == 0
+    if not has_whole_rows or codes.blob.size != math.ceil(bits * count / 8):
         return None
-    return Weight(constant, shape, format, codes.blob.mapped(), tables, codes.blob.file)
+    if bits == width:
+        return Weight(constant, shape, format, codes.blob.mapped(), tables, codes.blob.file)
+    pairs = unpack_bits(codes.blob.read(), bits, count).view(np.uint16)
+    return Weight(constant, shape, format, (pairs | pairs >> 4).astype(np.uint8), tables)
 
 
-def _palettes(constant: Compressed, codes: Constant, shape: Shape) -> tuple[str, Array] | None:
+def _palettes(constant: Compressed, codes: Constant, shape: Shape) -> _Codes | None:
     """One for the tensor, or one for each group of rows, of values as short as fp16."""
     lut = materialize(constant.sources["lut"])
     if "shape" in constant.sources:  # before iOS 18
@@ -102,11 +115,12 @@ def _palettes(constant: Compressed, codes: Constant, shape: Shape) -> tuple[str,
         or (lut.view(np.uint32) & 0xFF).any()
     ):
         return None
-    whole = lut.reshape(groups, entries).view(np.uint8)
-    return _PALETTES[entries], np.concatenate([whole, *(whole[:, i::4] for i in (1, 2, 3))], axis=1)
+    whole = np.pad(lut.reshape(groups, entries), [(0, 0), (0, max(16 - entries, 0))]).view(np.uint8)
+    tables = np.concatenate([whole, *(whole[:, i::4] for i in (1, 2, 3))], axis=1)
+    return _Codes(_PALETTES[entries], entries.bit_length() - 1, tables)
 
 
-def _scales(constant: Compressed, codes: Constant, shape: Shape) -> tuple[str, Array] | None:
+def _scales(constant: Compressed, codes: Constant, shape: Shape) -> _Codes | None:
     """One for the tensor, or one for each row, with no offset and no value past fp16's range."""
     sources = constant.sources
     scale, offset = materialize(sources["scale"]), sources.get("offset", sources.get("zero_point"))
@@ -120,7 +134,8 @@ def _scales(constant: Compressed, codes: Constant, shape: Shape) -> tuple[str, A
         or not np.abs(scale).max() * 128 <= FP16_MAX
     ):
         return None
-    return _INTEGERS[codes.type.dtype], np.broadcast_to(scale.reshape(-1), shape[:1]).copy()
+    format = _INTEGERS[codes.type.dtype]
+    return _Codes(format, int(format[-1]), np.broadcast_to(scale.reshape(-1), shape[:1]).copy())
 
 
 _READERS = {
