@@ -192,7 +192,7 @@ def test_what_the_hub_would_refuse_is_refused_at_once(cli, undeclared, told):
 
 def test_what_a_rebuild_would_undo_is_refused(cli, bundle):
     put(bundle, "/tools", {"toy": "1.0"})
-    assert "Write them in README.md" in cli("init", bundle, "--task", "translation").err
+    assert "Put a README.md in its folder" in cli("init", bundle, "--task", "translation").err
 
 
 def test_the_variant_for_apps_follows_the_files_and_a_persons_choice(undeclared):

@@ -136,6 +136,16 @@ def test_an_adapter_is_merged_as_peft_merges_it(random, checkpoint, tmp_path):
             ["LICENSE", "NOTICE"],
         ),
         ("license: gemma", {}, None, "gemma", None),
+        ("tags: []", {}, "\n  Apache License\n  Version 2.0,", "apache-2.0", ["LICENSE", "NOTICE"]),
+        ("tags: []", {"LICENSE": "MIT License\n"}, None, "mit", ["LICENSE", "NOTICE"]),
+        ("license: other", {"LICENSE": "MIT License\n"}, None, "other", ["LICENSE", "NOTICE"]),
+        (
+            "tags: []",
+            {"LICENSE-CODE": "MIT License\n", "LICENSE-MODEL": "Research only."},
+            None,
+            "NOASSERTION",
+            ["LICENSE-CODE", "LICENSE-MODEL", "NOTICE"],
+        ),
     ],
 )
 def test_the_checkpoints_licence_is_carried(

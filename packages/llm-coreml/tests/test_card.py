@@ -8,7 +8,9 @@ from card_reader import follow_card
 
 import bundle_spec
 import llm_coreml
-from llm_coreml.converter.card import _stated_languages
+from bundle_spec.publish.card import update_card
+from bundle_spec.spec import LANGUAGE, read_manifest
+from llm_coreml.converter.card import _stated
 
 
 def test_a_visitor_chats_with_all_that_the_runtime_may_read_and_no_more(toy, hub, tmp_path):
@@ -42,4 +44,26 @@ def test_a_model_with_no_chat_template_is_not_shown_chatting(random, hub, tmp_pa
 )
 def test_only_languages_that_the_hub_accepts_are_passed_on(tmp_path, card, expected):
     (tmp_path / "README.md").write_bytes(card)
-    assert _stated_languages(tmp_path) == expected
+    assert _stated([tmp_path], "language", LANGUAGE) == expected
+
+
+def test_a_local_fine_tune_keeps_its_base_model_and_claims_no_licence(
+    random, hub, tmp_path, caplog
+):
+    checkpoint = shutil.copytree(random.checkpoint, tmp_path / "checkpoint")
+    (checkpoint / "README.md").write_text("---\nbase_model: [owner/base, /home/me/runs/7]\n---\n")
+    (checkpoint / "LICENSE").write_text("My terms.")
+    bundle = llm_coreml.build(tmp_path / "bundle", checkpoint=checkpoint, bits=16, context=8)
+    assert "init --license" in caplog.text
+
+    caplog.clear()
+    bundle_spec.push(bundle, "me/tuned", revision="staging")
+    card = hub.repositories["me/tuned"].files("staging")["README.md"].decode()
+    assert "init --license" in caplog.text
+    assert "base_model:\n- owner/base\nlibrary_name" in card
+    assert "| Licence | not named |" in card
+
+    bundle_spec.init(bundle, license="MIT")
+    named = update_card(card, read_manifest(bundle))
+    assert "\nlicense: mit\n" in named
+    assert "noassertion" not in (card + named + (bundle / "NOTICE").read_text()).lower()

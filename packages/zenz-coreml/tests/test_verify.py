@@ -78,6 +78,7 @@ def test_trained_gpt2_weights_pass(hub_model, tmp_path):
     options = {"checkpoint": checkpoint, "context": 128, "only": "stateful-fp16"}
     bundle = zenz_coreml.build(tmp_path / "gpt2", **options)
     assert json.loads((bundle / "hf_manifest.json").read_text())["end_token_id"] == 50256
-    assert recorded(bundle)["licenses"][0]["id"] != "CC-BY-SA-4.0"
+    (terms,) = recorded(bundle)["licenses"]
+    assert (terms["id"] != "CC-BY-SA-4.0", "LICENSE" in terms["files"]) == (True, True)
     result = zenz_coreml.verify(bundle, positions=256, engine="numpy")
     assert result.passed, result

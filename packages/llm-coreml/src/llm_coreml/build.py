@@ -8,7 +8,7 @@ from typing import get_args
 
 from bundle_spec import Draft
 from bundle_spec.paths import user_path
-from bundle_spec.spec import read_manifest
+from bundle_spec.spec import UNNAMED_LICENSE, read_manifest
 from bundle_spec.text_files import read_text
 from coreml_model_kit.defaults import (
     MIXED_BITS,
@@ -173,9 +173,14 @@ def build(
             )
     manifest = read_manifest(user_path(out))
     for each in manifest["licenses"]:
+        if each["id"] == UNNAMED_LICENSE:
+            _log.warning(
+                "The checkpoint names no licence. Name it with `coreml-bundle init --license ID`."
+            )
         if not manifest["files"].keys() >= set(each["files"]):
             _log.warning(
-                "The licence's text (%s) is missing. To push, give --license-file.", each["id"]
+                "The licence's text is missing. To push, give --license-file, or put it in the "
+                "bundle as LICENSE and run `coreml-bundle init`."
             )
     return user_path(out)
 

@@ -68,7 +68,10 @@ def init(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a folder's bundle.json, or update it after an edit."""
+    """Write a folder's bundle.json, or update it after an edit.
+
+    --description, --base-model, --task and --language are for a model that no `build` wrote.
+    """
     manifest = bundle_spec.init(
         folder,
         name=name,

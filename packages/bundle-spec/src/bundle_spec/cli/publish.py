@@ -103,7 +103,10 @@ def pull(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Default: the cache that commands look in.")
     ] = None,
-    variant: Annotated[str | None, typer.Option(metavar="NAME", help="Only this variant.")] = None,
+    variant: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Only this variant, and the probes for `replay`."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Download a bundle as real files, and print its folder."""

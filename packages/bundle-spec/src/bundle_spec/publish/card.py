@@ -11,7 +11,7 @@ from bundle_spec.publish import card_files, card_quality
 from bundle_spec.publish.card_usage import usage
 from bundle_spec.publish.markdown import code, escape as escape, file_link, link, table
 from bundle_spec.spec.card_fields import FRONT_MATTER
-from bundle_spec.spec.manifest import CARD, Manifest, Source
+from bundle_spec.spec.manifest import CARD, UNNAMED_LICENSE, License, Manifest, Source
 
 BEGIN = "<!-- coreml-bundle: begin. `coreml-bundle push` writes this block from bundle.json. -->"
 END = "<!-- coreml-bundle: end -->"
@@ -60,7 +60,8 @@ def _front_matter(front: re.Match[str] | None, manifest: Manifest) -> str:
         fields: dict[str, Any] = {**written}
     except (yaml.YAMLError, TypeError) as error:
         raise BundleError(f"{CARD}: its front matter is not a YAML map. Correct it.") from error
-    ids = sorted({terms["id"].lower() for terms in manifest.get("licenses", [])} - {"other"})
+    stated = {terms["id"].lower() for terms in manifest.get("licenses", [])}
+    ids = sorted(stated - {"other", UNNAMED_LICENSE.lower()})
     if len(ids) == 1 and _HUB_LICENSES.fullmatch(ids[0]):
         fields["license"] = ids[0]
         fields.pop("license_name", None)
@@ -73,6 +74,8 @@ def _front_matter(front: re.Match[str] | None, manifest: Manifest) -> str:
         fields.setdefault("base_model", bases)
         # The Hub's word for a conversion. Without it, the Hub takes two bases for a merge.
         fields.setdefault("base_model_relation", "quantized")
+    elif bases := _tuned_from(manifest):
+        fields.setdefault("base_model", bases)
     fields.setdefault("library_name", "coreml")
     card = manifest.get("card", {})
     if "task" in card:
@@ -137,18 +140,25 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
         " for some models; ".join(units) + (" for others" if len(units) > 1 else ""),
     )
     yield "Tested on", card_quality.devices(manifest)
-    yield "Licence", escape(", ".join(terms["id"] for terms in manifest.get("licenses", [])))
+    yield "Licence", ", ".join(map(_license_name, manifest.get("licenses", [])))
+
+
+def _license_name(terms: License) -> str:
+    return "not named" if terms["id"] == UNNAMED_LICENSE else escape(terms["id"])
 
 
 def _origin(manifest: Manifest) -> Iterator[str]:
     sources = manifest.get("sources", {}).items()
     lines = [f"Made from {_source(source)} ({escape(part)})." for part, source in sources]
+    lines += (
+        f"That was made from {_source(Source(location=each))}." for each in _tuned_from(manifest)
+    )
     if (built := manifest.get("built")) and built["by"] in manifest.get("tools", {}):
         lines.append(f"Converted by {code(built['by'])} {escape(manifest['tools'][built['by']])}.")
     for terms in manifest.get("licenses", []):
         texts = ", ".join(file_link(path) for path in terms["files"] if path in manifest["files"])
         see = f", in {texts}" if texts else ""
-        lines.append(f"Licence: {escape(terms['id'])}{see}. {escape(terms.get('credit', ''))}")
+        lines.append(f"Licence: {_license_name(terms)}{see}. {escape(terms.get('credit', ''))}")
     if lines:
         yield "## Source and licence"
         yield "\n".join(f"- {line.rstrip()}" for line in lines)
@@ -163,3 +173,7 @@ def _source(source: Source) -> str:
 def _bases(manifest: Manifest) -> list[str]:
     locations = (each["location"] for each in manifest.get("sources", {}).values())
     return list(dict.fromkeys(filter(is_address, locations)))
+
+
+def _tuned_from(manifest: Manifest) -> list[str]:
+    return list(filter(is_address, manifest.get("card", {}).get("tuned_from", [])))

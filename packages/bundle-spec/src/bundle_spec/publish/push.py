@@ -23,6 +23,7 @@ from bundle_spec.spec.files import is_listable
 from bundle_spec.spec.manifest import (
     CARD,
     MANIFEST,
+    UNNAMED_LICENSE,
     data_files,
     license_files,
     model_folder,
@@ -183,6 +184,10 @@ def _check_locally(root: Path, branch: str) -> list[Finding]:
     if any(map(is_blocking, findings)):
         return findings
     manifest = read_manifest(root)
+    if any(terms["id"] == UNNAMED_LICENSE for terms in manifest.get("licenses", [])):
+        _log.warning(
+            "Its card will name no licence. Name one with `coreml-bundle init --license ID`."
+        )
     refusals = list(gates.for_any_branch(manifest, findings))
     if branch == DEFAULT_BRANCH:
         refusals += gates.for_default_branch(manifest, findings)

@@ -1,9 +1,10 @@
 from . import schema as schema, signatures as signatures
-from .card_fields import FRONT_MATTER as FRONT_MATTER, LANGUAGE as LANGUAGE
+from .card_fields import FRONT_MATTER as FRONT_MATTER, HUB_MODEL as HUB_MODEL, LANGUAGE as LANGUAGE
 from .digests import config_hashes as config_hashes, content_digest as content_digest
 from .files import hash_file as hash_file
 from .manifest import (
     MANIFEST as MANIFEST,
+    UNNAMED_LICENSE as UNNAMED_LICENSE,
     Bucket as Bucket,
     Comparison as Comparison,
     Dimension as Dimension,

@@ -17,6 +17,7 @@ CHANGELOG = "CHANGELOG.md"
 SPEC_VERSION = "1.2"
 MAX_MANIFEST_BYTES = 16 * 2**20
 LICENSE_NAMES = ("license", "licence", "notice", "copying")
+UNNAMED_LICENSE = "NOASSERTION"  # SPDX's id for one that nobody has stated
 _FOR_PEOPLE = (".md", ".html", ".pdf", ".png", ".jpg", ".svg", ".wav", ".mp3", ".flac")
 
 Compiler = Literal["auto", "apple", "portable"]
@@ -218,6 +219,7 @@ class Card(TypedDict, total=False):
     task: str  # the Hub's `pipeline_tag`
     tags: list[str]
     languages: list[str]
+    tuned_from: list[str]  # models on the Hub, for a source that is not there itself
     notes: list[str]  # paragraphs that follow the description
     facts: dict[str, str]  # by label, such as "Context"
     examples: list[Example]

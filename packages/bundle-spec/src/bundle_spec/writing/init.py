@@ -10,7 +10,7 @@ from pathlib import Path
 import mlprogram
 from bundle_spec.errors import BundleError
 from bundle_spec.paths import user_path
-from bundle_spec.spec.card_fields import LANGUAGE
+from bundle_spec.spec.card_fields import HUB_MODEL, LANGUAGE
 from bundle_spec.spec.digests import changed_config, config_hashes, is_verified
 from bundle_spec.spec.files import is_listable, is_saved_page, list_files, measure_files
 from bundle_spec.spec.manifest import (
@@ -41,7 +41,6 @@ from mlprogram.types import StrPath
 _log = logging.getLogger(__name__)
 
 _WEIGHTS = "Data/com.apple.CoreML/weights"
-_HUB_MODEL = r"\w[\w.-]*/\w[\w.-]*(@\S+)?"
 _TASK = r"[a-z0-9]+(-[a-z0-9]+)*"
 
 
@@ -105,14 +104,16 @@ def _describe_model(
 ) -> None:
     if "tools" in manifest:
         raise BundleError(
-            f"{manifest['name']}: its build sets its description, base model, task and languages, "
-            f"and would undo yours. Write them in {CARD}, which is kept."
+            f"{manifest['name']}: a rebuild would undo your description, base model, task and "
+            f"languages. Put a {CARD} in its folder instead, which is kept. Its front matter takes "
+            "`base_model`, `pipeline_tag` and `language`."
         )
     if description:
         manifest["description"] = description
     if base_model:
         given = base_model.removeprefix("https://huggingface.co/")
-        _require("--base-model", given, _HUB_MODEL, "owner/name or owner/name@revision")
+        expected = "owner/name or owner/name@revision"
+        _require("--base-model", given, rf"{HUB_MODEL}(@\S+)?", expected)
         location, _, revision = given.partition("@")
         source = Source(location=location)
         if revision:

@@ -12,5 +12,10 @@ from .random import (
     write_random_safetensors as write_random_safetensors,
 )
 from .tensors import Tensors as Tensors
-from .upstream import LICENSE_FILES as LICENSE_FILES, Checkpoint as Checkpoint, Upstream as Upstream
+from .upstream import (
+    LICENSE_FILES as LICENSE_FILES,
+    STAND_IN as STAND_IN,
+    Checkpoint as Checkpoint,
+    Upstream as Upstream,
+)
 from .weights import Weights as Weights

@@ -63,7 +63,6 @@ from .llm.tied import is_tied as is_tied
 from .notices import (
     NOTICE as NOTICE,
     carry_license as carry_license,
-    stated_license as stated_license,
     write_apache_license as write_apache_license,
     write_notice as write_notice,
 )

@@ -1,13 +1,14 @@
 """What the model card says of a chat model, and which files an app needs."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import yaml
 
 from bundle_spec import Draft, FileError
-from bundle_spec.spec import FRONT_MATTER, LANGUAGE
+from bundle_spec.spec import FRONT_MATTER, HUB_MODEL, LANGUAGE
 from bundle_spec.strict_json import read_json
 from bundle_spec.text_files import read_text
 from coreml_model_kit.llm_names import CALIBRATION_IDS, HEAD
@@ -33,7 +34,7 @@ _ANEMLL = (
 
 
 def describe_for_card(draft: Draft, vocabulary: Vocabulary, *folders: Path | None) -> None:
-    """Call it last. The first of the checkpoints' `folders` that states languages decides them."""
+    """Call it last. The first of the checkpoints' `folders` that states a field decides it."""
     manifest, config = draft.manifest, read_json(draft.path(CONFIG))
     is_anemll, can_chat = config.get("layout") == "anemll", "default" in vocabulary.templates
     if is_anemll:
@@ -54,7 +55,7 @@ def describe_for_card(draft: Draft, vocabulary: Vocabulary, *folders: Path | Non
     manifest["card"] = {
         "task": "text-generation",
         "tags": [config["architecture"]],
-        "languages": next(filter(None, map(_stated_languages, filter(None, folders))), []),
+        "languages": _stated(folders, "language", LANGUAGE),
         "facts": {"Context": f"{max(contexts):,} tokens"},
         "variant": "app",
         "examples": [{"text": lead, "language": "python", "code": _COMPLETION}],
@@ -65,6 +66,9 @@ def describe_for_card(draft: Draft, vocabulary: Vocabulary, *folders: Path | Non
         },
     }
     card = manifest["card"]
+    is_local = not re.fullmatch(HUB_MODEL, manifest["sources"]["checkpoint"]["location"])
+    if is_local and (bases := _stated(folders, "base_model", HUB_MODEL)):
+        card["tuned_from"] = bases
     if can_chat:
         card["tags"].append("conversational")
         card["examples"] = [
@@ -76,13 +80,20 @@ def describe_for_card(draft: Draft, vocabulary: Vocabulary, *folders: Path | Non
         card["notes"] = [_ANEMLL]
 
 
-def _stated_languages(folder: Path) -> list[str]:
-    """Those of a checkpoint's own card that the Hub accepts. A card that is unreadable has none."""
+def _stated(folders: Iterable[Path | None], field: str, accepted: str) -> list[str]:
+    """Of a field in the checkpoints' own cards, the values that match what the Hub accepts."""
+    for folder in filter(None, folders):
+        stated = _front_matter(folder / "README.md").get(field, [])
+        values = map(str, stated if isinstance(stated, list) else [stated])
+        if found := [value for value in values if re.fullmatch(accepted, value, re.ASCII)]:
+            return found
+    return []
+
+
+def _front_matter(card: Path) -> dict[str, object]:
+    """A card that is unreadable has none."""
     fields = None
     with suppress(FileError, yaml.YAMLError):
-        card = folder / "README.md"
         if card.is_file() and (front := FRONT_MATTER.match(read_text(card))):
             fields = yaml.load(front[1], yaml.BaseLoader)  # to which Norwegian, `no`, is not False
-    stated = fields.get("language", []) if isinstance(fields, dict) else []
-    codes = map(str, stated if isinstance(stated, list) else [stated])
-    return [code for code in codes if re.fullmatch(LANGUAGE, code)]
+    return fields if isinstance(fields, dict) else {}

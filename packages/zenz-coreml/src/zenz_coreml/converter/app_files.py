@@ -9,7 +9,7 @@ from typing import Any
 from bundle_spec import Draft
 from bundle_spec.spec import License, Place, each_feature
 from coreml_model_kit.checkpoint import Checkpoint
-from coreml_model_kit.converter import NOTICE, stated_license, write_notice
+from coreml_model_kit.converter import NOTICE, carry_license, write_notice
 from zenz_coreml import contract
 from zenz_coreml.contract import Shapes, Variant
 from zenz_coreml.converter.tokenizer import Vocabulary
@@ -126,14 +126,12 @@ def _write_notes(draft: Draft, graph: str, contents: Contents) -> None:
 
 def _write_license(draft: Draft, checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
     """A checkpoint with zenz's tokenizer is zenz or a fine-tune of it, and has its licence."""
-    source = checkpoint.source["location"]
+    changes = "with the weights rounded to fp16 or palettized"
     if (vocabulary.tokenizer.get_vocab_size(), vocabulary.end_id) == (6000, 3):
-        name, credit = "CC-BY-SA-4.0", _CREDIT
+        write_notice(draft, _CREDIT, changes)  # its licence takes a link in place of the text
+        draft.manifest["licenses"] = [License(id="CC-BY-SA-4.0", files=[NOTICE], credit=_CREDIT)]
     else:
-        name = stated_license(checkpoint.folder)
-        credit = f"{source}, under the licence that its model card states: {name}."
-    write_notice(draft, credit, "with the weights rounded to fp16 or palettized")
-    draft.manifest["licenses"] = [License(id=name, files=[NOTICE], credit=credit)]
+        carry_license(draft, checkpoint.folder, changes)
 
 
 def _declare_sizes(draft: Draft, contents: Contents) -> None:
