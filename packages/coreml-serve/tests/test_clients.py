@@ -71,7 +71,9 @@ def test_openais_python_client(trained):
     assert shaped.choices[0].message.parsed == Capital(city="Paris")
     counted = client.completions.create(model="smollm2", prompt="one, two, three,", max_tokens=3)
     assert (counted.choices[0].text, counted.choices[0].finish_reason) == (" four, five", "length")
-    with pytest.raises(openai.BadRequestError, match="does not support tools"):
+    with pytest.raises(
+        openai.BadRequestError, match="does not support tools, since its chat template"
+    ):
         client.chat.completions.create(**request, tools=[openai.pydantic_function_tool(Capital)])
 
 

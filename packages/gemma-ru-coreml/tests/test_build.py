@@ -87,6 +87,10 @@ def test_without_an_adapter_the_bundle_says_that_it_is_not_fine_tuned(toy):
     assert "Apache License" in (toy / "LICENSE").read_text()
 
 
+def test_a_checkpoint_of_ones_own_is_not_called_the_base_model(compressed):
+    assert read_manifest(compressed)["description"].endswith(": with no adapter.")
+
+
 def test_prefill_packages_that_write_no_cache_can_be_left_out(compressed):
     chunks = json.loads((compressed / contract.CONFIG).read_bytes())["prefill"]["chunks"]
     assert [chunk["path"] for chunk in chunks] == sorted(p.name for p in compressed.glob("pre*"))

@@ -33,7 +33,7 @@ from gemma_ru_coreml import contract, samples, vectors
 from gemma_ru_coreml.contract import Compression, HeadWeights, Layout, PrefillChunks
 from gemma_ru_coreml.runtime.document import read_corpus
 from gemma_ru_coreml.runtime.prompt import read_prompt
-from gemma_ru_coreml.upstream import ADAPTER, CHECKPOINT, GOLDEN_TEXT
+from gemma_ru_coreml.upstream import ADAPTER, CHECKPOINT, GOLDEN_TEXT, is_base_model
 from mlprogram import InputError
 from mlprogram.types import StrPath
 
@@ -133,7 +133,7 @@ def build(
         contents = Contents(
             config=config, layout=layout, vocabulary=vocabulary, kept=kept, prompt=prompt
         )
-        _give_notices(contents, is_tuned=tuning is not None)
+        _give_notices(contents, is_base=tuning is None and is_base_model(source.source["location"]))
 
         sources = {CHECKPOINT.role: source} | ({ADAPTER.role: tuning} if tuning else {})
         with new_bundle(out, contract.NAME, version, sources) as draft:
@@ -193,10 +193,10 @@ def _check_layout(layout: Layout) -> None:
             raise InputError(f"--{flag}: expected 2 to {most}, found {size}.")
 
 
-def _give_notices(contents: "Contents", *, is_tuned: bool) -> None:
+def _give_notices(contents: "Contents", *, is_base: bool) -> None:
     from coreml_model_kit.converter import check_head_size
 
-    if not is_tuned:
+    if is_base:
         _log.warning("No --adapter: %s for proofreading.", contract.NOT_FINE_TUNED)
     if (length := len(contents.vocabulary.encode([contents.prompt]))) >= contents.layout.context:
         _log.warning(

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from coreml_model_kit.checkpoint import ADAPTER_FILES, Checkpoint, Upstream
+from coreml_model_kit.checkpoint import ADAPTER_FILES, STAND_IN, Checkpoint, Upstream
 from gemma_ru_coreml import stand_in
 from gemma_ru_coreml.contract import ADAPTER_PROMPT
 
@@ -30,3 +30,8 @@ def is_pinned(checkpoint: Checkpoint) -> bool:
         return checkpoint.source["revision"] == CHECKPOINT.revision
     weights = checkpoint.folder / "model.safetensors"
     return weights.is_file() and weights.stat().st_size == _WEIGHT_BYTES
+
+
+def is_base_model(location: str) -> bool:
+    """Any other checkpoint may be a whole fine-tuned model."""
+    return location in (CHECKPOINT.repository, STAND_IN)

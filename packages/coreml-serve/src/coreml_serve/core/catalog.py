@@ -47,7 +47,12 @@ class Model:
 
     def require(self, capability: Capability, field: str = "model") -> None:
         if capability not in self.description.capabilities:
-            raise unsupported(field, f"{self.name} does not support {capability}.")
+            cause = (
+                ", since its chat template has no place for that"
+                if capability in ("tools", "thinking")
+                else ""
+            )
+            raise unsupported(field, f"{self.name} does not support {capability}{cause}.")
 
 
 class Catalog:

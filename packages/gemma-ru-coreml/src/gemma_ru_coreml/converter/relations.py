@@ -110,6 +110,6 @@ def _declare_variants(draft: Draft, contents: Contents) -> None:
     if contents.layout.wide:
         tables = [contract.TOKENIZER_FOLDER, contract.OLD_TO_NEW, contract.NEW_TO_OLD]
         draft.manifest["variants"]["wide"] = Variant(
-            description="Sixteen tokens a call, with guesses: far fewer calls than `steps`.",
+            description="Sixteen tokens a call, with guesses: far fewer calls than single steps.",
             paths=[CONFIG, "wide", *tables, "pruned_vocab/sidecars", "sidecars"],
         )

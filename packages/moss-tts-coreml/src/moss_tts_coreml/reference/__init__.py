@@ -12,7 +12,7 @@ from moss_tts_coreml.checkpoint import read_codec_weights, read_configs, read_sp
 from moss_tts_coreml.reference.codec import Codec
 from moss_tts_coreml.reference.speech import SpeechModel
 
-NAME = f"an uncached torch {torch.__version__.partition('+')[0]} model in float32"
+NAME = f"this converter's own port, in torch {torch.__version__.partition('+')[0]} and float32"
 
 
 def load(speech_folder: Path, codec_folder: Path) -> tuple[SpeechModel, Codec]:
