@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 def run(name: str, workspace: Workspace) -> str:
-    bundle = smollm2.bundle(workspace, MODELS[name], 8)
+    bundle = smollm2.bundle(workspace, MODELS[name], 8, is_calibrated=True)
     tables = [table(bundle, workspace.engine)]
     try:
         tables.append(beside_llama_cpp(workspace, MODELS[name], bundle))

@@ -30,8 +30,12 @@ def _checkpoint(workspace: Workspace, size: str) -> Path:
     return workspace.download(model.repository, model.revision)
 
 
-def bundle(workspace: Workspace, size: str, bits: int, context: int = 0) -> Path:
+def bundle(
+    workspace: Workspace, size: str, bits: int, context: int = 0, *, is_calibrated: bool = False
+) -> Path:
     name, options = f"smollm2-{size}-{bits}", ["--bits", str(bits)]
+    if not is_calibrated:  # that takes most of a build's time, and hardly changes a step's
+        name, options = f"{name}-plain", [*options, "--calibration", "none"]
     if context:
         name, options = f"{name}-{context}", [*options, "--context", str(context)]
     checkpoint = _checkpoint(workspace, size)
