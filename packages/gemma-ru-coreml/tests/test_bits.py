@@ -27,7 +27,7 @@ def checkpoint(tmp_path_factory):
 
 
 def layers_kl(bundle):
-    result = gemma_ru_coreml.verify(bundle, positions=16, engine="numpy", record=False)
+    result = gemma_ru_coreml.verify(bundle, positions=CONTEXT, engine="numpy", record=False)
     (steps,) = (row for row in result.comparisons if row["subject"] == "steps")
     return steps["figures"]["layers_kl"]["value"]
 
