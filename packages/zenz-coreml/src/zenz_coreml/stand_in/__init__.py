@@ -22,3 +22,4 @@ def phrases() -> list[Phrase]:
 
 def write_checkpoint(folder: Path) -> None:
     shutil.copytree(_FOLDER / "checkpoint", folder, dirs_exist_ok=True)
+    (folder / "README.md").write_text("---\nlicense: apache-2.0\n---\n")

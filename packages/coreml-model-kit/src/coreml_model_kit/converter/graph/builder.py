@@ -97,7 +97,7 @@ def _with_shared_settings(
             for value in arguments["values"]
         ]
     if op_type == "linear" and "bias" not in shared:  # it would store zeros for each such op
-        weight = shared["weight"]
+        weight = arguments["weight"]
         shared["bias"] = add_weight(_zeros(weight.shape[0], weight.dtype))
     return shared
 
