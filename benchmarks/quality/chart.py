@@ -6,7 +6,7 @@ from benchmarks.chart import document, text
 from benchmarks.quality.measure import Figures
 
 _LEFT, _TOP, _WIDTH, _HEIGHT, _GAP = 56, 56, 400, 380, 80  # pixels
-_LINE = 12  # the height of a label
+_LINE, _LABEL = 12, 140  # the height of a label, and how far right of its dot it may reach
 _COLOURS = {"ours": "#2a7f62", "llama.cpp": "#c2571a"}
 
 
@@ -48,8 +48,10 @@ def _panel(points: list[Figures], kind: str, left: int, ticks: range, decades: r
         parts.append(f'<circle cx="{across}" cy="{down}" r="4" fill="{_COLOURS[point["side"]]}"/>')
         if point["side"] != "ours":
             row = max(down - 3 * _LINE, row + _LINE)
-            parts.append(f'<path d="M{across} {down}L{across + 40} {row:.1f}" stroke="#ccd"/>')
-            parts.append(text(across + 42, row + 4, point["label"]))
+            dots = (a for a, d, _ in places if abs(d - row) < _LINE and a < across + _LABEL)
+            start = max([across + 40, *(each + _LINE for each in dots)])
+            parts.append(f'<path d="M{across} {down}L{start:.1f} {row:.1f}" stroke="#ccd"/>')
+            parts.append(text(start + 2, row + 4, point["label"]))
         elif "goal" not in point:
             parts.append(text(across - 8, down + 4, point["label"], "end"))
     return parts
