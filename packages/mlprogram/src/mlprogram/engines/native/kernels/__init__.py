@@ -52,12 +52,23 @@ def thread_count() -> int:
     return min(cores or 1, _MOST_THREADS)
 
 
+def _processor() -> set[str]:
+    """The words of Linux's description of it."""
+    try:
+        return set(Path("/proc/cpuinfo").read_text().partition("\n\n")[0].split())
+    except OSError:
+        return set()
+
+
+def _weight_locality() -> int:
+    """For `__builtin_prefetch`. On AMD, weights come fastest as used once, which leaves the caches
+    to other data. On an Intel Xeon that halves their rate, so they go to the second level."""
+    return 0 if "AuthenticAMD" in _processor() else 2
+
+
 def instruction_sets() -> tuple[str, ...]:
     """Those that the kernels can use here, or none if one that they need is missing."""
-    try:
-        words = set(Path("/proc/cpuinfo").read_text().partition("\n\n")[0].split())
-    except OSError:
-        return ()
+    words = _processor()
     if platform.machine() != "x86_64" or not words.issuperset(_NEEDED):
         return ()
     return (*_NEEDED, *(name for name in _WELCOME if name in words))
@@ -71,7 +82,8 @@ def library() -> ctypes.CDLL | None:
         return None
     try:
         compiler = shlex.split(os.environ.get("CC") or "cc")
-        return _cached([*compiler, *_FLAGS, *_LINKING, *(f"-m{name}" for name in sets)])
+        tuning = [*(f"-m{name}" for name in sets), f"-DWEIGHT_LOCALITY={_weight_locality()}"]
+        return _cached([*compiler, *_FLAGS, *_LINKING, *tuning])
     except (OSError, RuntimeError, ValueError) as error:
         _log.warning(_SLOWER, error)
         return None

@@ -89,7 +89,7 @@ static void integer_products(float *y, const float *x, const Matrix *m, size_t f
         Vector sums[4] = {0};
         for (size_t k = 0; k < depth; k += STRIP) {
             const uint8_t *from = row.bytes + k / 2;
-            __builtin_prefetch(from + ahead, 0, 0);
+            __builtin_prefetch(from + ahead, 0, WEIGHT_LOCALITY);
             sums[0] += to_float(strip_product(from, &palette, (const Register *)(rounded + k))) * steps[k / STRIP];
         }
         y[r] = totals(sums)[0] * palette.step;

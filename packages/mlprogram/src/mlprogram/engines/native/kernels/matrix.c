@@ -9,8 +9,8 @@
 #endif
 
 // Weights are asked for this many bytes ahead, since the processor's own guesses stop at the end of
-// each page. They are asked for as used once, so that they push nothing else out of the caches.
-enum { AHEAD = 4096, USED_ONCE = 0 };
+// each page. The compiler is given WEIGHT_LOCALITY, which says what caches they go to.
+enum { AHEAD = 4096 };
 
 TEMPLATE void widen_row(float *to, const Matrix *m, size_t index, size_t from, size_t count, Format format) {
     Row row = open_row(m, index, format);
@@ -57,7 +57,7 @@ TEMPLATE void one_position(__m128 *y, const float *x, const Matrix *m, size_t fi
         UNROLLED for (int j = 0; j < together; j++) rows[j] = open_row(m, least(first + r + j, last), format);
         const uint8_t *ahead = rows[together - 1].bytes + AHEAD;
         for (size_t k = 0; k + GROUP <= m->depth; k += GROUP, ahead += step) {
-            UNROLLED for (size_t at = 0; at < step; at += LINE) __builtin_prefetch(ahead + at, 0, USED_ONCE);
+            UNROLLED for (size_t at = 0; at < step; at += LINE) __builtin_prefetch(ahead + at, 0, WEIGHT_LOCALITY);
             Vector inputs[4], weights[4];
             UNROLLED for (int i = 0; i < 4; i++) inputs[i] = load(x + k + i * LANES);
             UNROLLED for (int j = 0; j < together; j++) {
@@ -86,7 +86,7 @@ TEMPLATE void four_positions(__m128 *y, const float *x, size_t positions, const 
         UNROLLED for (int j = 0; j < together; j++) rows[j] = open_row(m, least(first + r + j, last), format);
         const uint8_t *ahead = rows[together - 1].bytes + AHEAD;
         for (size_t k = 0; k + GROUP <= m->depth; k += GROUP, ahead += step) {
-            UNROLLED for (size_t at = 0; at < step; at += LINE) __builtin_prefetch(ahead + at, 0, USED_ONCE);
+            UNROLLED for (size_t at = 0; at < step; at += LINE) __builtin_prefetch(ahead + at, 0, WEIGHT_LOCALITY);
             Vector weights[2][4];
             UNROLLED for (int j = 0; j < together; j++) decode(weights[j], rows + j, k, format);
             UNROLLED for (int i = 0; i < 4; i++)
@@ -108,7 +108,7 @@ TEMPLATE void add_positions(__m128 *y, const float *x, size_t x_stride, int posi
                             const void *rows[4], size_t depth, const uint8_t **ahead, size_t step, Format format) {
     Vector sums[TOGETHER][4] = {0};
     for (size_t k = 0; k < depth; k += LANES, *ahead += step) {
-        __builtin_prefetch(*ahead, 0, USED_ONCE), __builtin_prefetch(*ahead + step / 2, 0, USED_ONCE);
+        __builtin_prefetch(*ahead, 0, WEIGHT_LOCALITY), __builtin_prefetch(*ahead + step / 2, 0, WEIGHT_LOCALITY);
         UNROLLED for (int r = 0; r < 4; r++) {
             Vector weights = load_as(rows[r], k, format);
             UNROLLED for (int p = 0; p < positions; p++) add_product(&sums[p][r], weights, load(x + p * x_stride + k));
