@@ -28,7 +28,8 @@ _log = logging.getLogger(__name__)
 
 
 def run(name: str, workspace: Workspace) -> str:
-    bundle = smollm2.bundle(workspace, MODELS[name], 8, is_calibrated=True)
+    # Calibration also seeds the guesses, but would double the large model's wait.
+    bundle = smollm2.bundle(workspace, MODELS[name], 8, is_calibrated=MODELS[name] == "135m")
     tables = [table(bundle, workspace.engine)]
     try:
         tables.append(beside_llama_cpp(workspace, MODELS[name], bundle))
