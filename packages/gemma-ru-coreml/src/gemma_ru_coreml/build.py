@@ -131,9 +131,14 @@ def build(
             limit = config.vocab_size if count == "full" else int(count)
             kept = prune.choose(vocabulary, limit, needed=needed, corpus=lines)
         contents = Contents(
-            config=config, layout=layout, vocabulary=vocabulary, kept=kept, prompt=prompt
+            config=config,
+            layout=layout,
+            vocabulary=vocabulary,
+            kept=kept,
+            prompt=prompt,
+            is_base_model=tuning is None and is_base_model(source.source["location"]),
         )
-        _give_notices(contents, is_base=tuning is None and is_base_model(source.source["location"]))
+        _give_notices(contents)
 
         sources = {CHECKPOINT.role: source} | ({ADAPTER.role: tuning} if tuning else {})
         with new_bundle(out, contract.NAME, version, sources) as draft:
@@ -193,10 +198,10 @@ def _check_layout(layout: Layout) -> None:
             raise InputError(f"--{flag}: expected 2 to {most}, found {size}.")
 
 
-def _give_notices(contents: "Contents", *, is_base: bool) -> None:
+def _give_notices(contents: "Contents") -> None:
     from coreml_model_kit.converter import check_head_size
 
-    if is_base:
+    if contents.is_base_model:
         _log.warning("No --adapter: %s for proofreading.", contract.NOT_FINE_TUNED)
     if (length := len(contents.vocabulary.encode([contents.prompt]))) >= contents.layout.context:
         _log.warning(

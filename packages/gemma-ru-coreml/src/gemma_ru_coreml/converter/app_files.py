@@ -12,7 +12,6 @@ from gemma_ru_coreml import contract
 from gemma_ru_coreml.contract import Layout, Role, graph_name
 from gemma_ru_coreml.converter.config import Config
 from gemma_ru_coreml.converter.tokenizer import Vocabulary
-from gemma_ru_coreml.upstream import is_base_model
 from mlprogram.types import Array
 
 _GOLDEN_TEXT = "Заче ты купил шесотдвацадсемь ёлок? 🎄"
@@ -36,6 +35,7 @@ class Contents:
     vocabulary: Vocabulary
     kept: Array
     prompt: str
+    is_base_model: bool
 
 
 def write_app_files(draft: Draft, contents: Contents) -> None:
@@ -105,7 +105,7 @@ def _write_license(draft: Draft, contents: Contents) -> None:
     sources, layout = draft.manifest["sources"], contents.layout
     model, adapter = sources["checkpoint"]["location"], sources.get("adapter")
     tuning = f"with the adapter {adapter['location']}" if adapter else "with no adapter"
-    if not adapter and is_base_model(model):
+    if contents.is_base_model:
         tuning = contract.NOT_FINE_TUNED
     draft.manifest["description"] = (
         f"Gemma 4 as a Russian proofreader for the Neural Engine. Built from {model}: {tuning}."
