@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from bundle_spec.spec import HUB_MODEL
 from bundle_spec.strict_json import read_json
 from coreml_model_kit.checkpoint.config import require_file
 from coreml_model_kit.errors import CheckpointError
@@ -48,7 +49,7 @@ def base_of(adapter: Path) -> str | None:
     )
     if not isinstance(base, str) or not base:
         return None
-    if not Path(base).is_dir() and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", base):
+    if not Path(base).is_dir() and not re.fullmatch(HUB_MODEL, base):
         raise CheckpointError(
             f"{adapter}: it was trained on {base}, which is not on this machine. "
             "Name that model with --checkpoint."

@@ -15,7 +15,7 @@ from platformdirs.unix import Unix
 
 from bundle_spec.internal import DEFAULT_BRANCH, explain
 from bundle_spec.paths import user_path
-from bundle_spec.spec import Manifest, Source, hash_file
+from bundle_spec.spec import HUB_MODEL, Manifest, Source, hash_file
 from bundle_spec.text_files import read_text
 from coreml_model_kit.checkpoint.adapter_config import base_of
 from coreml_model_kit.errors import CheckpointError
@@ -25,7 +25,7 @@ from mlprogram.types import StrPath
 STAND_IN = "stand-in"
 LICENSE_FILES = ("README.md", "LICEN[CS]E*", "USE_POLICY*", "NOTICE*")
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?")
+_HUB_ID = re.compile(rf"({HUB_MODEL})(?:@(.+))?")
 _SNAPSHOT = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})$")
 _log = logging.getLogger(__name__)
 
